@@ -1,0 +1,32 @@
+//! What the black-box tests stand on: a real Postgres for each test, worker processes, and a
+//! scripted model server. All of it is cleaned up on drop, also after a panic.
+//!
+//! ```text
+//! let db = Postgres::start().await;
+//! let _worker = Worker::on(&db).flag("--max-running", 1).start().await;
+//! let alice = db.owner("alice").await;
+//! alice.define("greeter", json!({"command": ["echo", "hello"]})).await;
+//! let result = alice.run(json!({"definition": "greeter", "prompt": "Greet"})).await;
+//! assert_eq!(result["final_result"], json!({"text": "hello"}));
+//! ```
+
+mod agents;
+mod cells;
+pub mod docker;
+mod postgres;
+pub mod provider;
+mod session;
+mod waiting;
+mod worker;
+
+pub use agents::{ExternalRun, uuid};
+pub use cells::Param;
+pub use postgres::{DATABASE, Postgres, PostgresOptions};
+pub use session::{Refusal, Session};
+pub use waiting::{PATIENCE, eventually, promptly};
+pub use worker::{Worker, WorkerOptions, http};
+
+/// The value of a variable that `make test` exports.
+fn exported(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run the tests with `make test`"))
+}

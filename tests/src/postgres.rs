@@ -1,0 +1,301 @@
+//! A Postgres cluster for one test. Roles are cluster-wide, so tests cannot share one.
+//!
+//! The test's own logins use the cluster's socket. Workers and agents come over loopback with a
+//! password, as they do in production.
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, Uid, User};
+use tempfile::TempDir;
+use tokio_postgres::Config;
+
+use crate::{Refusal, Session, eventually, exported};
+
+/// The database that has the extension.
+pub const DATABASE: &str = "app";
+
+static BIN: LazyLock<PathBuf> = LazyLock::new(|| exported("PG_AGENTS_TEST_PG_BIN").into());
+
+/// Postgres refuses to run as root.
+static SERVER_USER: LazyLock<Option<User>> = LazyLock::new(|| {
+    let lookup = || User::from_name("postgres").ok().flatten().expect("a system user named postgres");
+    Uid::effective().is_root().then(lookup)
+});
+
+/// An empty cluster, kept beside the test binary because copying is much quicker than `initdb`.
+static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let version = succeed(Command::new(BIN.join("postgres")).arg("--version"));
+    let version = version.split_whitespace().nth(2).expect("a version number");
+    let exe = std::env::current_exe().expect("the test binary's path");
+    let template = exe.with_file_name(format!("cluster-{version}-{}", Uid::effective()));
+    if !template.exists() {
+        let folder = server_folder();
+        let data = folder.path().join("data");
+        let flags = ["--username=postgres", "--encoding=UTF8", "--locale=C", "--wal-segsize=1", "--no-sync"];
+        succeed(as_server(BIN.join("initdb"), folder.path()).args(flags).arg(&data));
+        let staging = TempDir::new_in(exe.parent().expect("a folder")).expect("a staging folder");
+        succeed(Command::new("cp").arg("-a").arg(&data).arg(staging.path()));
+        // Another test process may get there first, and its copy is as good.
+        let renamed = fs::rename(staging.path().join("data"), &template);
+        assert!(template.exists(), "could not keep the template: {renamed:?}");
+    }
+    template
+});
+
+fn server_folder() -> TempDir {
+    let folder = TempDir::with_prefix("pg-agents-test-").expect("a temporary folder");
+    if let Some(user) = &*SERVER_USER {
+        nix::unistd::chown(folder.path(), Some(user.uid), Some(user.gid)).expect("chown");
+    }
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    fs::set_permissions(folder.path(), private).expect("chmod");
+    folder
+}
+
+fn as_server(program: impl AsRef<Path>, folder: &Path) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command.current_dir(folder).stdin(Stdio::null());
+    if let Some(user) = &*SERVER_USER {
+        command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+    }
+    command
+}
+
+pub(crate) fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+pub(crate) fn send_signal(process: &Child, signal: Signal) {
+    // A process that has already gone needs no signal.
+    let _ = kill(Pid::from_raw(process.id().cast_signed()), signal);
+}
+
+pub(crate) fn read_log(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// Prints the end of a log, if the test is failing.
+pub(crate) fn show_on_failure(title: &str, log: &str) {
+    if std::thread::panicking() {
+        let lines: Vec<_> = log.lines().map(|line| line.chars().take(400).collect::<String>()).collect();
+        eprintln!("---- {title} ----\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
+    }
+}
+
+pub struct PostgresOptions {
+    hba: String,
+    settings: String,
+    tls: bool,
+    extension: bool,
+}
+
+impl PostgresOptions {
+    /// Replaces the `pg_hba.conf` lines for TCP, which by default ask everyone for SCRAM.
+    pub fn hba(mut self, lines: &str) -> Self {
+        self.hba = lines.to_owned();
+        self
+    }
+
+    /// Adds a line to `postgresql.conf`. `fsync` is off unless it is set here.
+    pub fn setting(mut self, name: &str, value: &str) -> Self {
+        self.settings += &format!("{name} = '{value}'\n");
+        self
+    }
+
+    /// Requires TLS and SCRAM over TCP. The certificate is for `localhost`, signed by `ca_file()`.
+    pub fn require_tls(mut self) -> Self {
+        self.tls = true;
+        self.setting("ssl", "on").hba("hostssl all all 127.0.0.1/32 scram-sha-256")
+    }
+
+    /// Leaves out `CREATE EXTENSION`. The worker's login still exists, in no group.
+    pub fn without_extension(mut self) -> Self {
+        self.extension = false;
+        self
+    }
+
+    pub async fn start(self) -> Postgres {
+        let folder = server_folder();
+        let data = folder.path().join("data");
+        succeed(Command::new("cp").arg("-a").arg(&*TEMPLATE).arg(&data));
+        fs::write(data.join("pg_hba.conf"), format!("local all all trust\n{}\n", self.hba)).expect("pg_hba");
+        fs::write(data.join("postgresql.conf"), self.settings).expect("postgresql.conf");
+        if self.tls {
+            succeed(as_server("sh", &data).args(["-c", include_str!("../programs/certificates.sh")]));
+        }
+        let mut db = Postgres { folder, port: 0, server: None, password: uuid::Uuid::new_v4().to_string() };
+        // Something else may take a free port before the server does.
+        for attempt in 1.. {
+            let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
+            db.port = free.expect("a free port").port();
+            if db.launch().await {
+                break;
+            }
+            assert!(attempt < 3, "Postgres did not start");
+        }
+        let first = Session::connect(db.config("postgres").dbname("postgres")).await.expect("a superuser");
+        first.execute(&format!("CREATE DATABASE {DATABASE}")).await;
+        first.execute("ALTER ROLE postgres SET search_path = public, agents").await;
+        first.execute(&format!("CREATE ROLE worker LOGIN PASSWORD '{}'", db.password)).await;
+        if self.extension {
+            db.superuser().await.execute("CREATE EXTENSION pg_agents; GRANT agents_worker TO worker").await;
+        }
+        db
+    }
+}
+
+pub struct Postgres {
+    folder: TempDir,
+    port: u16,
+    server: Option<Child>,
+    password: String,
+}
+
+impl Postgres {
+    pub async fn start() -> Postgres {
+        Postgres::options().start().await
+    }
+
+    pub fn options() -> PostgresOptions {
+        PostgresOptions {
+            hba: "host all all 127.0.0.1/32 scram-sha-256".to_owned(),
+            settings: "listen_addresses = '127.0.0.1'\nfsync = off\nshared_buffers = 32MB\n".to_owned(),
+            tls: false,
+            extension: true,
+        }
+    }
+
+    /// False if the server exited instead of coming up.
+    async fn launch(&mut self) -> bool {
+        let folder = self.folder.path();
+        let log = File::options().create(true).append(true).open(folder.join("log")).expect("a log file");
+        let mut command = as_server(BIN.join("postgres"), folder);
+        command.args(["-D", "data", "-p", &self.port.to_string(), "-k"]).arg(folder).stderr(log);
+        let mut config = self.config("postgres");
+        config.dbname("postgres");
+        let server = self.server.insert(command.spawn().expect("postgres starts"));
+        let mut exited = false;
+        eventually("Postgres is up", async || {
+            exited = server.try_wait().expect("its status").is_some();
+            exited || Session::connect(&config).await.is_ok()
+        })
+        .await;
+        if exited {
+            self.server = None;
+        }
+        !exited
+    }
+
+    /// Stops the server without a checkpoint, as a crash would.
+    pub fn stop(&mut self) {
+        if let Some(mut server) = self.server.take() {
+            send_signal(&server, Signal::SIGQUIT);
+            let _ = server.wait();
+        }
+    }
+
+    /// Stops the server if it is up, and starts it on the same port. Sessions must log in again.
+    pub async fn restart(&mut self) {
+        self.stop();
+        assert!(self.launch().await, "Postgres did not start again");
+    }
+
+    fn config(&self, role: &str) -> Config {
+        let mut config = Config::new();
+        config.host_path(self.folder.path()).port(self.port).dbname(DATABASE).user(role);
+        config
+    }
+
+    /// A new session of a role that exists.
+    pub async fn login(&self, role: &str) -> Session {
+        Session::connect(&self.config(role)).await.unwrap_or_else(|error| panic!("{role}: {error:?}"))
+    }
+
+    /// A new session over TCP, as an agent makes one.
+    pub async fn login_with_password(&self, role: &str, password: &str) -> Result<Session, Refusal> {
+        let mut config = Config::new();
+        Session::connect(
+            config.host("127.0.0.1").port(self.port).dbname(DATABASE).user(role).password(password),
+        )
+        .await
+    }
+
+    pub async fn superuser(&self) -> Session {
+        self.login("postgres").await
+    }
+
+    /// Makes a member of `agents_user`, who may create tables and functions in `public`.
+    pub async fn owner(&self, name: &str) -> Session {
+        self.member(name, "agents_user").await
+    }
+
+    /// A session of `admin`, a member of `agents_admin`.
+    pub async fn admin(&self) -> Session {
+        self.member("admin", "agents_admin").await
+    }
+
+    /// A session of a login in `group`, which is made unless it exists.
+    pub async fn member(&self, name: &str, group: &str) -> Session {
+        let superuser = self.superuser().await;
+        if superuser.rows("SELECT 1 FROM pg_roles WHERE rolname = $1", &[&name]).await.is_empty() {
+            let create = format!(
+                "CREATE ROLE {name} LOGIN IN ROLE {group};
+                 ALTER ROLE {name} SET search_path = public, agents;
+                 GRANT CREATE ON SCHEMA public TO {name}"
+            );
+            superuser.execute(&create).await;
+        }
+        self.login(name).await
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The password of `worker`, a login in `agents_worker` with no other right.
+    pub fn worker_password(&self) -> &str {
+        &self.password
+    }
+
+    pub fn worker_url(&self) -> String {
+        format!("postgres://worker:{}@127.0.0.1:{}/{DATABASE}", self.password, self.port)
+    }
+
+    pub fn ca_file(&self) -> PathBuf {
+        self.folder.path().join("data/ca.crt")
+    }
+
+    /// A client program such as `psql` or `pg_dump`, set to connect as the superuser.
+    pub fn client(&self, program: &str) -> Command {
+        let mut command = Command::new(BIN.join(program));
+        command.env("PGHOST", self.folder.path()).env("PGPORT", self.port.to_string());
+        command.env("PGUSER", "postgres").env("PGDATABASE", DATABASE);
+        command
+    }
+
+    /// The server's log so far.
+    pub fn log(&self) -> String {
+        read_log(&self.folder.path().join("log"))
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        let log = self.log();
+        show_on_failure("Postgres", &log);
+        self.stop();
+        // Whatever a test is about, nothing that it does may crash a backend.
+        assert!(
+            std::thread::panicking() || !log.contains("terminated by signal"),
+            "a backend crashed:\n{log}"
+        );
+    }
+}
