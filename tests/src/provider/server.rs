@@ -1,0 +1,206 @@
+//! The HTTP side: checks a call, asks the script, keeps the record, and delivers the reply.
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::DefaultBodyLimit;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use futures_util::{StreamExt, stream};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use super::cache::{Cache, Prompt};
+use super::render::{self, Generation, Wire};
+use super::reply::Failure;
+use super::rules::{self, Issued, Rejection};
+use super::{Api, Bill, Call, Options, Reply};
+
+type Script = Box<dyn Fn(&Call) -> Reply + Send + Sync>;
+
+#[derive(Debug, Default)]
+pub struct Record {
+    pub calls: Vec<Call>,
+    pub rejections: Vec<String>,
+    pub bills: Vec<Bill>,
+    pub in_flight: usize,
+    pub peak_in_flight: usize,
+}
+
+#[derive(Default)]
+struct Memory {
+    cache: Cache,
+    issued: Issued,
+}
+
+pub struct Server {
+    pub record: watch::Sender<Record>,
+    options: Options,
+    script: Script,
+    memory: Mutex<Memory>,
+    serial: AtomicU64,
+}
+
+impl Server {
+    pub fn new(options: Options, script: Script) -> Self {
+        Self { record: watch::Sender::default(), options, script, memory: Mutex::default(), serial: 1.into() }
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let mut router = Router::new().route("/healthz", get(async || "ok"));
+        for api in Api::ALL {
+            let server = Arc::clone(&self);
+            router = router.route(api.path(), post(move |headers, body| server.answer(api, headers, body)));
+        }
+        let listener = listener.tap_io(|socket| {
+            // This fails only for a client that has already gone.
+            let _ = socket.set_nodelay(true);
+        });
+        axum::serve(listener, router.layer(DefaultBodyLimit::disable())).await.expect("serving never ends");
+    }
+
+    async fn answer(self: Arc<Self>, api: Api, headers: HeaderMap, body: Bytes) -> Response {
+        let call = Call {
+            api,
+            headers,
+            raw: String::from_utf8_lossy(&body).into_owned(),
+            body: serde_json::from_slice(&body).unwrap_or_default(),
+            arrived: Instant::now(),
+        };
+        let flight = Flight::begin(&self);
+        self.note(|record| record.calls.push(call.clone()));
+        let prompt = Prompt::of(&call);
+        if let Err(rejection) = self.check(&call, &prompt) {
+            eprintln!("the scripted provider rejected a call to {}: {}", api.path(), rejection.message);
+            self.note(|record| record.rejections.push(rejection.message.clone()));
+            return deliver(render::error(api, &rejection), Reply::empty(), flight);
+        }
+
+        let reply = (self.script)(&call);
+        let input = self.memory().cache.look_up(&prompt);
+        if let Some(gate) = &reply.hold {
+            gate.pass().await;
+        }
+        let wire = match &reply.failure {
+            Some(Failure::Status(status, message)) => {
+                render::error(api, &Rejection::status(*status, message))
+            }
+            Some(Failure::OutOfCredit) => render::error(api, &Rejection::out_of_credit(api)),
+            Some(Failure::Raw { status, content_type, body }) => {
+                Wire::plain(*status, content_type, body.clone())
+            }
+            Some(Failure::OverflowInStream) if api != Api::Messages && call.streamed() => {
+                render::error_in_stream(api, &Rejection::overflow(api))
+            }
+            Some(Failure::OverflowInStream) if api != Api::Messages => {
+                render::error(api, &Rejection::overflow(api))
+            }
+            Some(Failure::Overflow) => render::error(api, &Rejection::overflow(api)),
+            Some(Failure::OverflowInStream) | None => {
+                let serial = self.serial.fetch_add(1, Ordering::Relaxed);
+                self.generate(&Generation::new(&call, &reply, input, serial), &prompt)
+            }
+        };
+        deliver(wire, reply, flight)
+    }
+
+    fn check(&self, call: &Call, prompt: &Prompt) -> Result<(), Rejection> {
+        if let Some(key) = &self.options.api_key {
+            rules::check_key(call, key)?;
+        }
+        rules::require(call.body.is_object(), "the body is not a JSON object")?;
+        if self.options.enforce_rules {
+            rules::check(call, prompt, &self.memory().issued)?;
+        }
+        if prompt.tokens() > self.options.context_window {
+            return Err(Rejection::overflow(call.api));
+        }
+        Ok(())
+    }
+
+    fn generate(&self, generation: &Generation, prompt: &Prompt) -> Wire {
+        let call = generation.call;
+        let body = generation.body();
+        if self.options.remember {
+            let mut memory = self.memory();
+            // Only now, as the response begins, can other calls read this prompt from the cache.
+            memory.cache.write(prompt);
+            memory.issued.remember(call, prompt, &body);
+        }
+        self.note(|record| record.bills.push(Bill { model: call.model().into(), usage: generation.usage }));
+        generation.wire(&body)
+    }
+
+    fn note(&self, change: impl FnOnce(&mut Record)) {
+        if self.options.remember {
+            self.record.send_modify(change);
+        }
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().expect("nothing panics under this lock")
+    }
+}
+
+/// Counts a call as in flight until it is dropped.
+struct Flight(Arc<Server>);
+
+impl Flight {
+    fn begin(server: &Arc<Server>) -> Self {
+        server.note(|record| {
+            record.in_flight += 1;
+            record.peak_in_flight = record.peak_in_flight.max(record.in_flight);
+        });
+        Self(Arc::clone(server))
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        self.0.note(|record| record.in_flight -= 1);
+    }
+}
+
+fn deliver(mut wire: Wire, reply: Reply, flight: Flight) -> Response {
+    if reply.invalid_utf8 {
+        wire.head.iter_mut().chain(&mut wire.tail).for_each(spoil_utf8);
+    }
+    let mut response = Response::builder().status(wire.status).header("content-type", wire.content_type);
+    for (name, value) in &reply.headers {
+        response = response.header(*name, value);
+    }
+    let body = if !wire.is_stream() && !reply.cut && reply.pause.is_none() {
+        Body::from([wire.head.concat(), wire.tail.concat()].concat())
+    } else {
+        let rest = async move {
+            if let Some(gate) = &reply.pause {
+                gate.pass().await;
+            }
+            // Ended ahead of the last bytes, so a client that has them all never overlaps this call.
+            drop(flight);
+            let cut = || vec![Err(io::Error::other("the script cuts this reply"))];
+            stream::iter(if reply.cut { cut() } else { wire.tail.into_iter().map(Ok).collect() })
+        };
+        let chunks = stream::iter(wire.head).map(Ok).chain(stream::once(rest).flatten());
+        // Yielding makes the server flush, so each chunk is a write of its own and none is lost to a cut.
+        Body::from_stream(chunks.then(async |chunk| {
+            tokio::task::yield_now().await;
+            chunk
+        }))
+    };
+    response.body(body).expect("the script's status and headers are valid")
+}
+
+/// Turns each replacement character back into a byte that is no UTF-8.
+fn spoil_utf8(chunk: &mut Vec<u8>) {
+    let replacement = "\u{FFFD}".as_bytes();
+    while let Some(at) = chunk.windows(replacement.len()).position(|bytes| bytes == replacement) {
+        chunk.splice(at..at + replacement.len(), [0xFF]);
+    }
+}
