@@ -1,3 +1,25 @@
 //! The black-box tests: one binary, one module a topic.
 
+mod bad_input;
+mod builtin_loop;
+mod callbacks;
+mod catalogue;
+mod db_roles;
+mod definitions;
+mod dumps;
+mod end_users;
+mod external_runs;
 mod gateway;
+mod grants;
+mod messages;
+mod open_transactions;
+mod programs;
+mod review;
+mod sandbox;
+mod scheduling;
+mod scripted;
+mod sealed;
+mod session_guard;
+mod spawning;
+mod waits;
+mod worker_setup;

@@ -1,0 +1,377 @@
+//! Walks every object of the extension, so that one added later fails a test until it is covered.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pg_agents_tests::provider::{Provider, Reply};
+use pg_agents_tests::{Postgres, Session, Worker, uuid};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::scripted;
+
+const OURS: &str = "('agents', 'agents_private', 'agents_worker')";
+
+/// Relations that hold nothing of any one owner's.
+const SHARED: &[&str] = &[
+    "agents.model_metadata",
+    "agents.workers",
+    "agents_private.current_models",
+    "agents_private.default_models",
+    "agents_private.models",
+    "agents_private.workers",
+];
+
+/// Relations that only an agent's own session has rows in.
+const PERSONAL: &[&str] = &["agents.inbox"];
+
+/// Each public routine that takes the id of something. `$1` is a stranger's, and `$own` the caller's.
+const CALLS_ON_AN_AGENT: &[&str] = &[
+    "SELECT * FROM await_completion($1, 0)",
+    "SELECT * FROM await_many(ARRAY[$1::uuid], 0)",
+    "SELECT cancel_agent($1)",
+    "SELECT create_token($1)",
+    "CALL end_external_run($1)",
+    "SELECT fork_agent($1, '{Go on}')",
+    "SELECT * FROM get_status($1)",
+    "SELECT grant_access($1, $own, 'read_transcript')",
+    "SELECT grant_access($own, $1, 'read_transcript')",
+    "SELECT purge_agents('0', $1)",
+    "SELECT * FROM read_transcript($1)",
+    "SELECT resume_agent($1)",
+    "SELECT revoke_access($1, $own, 'read_transcript')",
+    "CALL run_agent('Hi', parent_id => $1)",
+    "SELECT send_message($1, upsert_message('json', '1'))",
+    "SELECT send_text($1, 'Hi')",
+    "SELECT set_budget($1, 9)",
+    "SELECT set_definition($1, 'basic')",
+    "SELECT spawn_agent(parent_id => $1)",
+    "CALL start_external_run($1)",
+    "SELECT terminate_agent($1)",
+    "SELECT wait_briefly(ARRAY[$1::uuid], 0, now())",
+    "CALL wait_for(ARRAY[$1::uuid], 0)",
+    // An id is no token.
+    "SELECT redeem_token($1)",
+    "SELECT revoke_token($1)",
+];
+const CALLS_ON_A_MESSAGE: &[&str] = &[
+    "SELECT * FROM await_reply($1, 0)",
+    "SELECT send_message($own, $1)",
+    "SELECT upsert_message('json', '1', in_reply_to => $1)",
+];
+const CALLS_FOR_ADMINS: &[&str] = &[
+    "SELECT load_prices('[]')",
+    "SELECT register_model('free', 'chat', 0, 0)",
+    "SELECT set_owner_limits('bob', '{}')",
+];
+/// Public routines that can reach only what is the caller's own.
+const CALLS_ON_ONESELF: &[&str] = &[
+    "commit_now",
+    "current_agent_id",
+    "current_agent_run_id",
+    "current_agent_type",
+    "current_end_user",
+    "define_agent",
+    "register_message_schema",
+    "report_failure",
+    "submit",
+];
+
+/// Private functions that views and policies call, with their reader's rights.
+const CALLED_BY_VIEWS: &[&str] = &[];
+
+async fn names(session: &Session, sql: &str) -> Vec<String> {
+    serde_json::from_value(session.column(sql, &[]).await).unwrap()
+}
+
+/// The qualified names of our relations for which `condition` on `pg_class c` holds.
+pub async fn relations(session: &Session, condition: &str) -> Vec<String> {
+    let sql = format!(
+        "SELECT n.nspname || '.' || c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+         WHERE n.nspname IN {OURS} AND c.relkind NOT IN ('i', 'I') AND ({condition}) ORDER BY 1"
+    );
+    names(session, &sql).await
+}
+
+/// The names of our routines for which `condition` on `pg_proc p` and `pg_namespace n` holds.
+async fn routines(session: &Session, condition: &str) -> Vec<String> {
+    let sql = format!(
+        "SELECT p.proname FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
+         WHERE n.nspname IN {OURS} AND ({condition}) ORDER BY 1"
+    );
+    names(session, &sql).await
+}
+
+/// Every row that the session can read, as text, by relation.
+pub async fn everything_visible(session: &Session, condition: &str) -> BTreeMap<String, BTreeSet<String>> {
+    let mut visible = BTreeMap::new();
+    for relation in relations(session, &format!("c.relkind NOT IN ('S', 'c') AND {condition}")).await {
+        let rows = match session
+            .try_rows(&format!("SELECT to_jsonb(r)::text AS row FROM {relation} r"), &[])
+            .await
+        {
+            Err(refusal) if refusal.code == "42501" && relation.starts_with("agents_") => Vec::new(),
+            rows => rows.unwrap_or_else(|error| panic!("{} cannot read {relation}: {error:?}", session.role)),
+        };
+        visible.insert(relation, rows.iter().map(|row| row["row"].as_str().unwrap().to_owned()).collect());
+    }
+    visible
+}
+
+/// How many rows each table has, to show that something wrote nothing.
+pub async fn row_counts(db: &Postgres) -> BTreeMap<String, usize> {
+    let tables = everything_visible(&db.superuser().await, "c.relkind = 'r'").await;
+    tables.into_iter().map(|(table, rows)| (table, rows.len())).collect()
+}
+
+/// A model that does what the prompts of `plant_secrets` need.
+pub async fn secretive_model() -> Provider {
+    Provider::start(|call| match call.last_user_text() {
+        task if task.contains("hang") => Reply::hang(),
+        task if task.contains("nap") => Reply::tool("sleep", json!({"seconds": 3600})),
+        _ if call.step() == 0 => {
+            Reply::tool("exec", json!({"command": ["sh", "-c", "echo SECRET | tee file"]}))
+        }
+        _ => Reply::text("SECRET result"),
+    })
+    .await
+}
+
+/// Gives every table a row of alice's, with `SECRET` wherever she can put text. Returns a live
+/// agent of hers, and one of her messages.
+pub async fn plant_secrets(db: &Postgres, provider: &Provider) -> (Uuid, Uuid) {
+    let alice = db.owner("alice").await;
+    db.admin().await.rows("SELECT set_owner_limits('alice', $1)", &[&json!({"max_depth": 7})]).await;
+    alice
+        .execute(
+            "SELECT register_message_schema('shared_with_her_agents', '{}');
+             CREATE FUNCTION fail(r agents.agent_result) RETURNS int RETURN (r).status::int;
+             SET agents.user_id = 'SECRET user'",
+        )
+        .await;
+    alice.define("SECRET", json!({"instructions": "SECRET", "tools": ["exec"], "timeout_seconds": 0})).await;
+    alice.define("SECRET napper", json!({"tools": ["sleep"]})).await;
+
+    let options = json!({"labels": {"a": "SECRET"}, "type_config": {"a": "SECRET"}, "on_complete": "fail"});
+    let worked = alice
+        .spawn(json!({"definition": "SECRET", "prompt": "SECRET", "input": "SECRET", "name": "SECRET",
+                      "idempotency_key": "SECRET", "options": options}))
+        .await;
+    alice.completed(worked).await;
+    alice.rows("SELECT fork_agent($1, '{SECRET hang}')", &[&worked]).await;
+    provider.wait_for_calls(3).await;
+    let napper = alice.spawn(json!({"definition": "SECRET napper", "prompt": "SECRET nap"})).await;
+    alice.until("SELECT status = 'waiting' FROM get_status($1)", &[&napper]).await;
+    alice.spawn(json!({"prompt": "SECRET", "options": {"run_at": "2999-01-01"}})).await;
+
+    let live = alice.live_agent(db, json!({"type": "SECRET", "timeout_seconds": 0}), json!({})).await;
+    let child = live.session.spawn(json!({"name": "SECRET child"})).await;
+    live.session.define("", json!({"instructions": "SECRET"})).await;
+    live.session.rows("SELECT create_token($1), cancel_agent($1)", &[&child]).await;
+    alice.rows("SELECT grant_access($1, $2, 'read_transcript')", &[&worked, &live.agent_id]).await;
+    let reply = live.session.value("SELECT submit($1)", &[&json!({"text": "SECRET"})]).await;
+    (live.agent_id, uuid(&reply))
+}
+
+/// Lets everyone name the private tables, which shows that their policies hold by themselves.
+const LOWER_THE_FENCE: &str = "GRANT USAGE ON SCHEMA agents_private TO PUBLIC";
+
+#[tokio::test]
+async fn nothing_of_an_owners_shows_to_another_owner_end_user_or_agent() {
+    let db = Postgres::start().await;
+    let provider = secretive_model().await;
+    let _worker = scripted::worker(&db, &provider, "chat").await.start().await;
+    let (alice, bob, dave) = (db.owner("alice").await, db.owner("bob").await, db.owner("alice").await);
+    let (admin, superuser) = (db.admin().await, db.superuser().await);
+    superuser.execute(LOWER_THE_FENCE).await;
+    dave.execute("SET agents.user_id = 'dave'").await;
+    let endless = json!({"timeout_seconds": 0});
+    let bobs = bob.live_agent(&db, endless.clone(), json!({})).await;
+    let alices = dave.live_agent(&db, endless, json!({})).await;
+    // Each outsider, the agent that it may act on, and which of alice's things it does share.
+    let outsiders: [(&Session, Uuid, &[&str]); 4] = [
+        (&bob, bobs.agent_id, &[]),
+        (&bobs.session, bobs.agent_id, &[]),
+        (&alices.session, alices.agent_id, &["message_schemas"]),
+        (&dave, alices.agent_id, &["message_schemas", "definition", "owner_limits"]),
+    ];
+    let mut before = Vec::new();
+    for (outsider, ..) in outsiders {
+        before.push(everything_visible(outsider, "true").await);
+    }
+    let all_before = everything_visible(&superuser, "true").await;
+
+    let (agent, message) = plant_secrets(&db, &provider).await;
+
+    let all = everything_visible(&superuser, "true").await;
+    let (hers, admins) = (everything_visible(&alice, "true").await, everything_visible(&admin, "true").await);
+    for relation in all.keys().filter(|name| ![SHARED, PERSONAL].concat().contains(&name.as_str())) {
+        assert_ne!(all[relation], all_before[relation], "plant_secrets puts nothing in {relation}");
+        if relation.starts_with("agents.") {
+            assert_ne!(hers[relation], before[0][relation], "alice cannot see her own {relation}");
+            assert_eq!(admins[relation].len(), all[relation].len(), "an admin cannot see all of {relation}");
+        }
+    }
+    for ((outsider, _, shared), before) in outsiders.iter().zip(before) {
+        for (relation, rows) in everything_visible(outsider, "true").await {
+            if shared.iter().any(|part| relation.contains(part)) {
+                continue;
+            }
+            let new: Vec<_> = rows.difference(&before[&relation]).collect();
+            let harmless = SHARED.contains(&relation.as_str()) && !format!("{new:?}").contains("SECRET");
+            assert!(new.is_empty() || harmless, "{} sees in {relation}: {new:#?}", outsider.role);
+        }
+    }
+
+    for (outsider, own, _) in outsiders {
+        for (calls, hidden) in [(CALLS_ON_AN_AGENT, agent), (CALLS_ON_A_MESSAGE, message)] {
+            for call in calls {
+                let call = call.replace("$own", &format!("'{own}'"));
+                let refusal = outsider.refused(&call, &[&hidden]).await;
+                let missing = outsider.refused(&call, &[&Uuid::new_v4()]).await;
+                assert!(refusal.code == "42501" && !refusal.hint.is_empty(), "{call}: {refusal:?}");
+                assert_eq!(
+                    format!("{refusal:?}"),
+                    format!("{missing:?}"),
+                    "{call} tells hidden from missing"
+                );
+            }
+        }
+        for call in CALLS_FOR_ADMINS {
+            outsider.refused(call, &[]).await.is("42501");
+        }
+    }
+    let calls = [CALLS_ON_AN_AGENT, CALLS_ON_A_MESSAGE, CALLS_FOR_ADMINS].concat().join(" ");
+    let mut untried = routines(&superuser, "n.nspname = 'agents'").await;
+    untried
+        .retain(|name| !calls.contains(&format!(" {name}(")) && !CALLS_ON_ONESELF.contains(&name.as_str()));
+    assert!(untried.is_empty(), "no outsider has tried {untried:?}");
+}
+
+#[tokio::test]
+async fn an_agent_sees_its_own_rows_and_those_of_agents_whose_transcript_it_may_read() {
+    let db = Postgres::start().await;
+    let provider = Provider::play([Reply::tool("submit", json!({"result": "Done"}))]).await;
+    let _worker = scripted::worker(&db, &provider, "chat").await.start().await;
+    let alice = db.owner("alice").await;
+    let reader = alice.live_agent(&db, json!({}), json!({})).await;
+    let author = alice.spawn(json!({"prompt": "Write"})).await;
+    alice.completed(author).await;
+    let mentions = async |id: Uuid| -> Value {
+        let visible =
+            everything_visible(&reader.session, "n.nspname = 'agents' AND c.relname <> 'audit_log'").await;
+        let about = |rows: &BTreeSet<String>| rows.iter().any(|row| row.contains(&id.to_string()));
+        visible.iter().filter(|(_, rows)| about(rows)).map(|(name, _)| &name["agents.".len()..]).collect()
+    };
+    assert_eq!(
+        mentions(reader.agent_id).await,
+        json!(["agent_costs", "agent_results", "agent_runs", "agents", "tasks"])
+    );
+
+    alice.rows("SELECT grant_access($1, $2, 'send_messages')", &[&author, &reader.agent_id]).await;
+    assert_eq!(mentions(author).await, json!(["agent_grants"]));
+
+    alice.rows("SELECT grant_access($1, $2, 'read_transcript')", &[&author, &reader.agent_id]).await;
+    assert_eq!(
+        mentions(author).await,
+        json!([
+            "agent_costs",
+            "agent_grants",
+            "agent_results",
+            "agent_runs",
+            "agents",
+            "events",
+            "llm_request_costs",
+            "llm_requests",
+            "llm_run_costs",
+            "messages",
+            "tasks",
+            "tool_calls"
+        ])
+    );
+    assert_eq!(reader.session.value("SELECT count(*) FROM messages", &[]).await, 3);
+    assert_eq!(reader.session.value("SELECT count(*) FROM inbox", &[]).await, 1);
+    assert_eq!(reader.session.value("SELECT count(*) FROM workers", &[]).await, 0);
+    assert_eq!(alice.value("SELECT count(*) FROM workers", &[]).await, 1);
+}
+
+#[tokio::test]
+async fn no_relation_can_be_written_and_no_private_function_called() {
+    let db = Postgres::start().await;
+    let _worker = Worker::on(&db).without_docker().start().await;
+    let (alice, superuser) = (db.owner("alice").await, db.superuser().await);
+    let agent = alice.live_agent(&db, json!({}), json!({})).await.session;
+
+    for session in [&alice, &agent, &db.admin().await, &db.login("worker").await] {
+        let role = &session.role;
+        let writable = "CASE c.relkind WHEN 'S' THEN has_sequence_privilege(c.oid, 'USAGE, UPDATE')
+                        ELSE has_table_privilege(c.oid, 'DELETE, TRUNCATE, TRIGGER')
+                          OR has_any_column_privilege(c.oid, 'INSERT, UPDATE, REFERENCES') END";
+        assert_eq!(relations(session, writable).await, [""; 0], "{role} may write these");
+        for relation in relations(session, "c.relkind IN ('r', 'v')").await {
+            for write in ["INSERT INTO _ DEFAULT VALUES", "DELETE FROM _"] {
+                let refusal = session.refused(&write.replace('_', &relation), &[]).await;
+                // Postgres finds some views not updatable before it looks at rights.
+                assert!(
+                    ["42501", "55000"].contains(&refusal.code.as_str()),
+                    "{role}, {relation}: {refusal:?}"
+                );
+            }
+        }
+
+        let schemas = |right| {
+            format!(
+                "SELECT s FROM unnest(ARRAY{}) s WHERE has_schema_privilege(s, '{right}')",
+                OURS.replace('(', "[").replace(')', "]")
+            )
+        };
+        assert_eq!(names(session, &schemas("CREATE")).await, [""; 0]);
+        let usable = names(session, &schemas("USAGE")).await;
+        assert_eq!(usable, ["agents", "agents_worker"][..if role == "worker" { 2 } else { 1 }], "{role}");
+
+        let executable = "has_function_privilege(p.oid, 'EXECUTE')";
+        let mut private = routines(session, &format!("n.nspname = 'agents_private' AND {executable}")).await;
+        private.retain(|name| !CALLED_BY_VIEWS.contains(&name.as_str()));
+        assert_eq!(private, [""; 0], "{role} may execute these");
+        let workers = routines(session, &format!("n.nspname = 'agents_worker' AND {executable}")).await;
+        assert_eq!(workers.is_empty(), role != "worker", "{role}: {workers:?}");
+    }
+
+    let membership = "SELECT pg_has_role('worker', $1, 'MEMBER')";
+    assert_eq!(superuser.value(membership, &[&agent.role]).await, false);
+}
+
+#[tokio::test]
+async fn every_object_is_under_row_security_documented_and_registered_for_dumps() {
+    let db = Postgres::start().await;
+    let superuser = db.superuser().await;
+    assert!(relations(&superuser, "c.relkind = 'r'").await.len() > 10);
+
+    for (fault, condition) in [
+        ("of a kind that these tests do not know", "c.relkind NOT IN ('r', 'v', 'S', 'c')"),
+        ("without row-level security", "c.relkind = 'r' AND NOT c.relrowsecurity"),
+        (
+            "not security_invoker",
+            "c.relkind = 'v' AND NOT EXISTS (SELECT FROM pg_options_to_table(c.reloptions)
+                                             WHERE option_name = 'security_invoker' AND option_value::boolean)",
+        ),
+        (
+            "not registered for dumps",
+            "c.relkind IN ('r', 'S') AND NOT EXISTS (SELECT FROM pg_extension WHERE c.oid = ANY (extconfig))",
+        ),
+        (
+            "without a comment",
+            "n.nspname = 'agents' AND coalesce(obj_description(c.oid, 'pg_class'), obj_description(c.reltype, 'pg_type')) IS NULL",
+        ),
+    ] {
+        assert_eq!(relations(&superuser, condition).await, [""; 0], "relations {fault}");
+    }
+    for (fault, condition) in [
+        ("without a comment", "n.nspname = 'agents' AND obj_description(p.oid, 'pg_proc') IS NULL"),
+        (
+            "SECURITY DEFINER with a loose search path",
+            "p.prosecdef AND NOT EXISTS (SELECT FROM unnest(p.proconfig) s WHERE s LIKE 'search_path=%, pg_temp')",
+        ),
+    ] {
+        assert_eq!(routines(&superuser, condition).await, [""; 0], "routines {fault}");
+    }
+}

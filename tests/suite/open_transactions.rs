@@ -1,0 +1,72 @@
+//! Nothing that a caller holds open may block a worker or another owner.
+
+use pg_agents_tests::{Postgres, Session, Worker, eventually};
+use serde_json::json;
+use uuid::Uuid;
+
+/// Calls every writing entry point that owners and agents share, and leaves the transaction open.
+async fn touch_everything(session: &Session, target: Uuid, other: Uuid) {
+    session.execute("BEGIN").await;
+    session.define("shared_name", json!({"instructions": "The same for all"})).await;
+    session.spawn(json!({"definition": "greeter", "prompt": "Greet", "idempotency_key": "shared key"})).await;
+    session.execute("SELECT upsert_message('plaintext', '{\"text\": \"Hello\"}')").await;
+    session.rows("SELECT send_text($1, 'Uncommitted')", &[&target]).await;
+    session.rows("SELECT grant_access($1, $2, 'read_transcript')", &[&target, &other]).await;
+    session.rows("SELECT revoke_access($1, $2, 'send_messages')", &[&target, &other]).await;
+    session.rows("SELECT set_budget($1, 0.5)", &[&target]).await;
+    session.rows("SELECT cancel_agent($1)", &[&target]).await;
+}
+
+#[tokio::test]
+async fn open_transactions_of_agents_and_owners_stall_nobody() {
+    let db = Postgres::start().await;
+    let (alice, bob, careless) = (db.owner("alice").await, db.owner("bob").await, db.owner("alice").await);
+    let greeter = json!({"command": ["agentctl", "submit", r#"{"text": "hello"}"#]});
+    alice.define("greeter", greeter.clone()).await;
+    bob.define("greeter", greeter).await;
+    let greet = json!({"definition": "greeter", "prompt": "Greet"});
+    let agent =
+        alice.live_agent(&db, json!({"can_spawn": ["greeter"], "timeout_seconds": 0}), json!({})).await;
+    let (child, other) = (agent.session.spawn(greet.clone()).await, agent.session.spawn(greet.clone()).await);
+
+    touch_everything(&agent.session, child, other).await;
+    agent.session.rows("SELECT submit($1)", &[&json!({"text": "Uncommitted"})]).await;
+    touch_everything(&careless, other, child).await;
+    careless.execute("SELECT register_message_schema('shared_name', '{}')").await;
+    careless.spawn(json!({"definition": "greeter", "prompt": "Greet", "parent_id": agent.agent_id})).await;
+    careless.rows("SELECT set_budget($1, 2)", &[&agent.agent_id]).await;
+    // No time limit comes to the rescue.
+    let _worker = Worker::on(&db).flag("--sql-timeout-seconds", 3600).start().await;
+
+    for held in [child, other] {
+        assert_eq!(alice.completed(held).await, json!({"text": "hello"}));
+    }
+    alice.rows("SELECT send_text($1, 'Again')", &[&child]).await;
+    alice.completed(child).await;
+
+    let (first, second) = (bob.spawn(greet.clone()).await, bob.spawn(greet).await);
+    bob.completed(first).await;
+    touch_everything(&bob, first, second).await;
+    bob.execute("SELECT register_message_schema('shared_name', '{}'); COMMIT").await;
+    bob.completed(second).await;
+
+    alice.rows("SELECT cancel_agent($1)", &[&agent.agent_id]).await;
+    assert_eq!(alice.result(agent.agent_id).await["status"], "cancelled");
+    eventually("the agent's session is ended", async || agent.session.client.is_closed()).await;
+    alice.until("SELECT to_regrole($1) IS NULL", &[&agent.session.role]).await;
+    careless.execute("ROLLBACK").await;
+}
+
+#[tokio::test]
+async fn a_run_ends_though_its_agent_left_a_reply_uncommitted() {
+    let db = Postgres::start().await;
+    let alice = db.owner("alice").await;
+    let run = alice.live_agent(&db, json!({"output_schema": {"type": "integer"}}), json!({})).await;
+    run.session.execute("BEGIN; SELECT submit('7')").await;
+
+    alice.end_run(&run, 0).await;
+
+    assert_eq!(alice.result(run.agent_id).await["error_code"], "no_result");
+    run.session.try_execute("COMMIT").await.unwrap_err();
+    assert_eq!(alice.status(run.agent_id).await["error_code"], "no_result");
+}
