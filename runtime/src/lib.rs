@@ -1,0 +1,6 @@
+//! The built-in agent loop, and what `agentctl` and the worker say to each other.
+
+pub mod agent_loop;
+pub mod host;
+pub mod transcript;
+pub mod workspace;

@@ -1,1 +1,7 @@
-fn main(){}
+//! The `pg-agents` program.
+#![allow(dead_code)]
+
+mod ids;
+mod secret;
+
+fn main() {}

@@ -1,0 +1,67 @@
+# The project's commands. `make help` lists them; the work itself is in scripts/.
+
+# The server to build for: the one that PG_CONFIG names, else PG_MAJOR (15 to 18), else the system's newest.
+export PG_CONFIG PG_MAJOR
+PREFIX ?= /usr/local
+export PREFIX DESTDIR
+# Handed to scripts through the environment, so that no value is ever parsed by a shell.
+export T FILE
+
+# Where rustup and scripts/install-tool put Rust, for a shell that does not have it on PATH yet.
+export PATH := $(shell scripts/install-tool --where rust):$(PATH):$(HOME)/.cargo/bin
+
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help demo dev build agent-image test-image lint check test test-full bench install
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: ## Run agents on ten commits, or on the lines of FILE=, and print the results
+	@scripts/install-packages build docker python
+	@$(MAKE) --no-print-directory build agent-image
+	@scripts/with-docker examples/demo/run
+
+dev: ## Start a private Postgres, a worker and a model from this checkout
+	@scripts/install-packages build docker python
+	@$(MAKE) --no-print-directory build agent-image
+	@scripts/with-docker "$${CARGO_TARGET_DIR:-target}/debug/pg-agents" dev
+
+build: ## Build everything with the quick profile, and stage a private Postgres with the extension
+	@scripts/install-packages build
+	@scripts/build dev >/dev/null
+
+agent-image: ## Build the default sandbox image, pg-agents/agent
+	@scripts/install-packages docker
+	@scripts/with-docker scripts/build-image agent
+
+test-image: agent-image
+	@scripts/with-docker scripts/build-image test
+
+lint: ## Check the Rust, shell, Python and SQL
+	@scripts/install-packages build python lint
+	@scripts/lint
+
+check: test-image ## Run the tests without lint; T=name runs those whose name holds that
+	@scripts/install-packages build
+	@scripts/with-docker scripts/test
+
+test: ## Install what is missing, then lint and run the tests
+	@scripts/install-packages build docker python lint
+	@$(MAKE) --no-print-directory lint check
+
+test-full: test ## Also the slow tests, Postgres 18, the demo and Compose
+	@scripts/with-docker scripts/test --ignored
+	@PG_CONFIG= PG_MAJOR=18 scripts/with-docker scripts/test
+	@$(MAKE) --no-print-directory build
+	@scripts/with-docker scripts/check-dev
+	@scripts/with-docker scripts/check-demo
+	@scripts/with-docker scripts/check-compose
+
+bench: ## Run the benchmarks beside their peers, on a release build
+	@scripts/install-packages build python
+	@scripts/with-build release bench/run
+
+install: ## Install a release build: the extension for PG_CONFIG's server, the programs under PREFIX/bin
+	@scripts/install-packages build
+	@scripts/install

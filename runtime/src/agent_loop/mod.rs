@@ -1,0 +1,7 @@
+//! The built-in loop.
+
+use crate::host::{Ending, Host, Stopped};
+
+pub async fn run(host: &impl Host) -> Result<(), Stopped> {
+    host.end(Ending::Done).await
+}

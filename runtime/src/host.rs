@@ -1,0 +1,146 @@
+//! All that the built-in loop asks of the world. The worker answers directly; a sandbox asks over its link.
+
+use pg_agents_wire::{Api, ToolCall, ToolSpec};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::transcript::{Entry, Event};
+use crate::workspace::FileChange;
+
+/// The run is over: it was cancelled, or its worker or its lease is gone.
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("the run has stopped: {0}")]
+pub struct Stopped(pub String);
+
+/// Whatever a method returns as an event is already durable.
+pub trait Host: Sync {
+    fn open(&self) -> impl Future<Output = Result<Briefing, Stopped>> + Send;
+
+    /// Closes the tasks that have been answered, and records the tasks and replies that have come.
+    fn take_inbox(&self) -> impl Future<Output = Result<Inbox, Stopped>> + Send;
+
+    fn call_model(&self, call: ModelCall) -> impl Future<Output = Result<ModelOutcome, Stopped>> + Send;
+
+    /// Runs a tool. Its effect and its result are committed together.
+    fn call_tool(&self, call: ToolCall) -> impl Future<Output = Result<ToolOutcome, Stopped>> + Send;
+
+    /// Records the result of a call that the host did not run itself.
+    fn record_result(&self, result: ToolResult) -> impl Future<Output = Result<Event, Stopped>> + Send;
+
+    fn record(&self, entry: Entry) -> impl Future<Output = Result<Event, Stopped>> + Send;
+
+    /// Offers a reply that called no tool as the result of the oldest open task. Returns what is wrong with it.
+    fn offer_result(&self, result: Value) -> impl Future<Output = Result<Option<String>, Stopped>> + Send;
+
+    /// The loop's last call.
+    fn end(&self, ending: Ending) -> impl Future<Output = Result<(), Stopped>> + Send;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToolStyle {
+    Native,
+    /// Tools are described in the prompt, and the reply is held to a JSON schema.
+    Json,
+}
+
+/// What the loop needs to know for one run.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Briefing {
+    pub model: String,
+    pub api: Api,
+    pub tool_style: ToolStyle,
+    pub context_window: Option<u64>,
+    pub model_params: Map<String, Value>,
+    /// Equal across a tree, so that the provider routes forks to one cache.
+    pub cache_key: String,
+    pub instructions: Option<String>,
+    pub output_schema: Option<Value>,
+    pub tools: Vec<ToolSpec>,
+    /// Marks the assistant events that were made with this model, prompt and tool list.
+    pub setup: String,
+    /// The transcript, from what the latest compaction kept.
+    pub events: Vec<Event>,
+    /// False if the calls that have no result belong to tasks that have ended, or to a fork's source.
+    pub resumes_calls: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Inbox {
+    pub events: Vec<Event>,
+    pub state: InboxState,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum InboxState {
+    /// There is an open task, and the loop should take a step.
+    Work,
+    End(Ending),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ModelCall {
+    pub body: String,
+    /// A step is recorded as an assistant event, and a summary as a compaction that keeps the events from this index.
+    pub summary_keeping: Option<i32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ModelOutcome {
+    Recorded(Event),
+    /// The request is too long for the model.
+    Overflow(String),
+    Failed(Failure),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToolOutcome {
+    Recorded(Event),
+    /// The call waits for other agents or for a time. The next run makes it again.
+    Asleep,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ToolResult {
+    pub call_id: String,
+    pub text: String,
+    pub is_error: bool,
+    /// What a command changed in `/workspace`.
+    pub files: Vec<FileChange>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Ending {
+    /// No task is open.
+    Done,
+    Asleep,
+    /// The worker is shutting down, and another goes on from here.
+    Moved,
+    Failed(Failure),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub code: ErrorCode,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrorCode {
+    ExitCode,
+    NoResult,
+    CheckFailed,
+    BudgetExceeded,
+    StepLimit,
+    ContextOverflow,
+    ModelError,
+    OutOfMemory,
+    StartFailed,
+}
+
+impl Failure {
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Failure {
+        Failure { code, message: message.into() }
+    }
+}

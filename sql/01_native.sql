@@ -1,0 +1,25 @@
+-- The functions written in Rust that the rules call.
+
+CREATE FUNCTION check_json(_what text, _json text) RETURNS void
+LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'check_json_wrapper';
+
+CREATE FUNCTION check_schema(_what text, _schema text) RETURNS void
+LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'check_schema_wrapper';
+
+CREATE FUNCTION schema_violation(_what text, _schema text, _json text) RETURNS text
+LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'schema_violation_wrapper';
+
+CREATE FUNCTION nearest(_name text, _candidates text[]) RETURNS text
+LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'nearest_wrapper';
+
+CREATE FUNCTION scram_verifier(_key text) RETURNS text
+LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'scram_verifier_wrapper';
+
+CREATE FUNCTION run_as(_role oid, _schemas text, _agent_id text, _query text, _argument text) RETURNS text
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'run_as_wrapper';
+
+CREATE FUNCTION callback_agent() RETURNS text
+LANGUAGE c STABLE PARALLEL RESTRICTED AS 'MODULE_PATHNAME', 'callback_agent_wrapper';
+
+CREATE FUNCTION mark_waiting(_waiting boolean) RETURNS void
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'mark_waiting_wrapper';

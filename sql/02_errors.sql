@@ -1,0 +1,103 @@
+-- The four kinds of error, each with a hint, and the checks of arguments that raise them.
+
+CREATE FUNCTION bad_input(_message text, _hint text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RAISE USING ERRCODE = '22023', MESSAGE = _message, HINT = _hint;
+END $$;
+
+CREATE FUNCTION not_allowed(_message text, _hint text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RAISE USING ERRCODE = '42501', MESSAGE = _message, HINT = _hint;
+END $$;
+
+CREATE FUNCTION past_limit(_message text, _hint text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RAISE USING ERRCODE = '54000', MESSAGE = _message, HINT = _hint;
+END $$;
+
+CREATE FUNCTION wrong_state(_message text, _hint text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RAISE USING ERRCODE = '55000', MESSAGE = _message, HINT = _hint;
+END $$;
+
+-- One refusal for a missing agent, a hidden one and a dead token, so that none can be told from another.
+CREATE FUNCTION no_such_agent() RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM not_allowed('no such agent or token, or no right to use it this way',
+        'Check the id. An agent needs a grant or a live token, and an owner sees only its own trees.');
+END $$;
+
+CREATE FUNCTION unknown_name(_what text, _name text, _known text[], _advice text = NULL) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM bad_input(format('unknown %s "%s"', _what, left(_name, 100)),
+        concat_ws(' ', 'Did you mean "' || nearest(coalesce(_name, ''), _known) || '"?',
+            coalesce(_advice, 'The valid ones are: ' || array_to_string(_known, ', ') || '.')));
+END $$;
+
+CREATE FUNCTION require_argument(_name text, _is_given boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF NOT _is_given THEN
+        PERFORM bad_input(format('%s is NULL', _name), format('Pass a value for %s.', _name));
+    END IF;
+END $$;
+
+CREATE FUNCTION check_name(_what text, _name text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _name IS NULL OR length(_name) NOT BETWEEN 1 AND 200 OR _name ~ '[[:cntrl:]]' THEN
+        PERFORM bad_input(format('%s is missing or malformed', _what),
+            'Use 1 to 200 characters, with no control characters.');
+    END IF;
+END $$;
+
+CREATE FUNCTION check_usd(_what text, _amount numeric) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    -- NaN sorts above every number.
+    IF _amount IS NULL OR _amount NOT BETWEEN 0 AND 1e9 OR _amount <> round(_amount, 18) THEN
+        PERFORM bad_input(format('%s is %s', _what, coalesce(left(_amount::text, 40), 'NULL')),
+            'Give an amount of US dollars from 0 to 1,000,000,000, with at most 18 decimal places.');
+    END IF;
+END $$;
+
+CREATE FUNCTION check_fits(_what text, _schema jsonb, _value jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _violation text := schema_violation(_what, coalesce(_schema, 'true')::text, _value::text);
+BEGIN
+    IF _violation IS NOT NULL THEN
+        PERFORM bad_input(format('%s does not fit its schema %s', _what, _violation),
+            'Change the value at that path to what the schema asks for.');
+    END IF;
+END $$;
+
+-- Checks an object of settings. _properties maps each valid key to its JSON Schema.
+CREATE FUNCTION check_settings(_what text, _properties jsonb, _value jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _key text;
+BEGIN
+    IF jsonb_typeof(_value) IS DISTINCT FROM 'object' THEN
+        PERFORM bad_input(format('%s is not a JSON object', _what), 'Pass an object, such as ''{}''.');
+    END IF;
+    FOR _key IN SELECT k FROM jsonb_object_keys(_value) k WHERE NOT _properties ? k LOOP
+        PERFORM unknown_name(_what || ' key', _key, ARRAY(SELECT jsonb_object_keys(_properties)));
+    END LOOP;
+    PERFORM check_fits(_what, jsonb_build_object('properties', _properties), _value);
+END $$;
+
+CREATE FUNCTION texts(_array jsonb) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _array IS NULL THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT jsonb_array_elements_text(_array));
+END $$;

@@ -1,0 +1,80 @@
+-- What an agent holds on another. A grant's chain is checked each time it is relied on.
+
+CREATE FUNCTION all_capabilities() RETURNS text[]
+LANGUAGE sql IMMUTABLE RETURN ARRAY['read_transcript', 'send_messages', 'administer_grants'];
+
+CREATE VIEW all_grants WITH (security_invoker) AS
+SELECT g.grantor_agent_id, g.grantee_agent_id, g.target_agent_id, g.capability, g.granted_at
+FROM grants g
+WHERE g.token_id IS NULL
+   OR (SELECT t.expires_at > clock_timestamp() FROM tokens t WHERE t.id = g.token_id)
+UNION ALL
+SELECT NULL, a.parent_id, a.id, c, a.created_at
+FROM agents a, unnest(a.parent_capabilities) c;
+
+-- True if a chain of grants leads back to the owner, the spawn, or the target itself. A cycle leads nowhere.
+CREATE FUNCTION holds(_agent_id uuid, _target uuid, _capability text) RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN _agent_id IS NOT NULL AND EXISTS (
+        WITH RECURSIVE chain(holder) AS (
+            SELECT _agent_id
+            UNION
+            SELECT g.grantor_agent_id
+            FROM chain c JOIN all_grants g ON g.grantee_agent_id = c.holder
+            WHERE g.target_agent_id = _target AND g.capability = _capability)
+        SELECT FROM chain c
+        WHERE c.holder IS NULL OR c.holder = _target AND _capability <> 'administer_grants');
+END $$;
+
+CREATE VIEW live_grants WITH (security_invoker) AS
+SELECT g.* FROM all_grants g
+WHERE g.grantor_agent_id IS NULL OR holds(g.grantor_agent_id, g.target_agent_id, g.capability);
+
+CREATE FUNCTION targets_of(_agent_id uuid, _capability text) RETURNS uuid[]
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(SELECT g.target_agent_id FROM live_grants g
+                 WHERE g.grantee_agent_id = _agent_id AND g.capability = _capability);
+END $$;
+
+-- Returns the agent if the caller owns it or holds the capability on it. Admins read and stop every
+-- agent, but give work and rights only to their own: another's may have been lent database roles.
+CREATE FUNCTION agent_for(_caller caller, _agent_id uuid, _capability text, _or_admin boolean = false)
+RETURNS agents
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent agents;
+BEGIN
+    SELECT * INTO _agent FROM agents a WHERE a.id = _agent_id;
+    IF NOT FOUND OR NOT (owns(_caller, _agent.owner, _agent.user_id)
+                         OR _or_admin AND _caller.is_admin AND _caller.user_id IS NULL
+                         OR holds(_caller.agent_id, _agent_id, _capability)) THEN
+        PERFORM no_such_agent();
+    END IF;
+    RETURN _agent;
+END $$;
+
+CREATE FUNCTION readable_agent(_caller caller, _agent_id uuid) RETURNS agents
+LANGUAGE sql STABLE RETURN agent_for(_caller, _agent_id, 'read_transcript', true);
+
+CREATE FUNCTION require_not_terminated(_agent agents) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM stop_requests s WHERE s.agent_id = ANY (_agent.path) AND s.kind = 'terminate') THEN
+        PERFORM wrong_state(format('agent %s is terminated', _agent.id),
+            'Termination is for good. Spawn a new agent.');
+    END IF;
+END $$;
+
+-- An agent and all under it.
+CREATE FUNCTION subtree(_agent_id uuid) RETURNS uuid[]
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE tree(id) AS (
+            SELECT _agent_id
+            UNION ALL
+            SELECT a.id FROM tree t JOIN agents a ON a.parent_id = t.id)
+        SELECT t.id FROM tree t);
+END $$;

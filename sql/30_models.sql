@@ -1,0 +1,131 @@
+-- Models and their prices. An admin's registration wins over refreshed prices, and those over shipped ones.
+
+CREATE VIEW current_models WITH (security_invoker) AS
+SELECT DISTINCT ON (m.model) m.* FROM models m
+ORDER BY m.model, array_position(ARRAY['registered', 'refreshed', 'shipped'], m.source);
+
+CREATE FUNCTION default_model() RETURNS text
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (SELECT d.model FROM default_models d ORDER BY d.chosen_by LIMIT 1);
+END $$;
+
+CREATE FUNCTION check_model(_model text) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _model IS NOT NULL AND NOT EXISTS (SELECT FROM models m WHERE m.model = _model) THEN
+        PERFORM unknown_name('model', _model, ARRAY(SELECT m.model FROM models m),
+            'agents.model_metadata lists the models, and an admin adds one with register_model.');
+    END IF;
+END $$;
+
+CREATE FUNCTION store_model(_source text, _model text, _api text, _input numeric, _output numeric, _options jsonb)
+RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _apis CONSTANT text[] := ARRAY['responses', 'chat', 'messages'];
+    _price CONSTANT jsonb := '{"type": "number", "minimum": 0, "maximum": 1e9}';
+    _count CONSTANT jsonb := '{"type": "integer", "minimum": 1, "maximum": 1000000000}';
+    _name CONSTANT jsonb := '{"type": "string", "minLength": 1}';
+BEGIN
+    PERFORM check_name('the model''s name', _model);
+    IF _api IS NULL OR _api <> ALL (_apis) THEN
+        PERFORM unknown_name('api', _api, _apis);
+    END IF;
+    PERFORM check_usd('input_usd_per_mtok', _input), check_usd('output_usd_per_mtok', _output);
+    PERFORM check_settings('options', jsonb_build_object(
+        'provider', _name, 'upstream_model', _name,
+        'cached_input_usd_per_mtok', _price, 'cache_write_usd_per_mtok', _price,
+        'context_window', _count, 'max_output_tokens', _count, 'image_tokens', _count,
+        'tool_style', '{"enum": ["native", "json"]}'::jsonb,
+        'default', '{"type": "boolean"}'::jsonb,
+        'allow', jsonb_build_object('type', 'array', 'items', _name),
+        'tiers', jsonb_build_object('type', 'array', 'items', jsonb_build_object(
+            'type', 'object', 'additionalProperties', false,
+            'required', ARRAY['above_input_tokens', 'input_usd_per_mtok', 'output_usd_per_mtok'],
+            'properties', jsonb_build_object(
+                'above_input_tokens', _count, 'input_usd_per_mtok', _price, 'output_usd_per_mtok', _price,
+                'cached_input_usd_per_mtok', _price, 'cache_write_usd_per_mtok', _price)))), _options);
+
+    INSERT INTO models (model, source, api, input_usd_per_mtok, output_usd_per_mtok, options)
+    VALUES (_model, _source, _api, _input, _output,
+            jsonb_build_object('provider', CASE _api WHEN 'messages' THEN 'anthropic' ELSE 'openai' END,
+                               'upstream_model', _model, 'tool_style', 'native') || (_options - 'default'))
+    ON CONFLICT (model, source) DO UPDATE
+    SET revision = excluded.revision, api = excluded.api, options = excluded.options,
+        input_usd_per_mtok = excluded.input_usd_per_mtok, output_usd_per_mtok = excluded.output_usd_per_mtok;
+END $$;
+
+CREATE FUNCTION register_model(_caller caller, _model text, _api text, _input numeric, _output numeric,
+                               _options jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM require_admin(_caller, 'register a model');
+    PERFORM store_model('registered', _model, _api, _input, _output, coalesce(_options, '{}'));
+    IF (_options -> 'default')::boolean THEN
+        INSERT INTO default_models VALUES ('admin', _model) ON CONFLICT (chosen_by) DO UPDATE SET model = _model;
+    ELSIF _options ? 'default' THEN
+        DELETE FROM default_models d WHERE d.chosen_by = 'admin' AND d.model = _model;
+    END IF;
+END $$;
+
+CREATE FUNCTION agents.register_model(model text, api text, input_usd_per_mtok numeric,
+                                      output_usd_per_mtok numeric, options jsonb = '{}') RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.register_model IS
+    'Adds or updates a model and its prices (admins). api is responses, chat or messages.';
+
+CREATE FUNCTION store_prices(_source text, _models jsonb) RETURNS int
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM require_argument('models', _models IS NOT NULL);
+    PERFORM check_fits('models', '{"type": "array", "items": {"type": "object", "properties": {
+        "input_usd_per_mtok": {"type": "number"}, "output_usd_per_mtok": {"type": "number"}}}}', _models);
+    PERFORM store_model(_source, m.model, m.api, m.input_usd_per_mtok, m.output_usd_per_mtok,
+                        coalesce(m.options, '{}'))
+    FROM jsonb_to_recordset(_models)
+         m(model text, api text, input_usd_per_mtok numeric, output_usd_per_mtok numeric, options jsonb);
+    RETURN jsonb_array_length(_models);
+END $$;
+
+CREATE FUNCTION load_prices(_caller caller, _models jsonb) RETURNS int
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM require_admin(_caller, 'load prices');
+    RETURN store_prices('refreshed', _models);
+END $$;
+
+CREATE FUNCTION agents.load_prices(models jsonb) RETURNS int
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.load_prices IS
+    'Loads a price table (admins), as `pg-agents prices refresh` does. Registered models keep their own prices.';
+
+-- Prices go as text, so that no digit is lost on the way to the worker.
+CREATE FUNCTION describe_model(_model text) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (
+        SELECT m.options || jsonb_build_object('name', m.model, 'revision', m.revision, 'api', m.api, 'tiers', (
+            SELECT jsonb_agg((SELECT jsonb_object_agg(p.key, p.value) FROM jsonb_each_text(tier) p))
+            FROM jsonb_array_elements(coalesce(m.options -> 'tiers', '[]') || jsonb_strip_nulls(jsonb_build_object(
+                'above_input_tokens', 0,
+                'input_usd_per_mtok', m.input_usd_per_mtok, 'output_usd_per_mtok', m.output_usd_per_mtok,
+                'cached_input_usd_per_mtok', m.options -> 'cached_input_usd_per_mtok',
+                'cache_write_usd_per_mtok', m.options -> 'cache_write_usd_per_mtok'))) tier))
+        FROM current_models m WHERE m.model = _model);
+END $$;
+
+CREATE FUNCTION agents_worker.model(_model text) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN describe_model(_model);
+END $$;
+
+-- _offers are the defaults of the providers whose keys this worker has, best first.
+CREATE FUNCTION agents_worker.offer_default_model(_offers text[]) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    INSERT INTO default_models AS d SELECT 'worker', _offers[1] WHERE cardinality(_offers) > 0
+    ON CONFLICT (chosen_by) DO UPDATE SET model = excluded.model WHERE d.model <> ALL (_offers);
+    RETURN default_model();
+END $$;

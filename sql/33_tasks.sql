@@ -1,0 +1,212 @@
+-- Tasks: giving one to an agent, and the agent's answer to it.
+
+-- Tells the workers to look at an agent. The notification is only a hint; they also poll.
+CREATE FUNCTION enqueue(_agent agents, _sender_id uuid = NULL, _not_before timestamptz = NULL) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    INSERT INTO queue (owner, agent_id, needs_sandbox, priority, waiters, not_before)
+    SELECT _agent.owner, _agent.id, d.kind <> 'loop', _agent.priority,
+           CASE WHEN _sender_id IS NULL OR _sender_id = ANY (_agent.waiters) THEN _agent.waiters
+                ELSE _agent.waiters || _sender_id END,
+           CASE WHEN greatest(_not_before, _agent.run_at) > clock_timestamp()
+                THEN greatest(_not_before, _agent.run_at) END
+    FROM definitions d WHERE d.ref = _agent.definition_ref AND d.kind <> 'external';
+    PERFORM pg_notify('agents_work', '');
+END $$;
+
+-- What an agent is working on: its oldest open task, or else its latest.
+CREATE FUNCTION current_task(_agent_id uuid) RETURNS tasks
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _task tasks;
+BEGIN
+    SELECT * INTO _task FROM tasks t WHERE t.agent_id = _agent_id
+    ORDER BY CASE WHEN t.outcome IS NULL THEN t.id END, t.id DESC LIMIT 1;
+    RETURN _task;
+END $$;
+
+-- The owner's message that an agent's work is for. Limits on runaway work count by it.
+CREATE FUNCTION origin_of(_agent_id uuid) RETURNS uuid
+LANGUAGE sql STABLE RETURN coalesce((current_task(_agent_id)).origin_id, _agent_id);
+
+CREATE FUNCTION deliver(_caller caller, _agent agents, _message messages) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _origin_id uuid := coalesce(origin_of(coalesce(_caller.agent_id, _caller.via_agent_id)), _message.id);
+    _most bigint;
+BEGIN
+    IF _caller.agent_id IS NOT NULL THEN
+        -- Two agents could otherwise keep each other busy for ever on a free model.
+        _most := 10::bigint * (limits_of(_caller.owners[1])).max_descendants;
+        IF (SELECT count(*) FROM tasks t WHERE t.origin_id = _origin_id AND t.sender_agent_id IS NOT NULL) >= _most
+        THEN
+            PERFORM past_limit(format('agents have given each other %s tasks for one of the owner''s', _most),
+                'Finish with what you have. The limit is ten times the owner''s max_descendants.');
+        END IF;
+    END IF;
+    INSERT INTO tasks (owner, user_id, agent_id, path, message_id, is_foreign, sender_agent_id, origin_id)
+    VALUES (_agent.owner, _agent.user_id, _agent.id, _agent.path, _message.id,
+            (_message.owner, _message.user_id) IS DISTINCT FROM (_agent.owner, _agent.user_id),
+            _caller.agent_id, _origin_id);
+    PERFORM enqueue(_agent, _caller.agent_id);
+END $$;
+
+-- A message that is written for one agent. An owner's belongs to that agent's tree.
+CREATE FUNCTION write_message(_caller caller, _agent agents, _id uuid, _schema_type text, _content jsonb)
+RETURNS messages
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _message messages;
+BEGIN
+    PERFORM check_json('the message', _content::text);
+    INSERT INTO messages (id, owner, user_id, schema_type, content, created_by_agent_id)
+    VALUES (_id, CASE WHEN _caller.agent_id IS NULL THEN _agent.owner ELSE _caller.owners[1] END,
+            CASE WHEN _caller.agent_id IS NULL THEN _agent.user_id ELSE _caller.user_id END,
+            _schema_type, _content, _caller.agent_id)
+    RETURNING * INTO _message;
+    RETURN _message;
+END $$;
+
+CREATE FUNCTION recipient(_caller caller, _agent_id uuid) RETURNS agents
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent agents := agent_for(_caller, _agent_id, 'send_messages');
+BEGIN
+    IF _agent_id = _caller.agent_id THEN
+        PERFORM not_allowed('an agent may not give itself a task', 'Do the work in this task, or spawn a child.');
+    END IF;
+    PERFORM require_not_terminated(_agent);
+    RETURN _agent;
+END $$;
+
+CREATE FUNCTION send_message(_caller caller, _agent_id uuid, _message_id uuid) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent agents := recipient(_caller, _agent_id);
+    _message messages := message_for(_caller, _message_id);
+BEGIN
+    IF NOT EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = _agent_id AND t.message_id = _message_id) THEN
+        PERFORM deliver(_caller, _agent, _message);
+    END IF;
+END $$;
+
+CREATE FUNCTION agents.send_message(agent_id uuid, message_id uuid) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.send_message IS 'Gives a stored message to an agent as a task, and wakes it.';
+
+CREATE FUNCTION send_text(_caller caller, _agent_id uuid, _text text) RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent agents := recipient(_caller, _agent_id);
+    _id uuid := gen_random_uuid();
+BEGIN
+    PERFORM require_argument('text', _text IS NOT NULL);
+    PERFORM deliver(_caller, _agent,
+                    write_message(_caller, _agent, _id, 'plaintext', jsonb_build_object('text', _text)));
+    RETURN _id;
+END $$;
+
+CREATE FUNCTION agents.send_text(agent_id uuid, text text) RETURNS uuid
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.send_text IS 'Gives an agent a plaintext task, and returns the message''s id.';
+
+-- The open tasks that a run has not answered yet. The built-in loop answers only what it has been shown.
+CREATE FUNCTION unanswered_tasks(_run_id uuid) RETURNS SETOF tasks
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN QUERY
+    SELECT t.* FROM runs r
+    JOIN definitions d ON d.ref = r.definition_ref
+    JOIN open_tasks t ON t.agent_id = r.agent_id
+    WHERE r.id = _run_id AND (t.is_shown OR d.kind IN ('program', 'external'))
+      AND NOT EXISTS (SELECT FROM answers w WHERE w.task_id = t.id AND w.run_id = _run_id)
+    ORDER BY t.id;
+END $$;
+
+CREATE FUNCTION task_to_answer(_caller caller, _action text) RETURNS tasks
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _task tasks;
+BEGIN
+    PERFORM require_agent(_caller, _action);
+    SELECT * INTO _task FROM unanswered_tasks(_caller.run_id) LIMIT 1;
+    IF NOT FOUND THEN
+        PERFORM wrong_state('this agent has no open task', 'Each task takes one answer. agents.inbox lists the open ones.');
+    END IF;
+    RETURN _task;
+END $$;
+
+-- Where there is no output schema, a bare string stands for {"text": ...}.
+CREATE FUNCTION as_result(_agent agents, _result jsonb) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN CASE WHEN (_agent).output_schema_type = 'plaintext' AND jsonb_typeof(_result) = 'string'
+            THEN jsonb_build_object('text', _result) ELSE _result END;
+
+CREATE FUNCTION check_reply(_caller caller, _content jsonb, _is_checked boolean = false) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _schema jsonb;
+    _needs_tool boolean;
+BEGIN
+    SELECT a.output_schema, d.spec ? 'completion_check' AND d.kind IN ('loop', 'sandboxed_loop')
+    INTO _schema, _needs_tool
+    FROM runs r JOIN agents a ON a.id = r.agent_id JOIN definitions d ON d.ref = r.definition_ref
+    WHERE r.id = _caller.run_id;
+    IF _needs_tool AND NOT _is_checked THEN
+        PERFORM wrong_state('this agent''s results must pass a completion check', 'Answer with the submit tool.');
+    END IF;
+    PERFORM require_argument('result', _content IS NOT NULL);
+    PERFORM check_fits('the result', _schema, _content);
+END $$;
+
+CREATE FUNCTION store_answer(_run_id uuid, _task tasks, _agent agents, _content jsonb, _verdict text = NULL)
+RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _id uuid := gen_random_uuid();
+BEGIN
+    INSERT INTO messages (id, owner, user_id, schema_type, content, created_by_agent_id, in_reply_to)
+    VALUES (_id, _agent.owner, _agent.user_id,
+            CASE WHEN _agent.output_schema IS NULL AND jsonb_typeof(_content -> 'text') IS DISTINCT FROM 'string'
+                 THEN 'json' ELSE _agent.output_schema_type END,
+            _content, _agent.id, _task.message_id);
+    INSERT INTO answers (task_id, run_id, reply_id, verdict) VALUES (_task.id, _run_id, _id, _verdict);
+    RETURN _id;
+END $$;
+
+CREATE FUNCTION answer_oldest(_caller caller, _result jsonb, _is_checked boolean) RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _task tasks := task_to_answer(_caller, 'submit a result');
+    _agent agents;
+BEGIN
+    SELECT * INTO _agent FROM agents a WHERE a.id = _caller.agent_id;
+    _result := as_result(_agent, _result);
+    PERFORM check_reply(_caller, _result, _is_checked);
+    RETURN store_answer(_caller.run_id, _task, _agent, _result, CASE WHEN _is_checked THEN '' END);
+END $$;
+
+CREATE FUNCTION submit(_caller caller, _result jsonb) RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN answer_oldest(_caller, _result, false);
+END $$;
+
+CREATE FUNCTION agents.submit(result jsonb) RETURNS uuid
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.submit IS
+    'An agent''s reply to its oldest open task. It must fit the agent''s output schema.';
+
+CREATE FUNCTION report_failure(_caller caller, _message text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _task tasks := task_to_answer(_caller, 'report a failure');
+BEGIN
+    PERFORM require_argument('message', _message IS NOT NULL);
+    PERFORM check_json('the message', to_jsonb(_message)::text);
+    INSERT INTO answers (task_id, run_id, failure) VALUES (_task.id, _caller.run_id, _message);
+END $$;
+
+CREATE FUNCTION agents.report_failure(message text) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.report_failure IS 'An agent''s word that it cannot do its oldest open task, and why.';

@@ -1,0 +1,123 @@
+-- What an owner lends to its agents: database roles, and functions that run as the owner.
+
+-- Says why _lender may not lend _role, or returns NULL. Checked at definition, and again at each run.
+CREATE FUNCTION lending_problem(_lender text, _role text) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _oid oid := role_oid(_role);
+    _lender_oid oid := role_oid(_lender);
+BEGIN
+    IF _oid IS NULL THEN
+        RETURN format('role "%s" does not exist', _role);
+    END IF;
+    -- Before Postgres 16, CREATEROLE is enough to GRANT any role.
+    IF _lender_oid IS NULL OR NOT (
+        pg_has_role(_lender_oid, _oid, 'MEMBER WITH ADMIN OPTION')
+        OR current_setting('server_version_num')::int < 160000
+           AND (SELECT r.rolcreaterole FROM pg_roles r WHERE r.oid = _lender_oid))
+    THEN
+        RETURN format('role "%s" has no ADMIN OPTION on role "%s"', _lender, _role);
+    END IF;
+    RETURN (
+        WITH RECURSIVE reached(oid) AS (
+            SELECT _oid
+            UNION
+            SELECT m.roleid FROM reached r JOIN pg_auth_members m ON m.member = r.oid)
+        SELECT format('role "%s" cannot be lent: "%s" %s', _role, r.rolname, p.problem)
+        FROM reached JOIN pg_roles r USING (oid)
+        CROSS JOIN LATERAL (SELECT CASE
+            WHEN r.rolsuper OR r.rolcreaterole OR r.rolcreatedb OR r.rolreplication OR r.rolbypassrls
+                THEN 'has a special attribute'
+            WHEN r.rolcanlogin THEN 'can log in'
+            WHEN r.rolname ~ '^pg_' THEN 'is one of Postgres''s own roles'
+            WHEN r.rolname ~ '^agents_(user|admin|worker|agent)$' THEN 'is one of pg_agents''s own roles'
+            WHEN EXISTS (SELECT FROM pg_database d WHERE d.datdba = r.oid) THEN 'owns a database'
+            END) p(problem)
+        WHERE p.problem IS NOT NULL LIMIT 1);
+END $$;
+
+CREATE FUNCTION check_db_roles(_lender text, _roles text[]) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _role text;
+    _problem text;
+BEGIN
+    FOREACH _role IN ARRAY _roles LOOP
+        IF role_oid(_role) IS NULL THEN
+            PERFORM unknown_name('role', _role, ARRAY(SELECT r.rolname::text FROM pg_roles r),
+                'db_roles lists existing roles, by their exact names.');
+        END IF;
+        _problem := lending_problem(_lender, _role);
+        IF _problem IS NOT NULL THEN
+            PERFORM not_allowed(_problem, format(
+                'Lend a plain NOLOGIN role that has just the grants the agent needs, after GRANT role TO %I WITH ADMIN OPTION.',
+                _lender));
+        END IF;
+    END LOOP;
+END $$;
+
+-- Finds a callback on the caller's search path, and returns its qualified name.
+CREATE FUNCTION resolve_callback(_caller caller, _what text, _name text, _arguments text) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    -- A signature may follow the name; the arguments are fixed anyway.
+    _bare text := regexp_replace(_name, '\s*\([^"]*\)\s*$', '');
+    _parts text[];
+    _schemas text[];
+    _found text;
+BEGIN
+    IF _bare !~ '^([[:alpha:]_][[:alnum:]_$]*|"([^"]|"")+")(\.([[:alpha:]_][[:alnum:]_$]*|"([^"]|"")+"))?$' THEN
+        PERFORM bad_input(format('%s is not the name of a function: %s', _what, left(_name, 100)),
+            'Write it as name or schema.name.');
+    END IF;
+    _parts := parse_ident(_bare);
+    _schemas := CASE cardinality(_parts) WHEN 2 THEN _parts[1:1] ELSE _caller.schemas END;
+    SELECT format('%I.%I', s.name, _parts[cardinality(_parts)]) INTO _found
+    FROM unnest(_schemas) WITH ORDINALITY s(name, place)
+    WHERE s.name !~ '^(pg_|agents(_private|_worker)?$)'
+      AND to_regprocedure(format('%I.%I(%s)', s.name, _parts[cardinality(_parts)], _arguments)) IS NOT NULL
+    ORDER BY s.place LIMIT 1;
+    IF NOT FOUND THEN
+        PERFORM unknown_name(_what || ' function', _name,
+            ARRAY(SELECT p.proname::text FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
+                  WHERE n.nspname = ANY (_schemas)),
+            format('It must be a function that takes (%s).', _arguments));
+    END IF;
+    IF NOT has_function_privilege(role_oid(_caller.role), format('%s(%s)', _found, _arguments), 'EXECUTE') THEN
+        PERFORM not_allowed(format('role "%s" may not execute %s', _caller.role, _found),
+            format('%s runs as the role that registers it. Grant that role EXECUTE on the function.', _what));
+    END IF;
+    RETURN _found;
+END $$;
+
+-- Runs _query, with _argument as $1, as the role that registered a callback.
+CREATE FUNCTION call_back(_role text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF role_oid(_role) IS NULL THEN
+        PERFORM wrong_state(format('role "%s" no longer exists', _role), 'Create it again, or purge its agents.');
+    END IF;
+    -- A deferred trigger cannot fire in the restricted context in which callbacks run.
+    SET CONSTRAINTS ALL IMMEDIATE;
+    RETURN run_as(role_oid(_role),
+                  array_to_string(ARRAY(SELECT quote_ident(s) FROM unnest(_schemas) s WHERE s !~ '^pg_temp')
+                                  || 'pg_temp'::text, ', '),
+                  _agent_id::text, _query, _argument);
+END $$;
+
+-- What the run's completion check finds wrong with a result, or ''.
+CREATE FUNCTION verdict_on(_run runs, _result jsonb) RETURNS text
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _definition definitions;
+    _verdict text;
+BEGIN
+    SELECT * INTO _definition FROM definitions d WHERE d.ref = _run.definition_ref;
+    _verdict := call_back(_definition.owner, _definition.schemas, _run.agent_id,
+        format('SELECT %s(%L::pg_catalog.uuid, $1::pg_catalog.jsonb)::pg_catalog.text',
+               _definition.spec ->> 'completion_check', _run.agent_id), _result::text);
+    RETURN CASE WHEN _verdict = '' THEN 'the completion check refused the result'
+                ELSE coalesce(left(_verdict, 10000), '') END;
+EXCEPTION WHEN OTHERS THEN
+    RETURN 'the completion check raised an error: ' || left(SQLERRM, 10000);
+END $$;

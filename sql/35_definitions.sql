@@ -1,0 +1,211 @@
+-- Definitions: immutable specs, addressed by the hash of their content.
+
+CREATE FUNCTION builtin_tools() RETURNS text[]
+LANGUAGE sql IMMUTABLE
+RETURN ARRAY['exec', 'sql', 'submit', 'report_failure', 'spawn_subagent', 'run_subagent', 'await_completion',
+             'await_many', 'get_status', 'read_transcript', 'send_message', 'upsert_message', 'grant_access',
+             'revoke_access', 'cancel_agent', 'define_agent', 'fork_and_continue', 'sleep'];
+
+CREATE FUNCTION spec_defaults() RETURNS jsonb
+LANGUAGE sql IMMUTABLE
+RETURN '{"timeout_seconds": 300, "max_steps": 100, "memory_mb": 1024, "cpus": 1, "disk_mb": 1024,
+         "image": "pg-agents/agent"}'::jsonb;
+
+CREATE FUNCTION hash_of(_spec jsonb) RETURNS text
+LANGUAGE sql STABLE RETURN encode(sha256(convert_to(_spec::text, 'UTF8')), 'hex');
+
+CREATE FUNCTION check_spec(_caller caller, _spec jsonb) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _name text;
+BEGIN
+    PERFORM check_settings('spec', '{
+        "type": {"type": "string", "minLength": 1, "maxLength": 200},
+        "description": {"type": "string"},
+        "instructions": {"type": "string"},
+        "model": {"type": "string"},
+        "extra_models": {"type": "array", "items": {"type": "string"}},
+        "model_params": {"type": "object"},
+        "input_schema": {"type": ["object", "boolean", "string"]},
+        "output_schema": {"type": ["object", "boolean", "string"]},
+        "tools": {"type": "array", "items": {"type": "string"}},
+        "image": {"type": "string", "pattern": "^[a-zA-Z0-9][a-zA-Z0-9_:@/-]*(\\.[a-zA-Z0-9_:@/-]+)*$", "maxLength": 500},
+        "command": {"type": "array", "minItems": 1, "items": {"type": "string"}},
+        "env": {"type": "object", "additionalProperties": {"type": "string"},
+                "propertyNames": {"pattern": "^[A-Za-z_][A-Za-z0-9_]*$"}},
+        "loop": {"enum": ["builtin", "image"]},
+        "sandbox": {"enum": ["auto", "isolated", "external"]},
+        "db_roles": {"type": "array", "items": {"type": "string", "minLength": 1}},
+        "can_spawn": {"type": "array", "items": {"type": "string"}},
+        "budget_usd": {"type": "number", "minimum": 0, "maximum": 1e9},
+        "timeout_seconds": {"type": "integer", "minimum": 0, "maximum": 2147483647},
+        "max_steps": {"type": "integer", "minimum": 1, "maximum": 1000000},
+        "max_attempts": {"type": "integer", "minimum": 1, "maximum": 1000},
+        "memory_mb": {"type": "integer", "minimum": 8, "maximum": 10000000},
+        "cpus": {"type": "number", "minimum": 0.01, "maximum": 1024},
+        "disk_mb": {"type": "integer", "minimum": 1, "maximum": 10000000},
+        "completion_check": {"type": "string"},
+        "on_complete": {"type": "string"}}', _spec);
+
+    PERFORM check_model(m) FROM unnest(texts(_spec -> 'extra_models') || (_spec ->> 'model')) m;
+    PERFORM resolve_schema(_caller.owners, k, _spec -> k) FROM unnest(ARRAY['input_schema', 'output_schema']) k;
+    FOR _name IN SELECT t FROM unnest(texts(_spec -> 'tools')) t WHERE t <> ALL (builtin_tools()) LOOP
+        PERFORM unknown_name('tool', _name, builtin_tools());
+    END LOOP;
+    FOR _name IN SELECT k FROM jsonb_object_keys(_spec -> 'env') k
+                 WHERE k ~ '^(AGENT_(RUN_)?ID|MODEL|PG(HOST|PORT|USER|PASSWORD|DATABASE)|PG_AGENTS_.*|(OPENAI|ANTHROPIC)_(BASE_URL|API_KEY))$'
+    LOOP
+        PERFORM bad_input(format('env may not set %s', _name), 'The worker sets it for each run. Leave it out.');
+    END LOOP;
+    FOR _name IN SELECT k FROM jsonb_object_keys(_spec -> 'model_params') k
+                 WHERE k IN ('model', 'input', 'messages', 'instructions', 'system', 'tools', 'stream') LOOP
+        PERFORM bad_input(format('model_params may not set %s', _name), 'The built-in loop sets it. Leave it out.');
+    END LOOP;
+    IF _spec ->> 'loop' = 'image' AND NOT _spec ? 'image' OR _spec ->> 'loop' = 'builtin' AND _spec ? 'command' THEN
+        PERFORM bad_input(format('"loop": "%s" contradicts the rest of the spec', _spec ->> 'loop'),
+            '"image" needs an image, and "builtin" takes no command.');
+    END IF;
+END $$;
+
+-- An agent's definition has no right that its own lacks, and no higher limit.
+CREATE FUNCTION narrow_spec(_own definitions, _spec jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _ceilings jsonb := spec_defaults() || '{"max_attempts": 3}' || _own.spec;
+    -- Whoever can run a command can already do all that the tools do.
+    _runs_commands boolean := _own.kind IN ('program', 'external') OR coalesce(_own.spec -> 'tools' ? 'exec', false);
+    _key text;
+BEGIN
+    FOR _key IN
+        SELECT k FROM jsonb_object_keys(_spec) k
+        WHERE NOT CASE
+            WHEN k IN ('db_roles', 'can_spawn', 'extra_models') THEN texts(_spec -> k) <@ texts(_own.spec -> k)
+            WHEN k = 'tools' THEN _runs_commands
+                 OR texts(_spec -> k) <@ (texts(_own.spec -> k) || ARRAY['submit', 'report_failure'])
+            WHEN k IN ('command', 'loop') THEN _runs_commands OR _spec ->> k = 'builtin'
+            WHEN k = 'image' THEN _spec -> k IN (_ceilings -> k, spec_defaults() -> k)
+            WHEN k = 'sandbox' THEN _spec ->> k <> 'external' OR _own.kind = 'external'
+            ELSE k NOT IN ('completion_check', 'on_complete') END
+    LOOP
+        PERFORM not_allowed(format('this spec''s "%s" asks for a right that its author lacks', _key),
+            'An agent''s definitions keep within its own. Leave the key out, or narrow it.');
+    END LOOP;
+    FOREACH _key IN ARRAY ARRAY['timeout_seconds', 'max_steps', 'max_attempts', 'memory_mb', 'cpus', 'disk_mb'] LOOP
+        -- A time-out of 0 is none, and so the highest.
+        IF _ceilings -> _key <> '0' AND ((spec_defaults() || _spec) -> _key > _ceilings -> _key OR _spec -> _key = '0')
+        THEN
+            _spec := _spec || jsonb_build_object(_key, _ceilings -> _key);
+        END IF;
+    END LOOP;
+    RETURN _spec;
+END $$;
+
+CREATE FUNCTION definition_of_run(_run_id uuid) RETURNS definitions
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (SELECT d FROM runs r JOIN definitions d ON d.ref = r.definition_ref WHERE r.id = _run_id);
+END $$;
+
+-- Looks a name or a hash up among _owners' definitions, then among the built-ins.
+CREATE FUNCTION lookup_definition(_owners text[], _name text) RETURNS bigint
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _path text[] := _owners || ''::text;
+BEGIN
+    RETURN coalesce(
+        (SELECT n.ref FROM definition_names n WHERE n.owner = ANY (_path) AND n.name = _name
+         ORDER BY array_position(_path, n.owner) LIMIT 1),
+        (SELECT d.ref FROM definitions d WHERE d.owner = ANY (_path) AND d.id = _name
+         ORDER BY array_position(_path, d.owner), d.author_agent_id NULLS FIRST LIMIT 1));
+END $$;
+
+CREATE FUNCTION spawnable_definitions(_run_id uuid) RETURNS bigint[]
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT s.ref FROM runs r JOIN definitions own ON own.ref = r.definition_ref
+        CROSS JOIN LATERAL (
+            SELECT own.ref
+            UNION
+            SELECT lookup_definition('{}', 'basic')
+            UNION
+            SELECT lookup_definition(owners_of(own.owner), n) FROM unnest(texts(own.spec -> 'can_spawn')) n
+            UNION
+            SELECT d.ref FROM definitions d
+            WHERE d.author_agent_id = ANY (r.agent_id || ARRAY(SELECT f.source_id FROM forks f WHERE f.agent_id = r.agent_id))
+        ) s(ref)
+        WHERE r.id = _run_id AND s.ref IS NOT NULL);
+END $$;
+
+CREATE FUNCTION definition_for(_caller caller, _owner text, _name text) RETURNS definitions
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _owners text[] := _owner || _caller.owners;
+    _allowed bigint[];
+    _ref bigint;
+BEGIN
+    IF _caller.agent_id IS NULL THEN
+        _ref := lookup_definition(_owners, _name);
+        IF _ref IS NULL THEN
+            PERFORM unknown_name('definition', _name,
+                ARRAY(SELECT n.name FROM definition_names n WHERE n.owner = ANY (_owners || ''::text)),
+                'agents.agent_definitions lists them, and define_agent adds one.');
+        END IF;
+    ELSE
+        _allowed := spawnable_definitions(_caller.run_id);
+        SELECT d.ref INTO _ref FROM definitions d
+        WHERE d.ref = ANY (_allowed)
+          AND (d.id = _name OR EXISTS (SELECT FROM definition_names n WHERE (n.owner, n.name, n.ref) = (d.owner, _name, d.ref)))
+        ORDER BY d.ref DESC LIMIT 1;
+        IF _ref IS NULL THEN
+            PERFORM not_allowed(format('this agent may not spawn a definition "%s"', left(_name, 100)),
+                format('It may spawn: %s. An owner allows others with can_spawn.',
+                    (SELECT string_agg(coalesce(n.name, d.id), ', ' ORDER BY n.name) FROM definitions d
+                     LEFT JOIN definition_names n ON (n.owner, n.ref) = (d.owner, d.ref) WHERE d.ref = ANY (_allowed))));
+        END IF;
+    END IF;
+    RETURN (SELECT d FROM definitions d WHERE d.ref = _ref);
+END $$;
+
+CREATE FUNCTION define_agent(_caller caller, _name text, _spec jsonb) RETURNS text
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _own definitions := definition_of_run(_caller.run_id);
+    -- An agent's definition lends what its own does, on the same owner's authority.
+    _owner text := coalesce(nullif(_own.owner, ''), _caller.owners[1]);
+    _child text;
+BEGIN
+    PERFORM check_spec(_caller, _spec);
+    -- JSON Schema takes 5.0 for an integer.
+    SELECT coalesce(jsonb_object_agg(e.key, CASE jsonb_typeof(e.value)
+               WHEN 'number' THEN to_jsonb(trim_scale(e.value::numeric)) ELSE e.value END), '{}')
+    INTO _spec FROM jsonb_each(_spec) e;
+
+    IF _caller.agent_id IS NOT NULL THEN
+        _spec := narrow_spec(_own, _spec);
+    ELSE
+        PERFORM check_name('the definition''s name', _name), check_db_roles(_owner, texts(_spec -> 'db_roles'));
+        FOREACH _child IN ARRAY array_remove(texts(_spec -> 'can_spawn'), _name) LOOP
+            PERFORM definition_for(_caller, _owner, _child);
+        END LOOP;
+        SELECT _spec || coalesce(jsonb_object_agg(c.key, resolve_callback(_caller, c.key, _spec ->> c.key, c.arguments)), '{}')
+        INTO _spec
+        FROM (VALUES ('completion_check', 'uuid, jsonb'), ('on_complete', 'agents.agent_result')) c(key, arguments)
+        WHERE _spec ? c.key;
+    END IF;
+
+    INSERT INTO definitions (id, owner, author_agent_id, spec, schemas)
+    VALUES (hash_of(_spec), _owner, _caller.agent_id, _spec, _caller.schemas) ON CONFLICT DO NOTHING;
+    IF _caller.agent_id IS NULL THEN
+        INSERT INTO definition_names
+        SELECT _owner, _name, d.ref FROM definitions d
+        WHERE d.owner = _owner AND d.id = hash_of(_spec) AND d.author_agent_id IS NULL
+        ON CONFLICT (owner, name) DO UPDATE SET ref = excluded.ref;
+    END IF;
+    RETURN hash_of(_spec);
+END $$;
+
+CREATE FUNCTION agents.define_agent(name text, spec jsonb) RETURNS text
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.define_agent IS
+    'Stores a definition, points the name at it, and returns its hash. An agent''s definition has only the hash.';

@@ -1,0 +1,69 @@
+-- Stopping a tree, and starting it again. A request is one row, however large the tree.
+
+CREATE FUNCTION request_stop(_agent agents, _kind text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    INSERT INTO stop_requests (owner, user_id, agent_id, kind, is_handled)
+    VALUES (_agent.owner, _agent.user_id, _agent.id, _kind, _kind = 'resume');
+    PERFORM pg_notify('agents_stop', '');
+END $$;
+
+CREATE FUNCTION cancel_agent(_caller caller, _agent_id uuid) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM request_stop(agent_for(_caller, _agent_id, 'administer_grants', true), 'cancel');
+END $$;
+
+CREATE FUNCTION agents.cancel_agent(agent_id uuid) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.cancel_agent IS
+    'Stops an agent and its descendants. A message or resume_agent wakes it again.';
+
+CREATE FUNCTION terminate_agent(_caller caller, _agent_id uuid) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent agents := agent_for(_caller, _agent_id, 'administer_grants', true);
+    _tree uuid[] := subtree(_agent_id);
+BEGIN
+    PERFORM request_stop(_agent, 'terminate'), audit(_caller, 'terminate', _agent);
+    PERFORM end_token(_caller, t) FROM tokens t
+    WHERE t.target_agent_id = ANY (_tree) OR t.creator_agent_id = ANY (_tree);
+END $$;
+
+CREATE FUNCTION agents.terminate_agent(agent_id uuid) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.terminate_agent IS
+    'Ends an agent, its descendants and their tokens for good. The record stays.';
+
+CREATE FUNCTION resume_agent(_caller caller, _agent_id uuid) RETURNS bigint
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _top agents := agent_for(_caller, _agent_id, 'administer_grants', true);
+    _tree uuid[] := subtree(_agent_id);
+    _reopened uuid[];
+BEGIN
+    PERFORM require_not_terminated(_top);
+    PERFORM request_stop(_top, 'resume');
+    WITH reopened AS (
+        INSERT INTO tasks (owner, user_id, agent_id, path, message_id, is_foreign, sender_agent_id, origin_id,
+                           reopens, is_shown)
+        SELECT t.owner, t.user_id, t.agent_id, t.path, t.message_id, t.is_foreign, t.sender_agent_id, t.origin_id, t.id,
+               -- The loop goes on where it stopped, unless it gave up or has done other work since.
+               t.is_shown AND t.error_code IS DISTINCT FROM 'reported_failure'
+                   AND NOT EXISTS (SELECT FROM tasks later WHERE later.agent_id = t.agent_id AND later.id > t.id
+                                   AND later.is_shown AND later.created_at > t.closed_at)
+        FROM task_states t
+        WHERE t.agent_id = ANY (_tree) AND t.state <> 'completed'
+          AND NOT EXISTS (SELECT FROM stop_requests s WHERE s.agent_id = ANY (t.path) AND s.kind = 'terminate')
+        ORDER BY t.id
+        ON CONFLICT (reopens) WHERE reopens IS NOT NULL DO NOTHING
+        RETURNING agent_id)
+    SELECT coalesce(array_agg(r.agent_id), '{}') INTO _reopened FROM reopened r;
+    PERFORM enqueue(a) FROM agents a WHERE a.id = ANY (_reopened) ORDER BY a.tick;
+    RETURN cardinality(_reopened);
+END $$;
+
+CREATE FUNCTION agents.resume_agent(agent_id uuid) RETURNS bigint
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.resume_agent IS
+    'Reopens every failed, timed-out or cancelled task in and under an agent, and returns how many.';

@@ -1,0 +1,89 @@
+-- Reading the item store: whole requests and responses, and transcripts that look alike for every API.
+
+CREATE FUNCTION item_bodies(_ranges text) RETURNS SETOF text
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT i.body
+    FROM string_to_table(nullif(_ranges, ''), ',') WITH ORDINALITY r(bounds, place)
+    CROSS JOIN LATERAL (
+        SELECT i.id, i.body FROM items i
+        WHERE i.id BETWEEN split_part(r.bounds, '-', 1)::bigint AND split_part(r.bounds, '-', 2)::bigint
+        OFFSET 0) i
+    ORDER BY r.place, i.id;
+END;
+
+-- Text that jsonb cannot hold, such as a number past its range, comes back as a JSON string.
+CREATE FUNCTION as_json(_text text) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN _text::jsonb;
+EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
+    RETURN to_jsonb(_text);
+END $$;
+
+CREATE FUNCTION expand(_outline text) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN as_json((
+    SELECT string_agg(CASE p.place % 2 WHEN 1 THEN p.part
+                      ELSE (SELECT string_agg(body, ',') FROM item_bodies(p.part) body) END, '' ORDER BY p.place)
+    FROM string_to_table(_outline, chr(1)) WITH ORDINALITY p(part, place)));
+
+-- The text of a content field, which is a string or a list of blocks.
+CREATE FUNCTION text_of(_content jsonb) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN jsonb_typeof(_content) = 'string' THEN _content #>> '{}' ELSE (
+    SELECT string_agg(coalesce(block ->> 'text', block ->> 'refusal'), E'\n')
+    FROM jsonb_path_query(_content, 'lax $[*]') block) END;
+
+-- The three APIs' items differ in shape, so one reader serves them all.
+CREATE FUNCTION read_event(_event events)
+RETURNS TABLE (role text, content text, tool_calls jsonb, tool_call_id text)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    WITH item AS (
+        SELECT as_json(body) AS item FROM item_bodies((_event).item_ranges) body
+    ), block AS (
+        SELECT block FROM item, jsonb_path_query(item, 'lax $.content[*]') block
+    ), tool_call AS (
+        SELECT c ->> 'id' AS id, c #>> '{function,name}' AS name, as_json(c #>> '{function,arguments}') AS arguments
+        FROM item, jsonb_path_query(item, 'lax $.tool_calls[*] ? (@ != null)') c
+        UNION ALL
+        SELECT item ->> 'call_id', item ->> 'name', as_json(item ->> 'arguments')
+        FROM item WHERE item ->> 'type' = 'function_call'
+        UNION ALL
+        SELECT block ->> 'id', block ->> 'name', block -> 'input' FROM block WHERE block ->> 'type' = 'tool_use')
+    SELECT CASE (_event).event_type WHEN 'assistant' THEN 'assistant' WHEN 'tool_result' THEN 'tool'
+                                    WHEN 'system' THEN 'system' ELSE 'user' END,
+           coalesce((SELECT string_agg(text_of(block -> 'content'), E'\n') FROM block
+                     WHERE block ->> 'tool_use_id' = (_event).detail ->> 'call_id'),
+                    (SELECT string_agg(text_of(coalesce(item -> 'output', item -> 'content', item)), E'\n')
+                     FROM item WHERE item ->> 'type' IS DISTINCT FROM 'reasoning')),
+           coalesce((SELECT jsonb_agg(jsonb_build_object('id', c ->> 'id', 'name', c ->> 'name',
+                                                         'arguments', as_json(c ->> 'arguments')))
+                     FROM jsonb_array_elements((_event).detail -> 'calls') c),
+                    (SELECT jsonb_agg(to_jsonb(c)) FROM tool_call c)),
+           (_event).detail ->> 'call_id';
+END;
+
+-- An agent's events, with those that it shares with the agents that it was forked from.
+CREATE FUNCTION transcript(_agent_id uuid, _since int) RETURNS SETOF events
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT e.* FROM events e WHERE e.agent_id = _agent_id AND e.seq >= _since
+    UNION ALL
+    SELECT e.* FROM forks f JOIN events e ON e.agent_id = f.source_id AND e.seq < f.event_count
+    WHERE f.agent_id = _agent_id AND e.seq >= _since;
+END;
+
+CREATE FUNCTION read_transcript(_caller caller, _agent_id uuid, _since int)
+RETURNS TABLE (index int, role text, content text, tool_calls jsonb, tool_call_id text)
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM readable_agent(_caller, _agent_id);
+    RETURN QUERY SELECT e.seq, r.* FROM transcript(_agent_id, coalesce(_since, 0)) e, read_event(e) r ORDER BY e.seq;
+END $$;
+
+CREATE FUNCTION agents.read_transcript(agent_id uuid, since_index int = 0)
+RETURNS TABLE (index int, role text, content text, tool_calls jsonb, tool_call_id text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.read_transcript IS 'An agent''s conversation with its model, from since_index on.';

@@ -1,0 +1,59 @@
+-- Forks: agents that begin as a pointer into another's transcript and workspace.
+
+CREATE FUNCTION fork_agent(_caller caller, _source_id uuid, _continuations text[]) RETURNS uuid[]
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _source agents := agent_for(_caller, _source_id, 'read_transcript');
+    _parent agents;
+    _fork agents;
+    _ids uuid[] := '{}';
+    _text text;
+    _held live_grants[];
+BEGIN
+    IF _caller.agent_id <> _source_id THEN
+        PERFORM agent_for(_caller, _source_id, c) FROM unnest(all_capabilities()) c;
+    END IF;
+    IF coalesce(cardinality(_continuations), 0) = 0 OR EXISTS (SELECT FROM unnest(_continuations) c WHERE c IS NULL) THEN
+        PERFORM bad_input('continuations is empty or has a NULL', 'Give one text for each fork: what it should do.');
+    END IF;
+    PERFORM require_not_terminated(_source);
+    IF (SELECT d.kind NOT LIKE '%loop' FROM definitions d WHERE d.ref = _source.definition_ref) THEN
+        PERFORM wrong_state('only the built-in loop can be forked', 'A program''s state is its own. Spawn it anew.');
+    END IF;
+    _parent := parent_for(_caller, CASE WHEN coalesce(_caller.agent_id, _caller.via_agent_id) IS NULL THEN _source_id END);
+    -- A tree is purged whole, so a fork in its source's tree never loses what it points at.
+    IF (_parent.root_id, _parent.seal_id) IS DISTINCT FROM (_source.root_id, _source.seal_id) THEN
+        PERFORM not_allowed('an agent may fork only agents of its own tree', 'Send that agent a message instead.');
+    END IF;
+    _held := ARRAY(SELECT g FROM live_grants g WHERE g.grantee_agent_id = _source_id AND _caller.via_agent_id IS NULL);
+
+    FOREACH _text IN ARRAY _continuations LOOP
+        _fork := place_under(_caller, _parent);
+        SELECT _source.definition_ref, _source.model, _source.input_schema, _source.output_schema,
+               _source.output_schema_type, _source.type_config, _source.labels, _source.timeout_seconds
+        INTO _fork.definition_ref, _fork.model, _fork.input_schema, _fork.output_schema,
+             _fork.output_schema_type, _fork.type_config, _fork.labels, _fork.timeout_seconds;
+        _fork.budget_usd := CASE WHEN _parent.id <> _source_id THEN _source.budget_usd END;
+        PERFORM insert_agent(_fork);
+        PERFORM deliver(_caller, _fork, write_message(_caller, _fork, gen_random_uuid(), 'plaintext',
+                                                      jsonb_build_object('text', _text)));
+        PERFORM add_grant(_caller, 'grant', target, _source_id, _fork.id, g.capability)
+        FROM unnest(_held) g JOIN agents target ON target.id = g.target_agent_id;
+        _ids := _ids || _fork.id;
+    END LOOP;
+
+    -- One statement, so that the transcript and the workspace are taken at the same moment.
+    INSERT INTO forks
+    SELECT fork.id, s.* FROM unnest(_ids) fork(id), (
+        SELECT f.source_id, f.event_count, f.last_item_id, f.last_file_tick FROM forks f WHERE f.agent_id = _source_id
+        UNION ALL
+        SELECT _source_id, (result_of(_source_id)).message_count,
+               (SELECT coalesce(max(i.id + 0), 0) FROM items i WHERE i.agent_id = _source_id),
+               (SELECT coalesce(max(c.tick), 0) FROM file_changes c WHERE c.agent_id = _source_id)) s;
+    RETURN _ids;
+END $$;
+
+CREATE FUNCTION agents.fork_agent(agent_id uuid, continuations text[]) RETURNS uuid[]
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.fork_agent IS
+    'Makes one agent for each continuation, with this one''s transcript, workspace, tools and grants.';

@@ -1,0 +1,33 @@
+//! Text that must not reach a log.
+
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+#[derive(Clone, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: impl Into<String>) -> Secret {
+        Secret(text.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+
+    pub fn hash(&self) -> [u8; 32] {
+        Sha256::digest(&self.0).into()
+    }
+
+    /// Compares hashes, so that the time taken says nothing of the secret.
+    pub fn matches(&self, offered: &[u8]) -> bool {
+        self.hash() == <[u8; 32]>::from(Sha256::digest(offered))
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("[secret]")
+    }
+}
