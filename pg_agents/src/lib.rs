@@ -1,1 +1,23 @@
+//! The native half of the extension: entry points, validation, callbacks and the session guard.
+//!
+//! The rules themselves are SQL, in `sql/`, which also declares the functions exported here.
+
+mod callback;
+mod entry;
+mod guard;
+mod json;
+mod nearest;
+mod refusal;
+mod role_switch;
+mod schema;
+mod scram;
+mod waiting;
+
 pgrx::pg_module_magic!();
+
+#[pgrx::pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    // First, since it may refuse the session, and a library whose start failed is started again.
+    guard::install();
+    callback::define_setting();
+}

@@ -1,0 +1,126 @@
+//! A dry run of a schema over a value, which takes every branch and gives up when its fuel is gone.
+//!
+//! It bounds the validator's time, stack and memory from above. A unit of fuel is some 10 ns at worst.
+
+use serde_json::Value;
+
+use super::outline::{Node, Outline, Target, size_of};
+
+const FUEL: u64 = 100_000_000;
+const VISIT: u64 = 8;
+/// An exact `multipleOf` works on big integers.
+const DIVISION: u64 = 500;
+const MOST_LEVELS: usize = 400;
+/// A failed `anyOf` or `oneOf` keeps each error of each branch, with a copy of the part that it is about.
+const MOST_KEPT: u64 = 1_000_000;
+
+/// Whether the validator can say if the value fits.
+pub fn can_check(outline: &Outline, value: &Value) -> bool {
+    DryRun { outline, fuel: FUEL, kept: None }.visit(0, value, Position::TOP).is_some()
+}
+
+/// Whether it can also say why not.
+pub fn can_explain(outline: &Outline, value: &Value) -> bool {
+    DryRun { outline, fuel: FUEL, kept: Some(0) }.visit(0, value, Position::TOP).is_some()
+}
+
+struct DryRun<'a> {
+    outline: &'a Outline,
+    fuel: u64,
+    /// The size of the errors under the outermost open branch, if errors are wanted.
+    kept: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+struct Position {
+    level: usize,
+    /// How often the validator may come here.
+    times: u64,
+    in_branch: bool,
+    /// An error also holds its path.
+    path_bytes: u64,
+}
+
+impl Position {
+    const TOP: Position = Position { level: 0, times: 1, in_branch: false, path_bytes: 0 };
+
+    fn under(self, key: &str) -> Position {
+        Position { path_bytes: self.path_bytes + key.len() as u64, ..self }
+    }
+}
+
+impl DryRun<'_> {
+    fn burn(&mut self, units: u64, position: Position) -> Option<()> {
+        self.fuel = self.fuel.checked_sub(units.saturating_mul(position.times))?;
+        Some(())
+    }
+
+    fn visit(&mut self, place: usize, value: &Value, position: Position) -> Option<()> {
+        let node = &self.outline.nodes[place];
+        if position.level > MOST_LEVELS {
+            return None;
+        }
+        self.burn(own_work(node, value), position)?;
+        self.keep_errors(node, value, position)?;
+        for (target, child) in &node.edges {
+            let is_revisited = node.revisits && !matches!(target, Target::Property(_) | Target::Item(_));
+            let next = Position {
+                level: position.level + 1,
+                times: position.times.saturating_mul(if is_revisited { 3 } else { 1 }),
+                in_branch: position.in_branch || *target == Target::Branch,
+                ..position
+            };
+            self.follow(target, *child, value, next)?;
+        }
+        Some(())
+    }
+
+    fn follow(&mut self, target: &Target, place: usize, value: &Value, position: Position) -> Option<()> {
+        match (target, value) {
+            (Target::Same | Target::Branch, _) => self.visit(place, value, position),
+            (Target::Property(key), Value::Object(members)) => {
+                self.burn(2 + key.len() as u64 / 16, position)?;
+                members.get(key).map_or(Some(()), |member| self.visit(place, member, position.under(key)))
+            }
+            (Target::Properties, Value::Object(members)) => {
+                members.iter().try_for_each(|(key, member)| self.visit(place, member, position.under(key)))
+            }
+            (Target::Keys, Value::Object(members)) => {
+                members.keys().try_for_each(|key| self.visit(place, &Value::from(key.as_str()), position))
+            }
+            (Target::Item(index), Value::Array(items)) => {
+                items.get(*index).map_or(Some(()), |item| self.visit(place, item, position))
+            }
+            (Target::Items, Value::Array(items)) => {
+                items.iter().try_for_each(|item| self.visit(place, item, position))
+            }
+            _ => Some(()),
+        }
+    }
+
+    fn keep_errors(&mut self, node: &Node, value: &Value, position: Position) -> Option<()> {
+        let Some(kept) = self.kept else { return Some(()) };
+        if !position.in_branch {
+            // Outside a branch, the validator stops at the first error.
+            self.kept = Some(0);
+            return Some(());
+        }
+        let size = size_of(value);
+        self.burn(size, position)?;
+        let error = VISIT + size + position.level as u64 + position.path_bytes / 32;
+        self.kept = Some(kept + (1 + node.size) * error);
+        (self.kept <= Some(MOST_KEPT)).then_some(())
+    }
+}
+
+fn own_work(node: &Node, value: &Value) -> u64 {
+    let scan = |text: &str, steps: u64| (text.len() as u64 + 1) * steps + text.len() as u64 / 32;
+    let by_type = match value {
+        Value::String(text) => scan(text, node.string_steps),
+        Value::Number(_) if node.divides => DIVISION,
+        Value::Array(_) if node.compares_items => VISIT * size_of(value),
+        Value::Object(members) => members.keys().map(|key| 2 + scan(key, node.key_steps)).sum(),
+        _ => 0,
+    };
+    VISIT + node.size + node.edges.len() as u64 + by_type
+}
