@@ -1,0 +1,19 @@
+//! Connections to Postgres: where it is, how to reach it safely, and a pool for the worker's own calls.
+
+mod connection;
+mod conninfo;
+mod error;
+mod pool;
+mod target;
+mod tls;
+mod transport;
+
+pub use connection::{Canceller, Connection, Session};
+pub use error::DbError;
+pub use pool::Pool;
+pub use target::Target;
+
+/// Connects to the database that `DATABASE_URL` or the `PG*` variables name.
+pub async fn connect_from_env() -> anyhow::Result<Connection> {
+    Target::parse(None)?.connect().await
+}
