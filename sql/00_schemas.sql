@@ -6,6 +6,11 @@ DO $$
 DECLARE
     _role text;
 BEGIN
+    IF getdatabaseencoding() NOT IN ('UTF8', 'SQL_ASCII') THEN
+        RAISE USING ERRCODE = '55000',
+            MESSAGE = format('pg_agents cannot store what models write in the encoding %s', getdatabaseencoding()),
+            HINT = 'Install it in a database that was made with ENCODING ''UTF8''.';
+    END IF;
     FOREACH _role IN ARRAY ARRAY['agents_user', 'agents_admin', 'agents_worker', 'agents_agent'] LOOP
         IF to_regrole(_role) IS NULL THEN
             EXECUTE format('CREATE ROLE %I NOLOGIN', _role);

@@ -3,25 +3,25 @@
 CREATE FUNCTION bad_input(_message text, _hint text) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    RAISE USING ERRCODE = '22023', MESSAGE = _message, HINT = _hint;
+    PERFORM refuse('22023', _message, _hint);
 END $$;
 
 CREATE FUNCTION not_allowed(_message text, _hint text) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    RAISE USING ERRCODE = '42501', MESSAGE = _message, HINT = _hint;
+    PERFORM refuse('42501', _message, _hint);
 END $$;
 
 CREATE FUNCTION past_limit(_message text, _hint text) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    RAISE USING ERRCODE = '54000', MESSAGE = _message, HINT = _hint;
+    PERFORM refuse('54000', _message, _hint);
 END $$;
 
 CREATE FUNCTION wrong_state(_message text, _hint text) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    RAISE USING ERRCODE = '55000', MESSAGE = _message, HINT = _hint;
+    PERFORM refuse('55000', _message, _hint);
 END $$;
 
 -- One refusal for a missing agent, a hidden one and a dead token, so that none can be told from another.

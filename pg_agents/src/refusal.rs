@@ -1,7 +1,23 @@
 //! The four kinds of error that users see, each with a hint.
 
-use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::panic::ErrorReport;
+use pgrx::{PgSqlErrorCode, pg_extern};
+
+/// SQL's `RAISE`, less the private functions in the error's CONTEXT.
+#[pg_extern]
+fn refuse(sqlstate: &str, message: Option<&str>, hint: Option<&str>) {
+    let (message, hint) = (message.unwrap_or_default(), hint.unwrap_or_default());
+    let refusal = match sqlstate {
+        "22023" => Refusal::bad_input(message, hint),
+        "42501" => Refusal::not_allowed(message, hint),
+        "54000" => Refusal::past_limit(message, hint),
+        "55000" => Refusal::wrong_state(message, hint),
+        other => {
+            Refusal::bad_input(format!("{other} is not one of our SQLSTATEs"), "Use RAISE for any other.")
+        }
+    };
+    refusal.raise();
+}
 
 pub struct Refusal {
     code: PgSqlErrorCode,
@@ -33,6 +49,7 @@ impl Refusal {
     /// Unwinds to the nearest pgrx guard, which raises the Postgres error.
     #[track_caller]
     pub fn raise(self) -> ! {
+        crate::entry::forget_private_contexts();
         std::panic::panic_any(ErrorReport::new(self.code, self.message, "pg_agents").set_hint(self.hint))
     }
 }

@@ -7,6 +7,7 @@
 //! errors jump over these frames, and nothing in them may need dropping.
 #![allow(unsafe_code)]
 
+mod boundary;
 mod route;
 
 use std::ffi::CStr;
@@ -17,6 +18,7 @@ use pgrx::{direct_function_call_as_datum, is_a};
 
 use crate::refusal::Refusal;
 use crate::role_switch::RoleSwitch;
+pub use boundary::forget_private_contexts;
 use route::Route;
 
 /// Turned off for the call. A plan is cached while the tables are small, and must still be good when they
@@ -40,13 +42,13 @@ unsafe extern "C-unwind" fn entry(call: FunctionCallInfo) -> Datum {
         let (route, switch, identity) = pgrx_extern_c_guard(|| begin(call));
 
         let mut identify = Call::to(&raw mut (*route).identify, &identity);
-        let caller = identify.invoke();
+        let caller = boundary::within(|| identify.invoke());
 
         let mut private = Call::to(&raw mut (*route).private, &[caller]);
         let passed = private.head.nargs as usize - 1;
         private.arguments[1..=passed].copy_from_slice((*call).args.as_slice(passed));
         private.head.resultinfo = (*call).resultinfo;
-        let result = private.invoke();
+        let result = boundary::within(|| private.invoke());
 
         pgrx_extern_c_guard(|| switch.end());
         if (*route).is_procedure {

@@ -8,6 +8,8 @@ use super::outline::{Node, Outline, Target, size_of};
 
 const FUEL: u64 = 100_000_000;
 const VISIT: u64 = 8;
+/// A pattern with too many states for the fast matcher tracks each of them for each byte.
+const PATTERN_STEP: u64 = 4;
 /// An exact `multipleOf` works on big integers.
 const DIVISION: u64 = 500;
 const MOST_LEVELS: usize = 400;
@@ -114,7 +116,8 @@ impl DryRun<'_> {
 }
 
 fn own_work(node: &Node, value: &Value) -> u64 {
-    let scan = |text: &str, steps: u64| (text.len() as u64 + 1) * steps + text.len() as u64 / 32;
+    let scan =
+        |text: &str, steps: u64| (text.len() as u64 + 1) * steps * PATTERN_STEP + text.len() as u64 / 32;
     let by_type = match value {
         Value::String(text) => scan(text, node.string_steps),
         Value::Number(_) if node.divides => DIVISION,

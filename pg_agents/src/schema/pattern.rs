@@ -59,7 +59,10 @@ impl Patterns {
 fn parse(pattern: &str) -> Result<Hir, String> {
     let translated = jsonschema_regex::to_rust_regex(pattern).unwrap_or(pattern.into());
     let mut parser = ast::parse::ParserBuilder::new().nest_limit(50).build();
-    let tree = parser.parse(&translated).map_err(|error| error.kind().to_string())?;
+    let tree = parser.parse(&translated).map_err(|error| {
+        // The translation disguises a backreference, so the original has the better message.
+        ast::parse::Parser::new().parse(pattern).err().unwrap_or(error).kind().to_string()
+    })?;
     ast::visit(&tree, NoFlags)?;
     hir::translate::Translator::new().translate(&translated, &tree).map_err(|error| error.kind().to_string())
 }
