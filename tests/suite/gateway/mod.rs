@@ -10,6 +10,7 @@ mod passing_through;
 mod prices;
 mod providers;
 mod real_model;
+mod renewal;
 mod rig;
 mod scripted_provider;
 mod sdks;
