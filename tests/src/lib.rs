@@ -13,6 +13,9 @@
 mod agents;
 mod cells;
 pub mod docker;
+mod install;
+mod llama;
+mod pooler;
 mod postgres;
 pub mod provider;
 mod session;
@@ -21,6 +24,9 @@ mod worker;
 
 pub use agents::{ExternalRun, uuid};
 pub use cells::Param;
+pub use install::Install;
+pub use llama::Llama;
+pub use pooler::Pooler;
 pub use postgres::{DATABASE, Postgres, PostgresOptions};
 pub use session::{Refusal, Session};
 pub use waiting::{PATIENCE, eventually, promptly};

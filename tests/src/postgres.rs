@@ -15,12 +15,12 @@ use nix::unistd::{Pid, Uid, User};
 use tempfile::TempDir;
 use tokio_postgres::Config;
 
-use crate::{Refusal, Session, eventually, exported};
+use crate::{Install, Refusal, Session, eventually, exported};
 
 /// The database that has the extension.
 pub const DATABASE: &str = "app";
 
-static BIN: LazyLock<PathBuf> = LazyLock::new(|| exported("PG_AGENTS_TEST_PG_BIN").into());
+pub(crate) static BIN: LazyLock<PathBuf> = LazyLock::new(|| exported("PG_AGENTS_TEST_PG_BIN").into());
 
 /// Postgres refuses to run as root.
 static SERVER_USER: LazyLock<Option<User>> = LazyLock::new(|| {
@@ -48,7 +48,7 @@ static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
     template
 });
 
-fn server_folder() -> TempDir {
+pub(crate) fn server_folder() -> TempDir {
     let folder = TempDir::with_prefix("pg-agents-test-").expect("a temporary folder");
     if let Some(user) = &*SERVER_USER {
         nix::unistd::chown(folder.path(), Some(user.uid), Some(user.gid)).expect("chown");
@@ -58,7 +58,7 @@ fn server_folder() -> TempDir {
     folder
 }
 
-fn as_server(program: impl AsRef<Path>, folder: &Path) -> Command {
+pub(crate) fn as_server(program: impl AsRef<Path>, folder: &Path) -> Command {
     let mut command = Command::new(program.as_ref());
     command.current_dir(folder).stdin(Stdio::null());
     if let Some(user) = &*SERVER_USER {
@@ -95,6 +95,7 @@ pub struct PostgresOptions {
     settings: String,
     tls: bool,
     extension: bool,
+    program: PathBuf,
 }
 
 impl PostgresOptions {
@@ -122,6 +123,12 @@ impl PostgresOptions {
         self
     }
 
+    /// Runs the server of a private install, and not the one that all tests share.
+    pub fn install(mut self, install: &Install) -> Self {
+        self.program = install.server();
+        self
+    }
+
     pub async fn start(self) -> Postgres {
         let folder = server_folder();
         let data = folder.path().join("data");
@@ -131,7 +138,8 @@ impl PostgresOptions {
         if self.tls {
             succeed(as_server("sh", &data).args(["-c", include_str!("../programs/certificates.sh")]));
         }
-        let mut db = Postgres { folder, port: 0, server: None, password: uuid::Uuid::new_v4().to_string() };
+        let password = uuid::Uuid::new_v4().to_string();
+        let mut db = Postgres { folder, program: self.program, port: 0, server: None, password };
         // Something else may take a free port before the server does.
         for attempt in 1.. {
             let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
@@ -154,6 +162,7 @@ impl PostgresOptions {
 
 pub struct Postgres {
     folder: TempDir,
+    program: PathBuf,
     port: u16,
     server: Option<Child>,
     password: String,
@@ -170,6 +179,7 @@ impl Postgres {
             settings: "listen_addresses = '127.0.0.1'\nfsync = off\nshared_buffers = 32MB\n".to_owned(),
             tls: false,
             extension: true,
+            program: BIN.join("postgres"),
         }
     }
 
@@ -177,7 +187,7 @@ impl Postgres {
     async fn launch(&mut self) -> bool {
         let folder = self.folder.path();
         let log = File::options().create(true).append(true).open(folder.join("log")).expect("a log file");
-        let mut command = as_server(BIN.join("postgres"), folder);
+        let mut command = as_server(&self.program, folder);
         command.args(["-D", "data", "-p", &self.port.to_string(), "-k"]).arg(folder).stderr(log);
         let mut config = self.config("postgres");
         config.dbname("postgres");

@@ -21,5 +21,6 @@ mod scripted;
 mod sealed;
 mod session_guard;
 mod spawning;
+mod teams;
 mod waits;
 mod worker_setup;

@@ -4,6 +4,7 @@
 mod cache;
 mod call;
 mod gate;
+mod puppet;
 mod render;
 mod reply;
 mod rules;
@@ -19,6 +20,7 @@ use tokio::task::JoinHandle;
 
 pub use call::{Api, Call, Role, ToolCall, ToolResult, Turn};
 pub use gate::Gate;
+pub use puppet::{Puppet, Question};
 pub use reply::{Reply, Usage};
 use server::Server;
 

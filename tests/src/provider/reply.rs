@@ -1,8 +1,10 @@
 //! What a script can answer: content, usage, errors, and the ways in which delivery goes wrong.
 
 use std::iter::Sum;
+use std::time::Duration;
 
 use serde_json::Value;
+use tokio::sync::watch;
 
 use super::Gate;
 
@@ -60,6 +62,8 @@ pub struct Reply {
     pub(super) cut: bool,
     pub(super) hold: Option<Gate>,
     pub(super) pause: Option<Gate>,
+    pub(super) delay: Option<Duration>,
+    pub(super) promised: Option<watch::Receiver<Option<Reply>>>,
 }
 
 impl Reply {
@@ -172,6 +176,18 @@ impl Reply {
     /// Sends a stream up to its first piece of content, or half a plain body, and the rest once the gate opens.
     pub fn paused_by(self, gate: &Gate) -> Self {
         Self { pause: Some(gate.clone()), ..self }
+    }
+
+    /// Takes this long to answer, as a real model would. For benchmarks: tests use a [`Gate`].
+    pub fn after(self, delay: Duration) -> Self {
+        Self { delay: Some(delay), ..self }
+    }
+
+    /// This reply, or the one that it stands for once a test has chosen it.
+    pub(super) async fn decided(mut self) -> Self {
+        let Some(promised) = &mut self.promised else { return self };
+        let chosen = promised.wait_for(Option::is_some).await.ok().and_then(|reply| reply.clone());
+        chosen.unwrap_or_else(|| Self::error(400, "the test left this call unanswered"))
     }
 
     fn failing(failure: Failure) -> Self {

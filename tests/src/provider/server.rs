@@ -84,6 +84,10 @@ impl Server {
 
         let reply = (self.script)(&call);
         let input = self.memory().cache.look_up(&prompt);
+        let reply = reply.decided().await;
+        if let Some(delay) = reply.delay {
+            tokio::time::sleep(delay).await;
+        }
         if let Some(gate) = &reply.hold {
             gate.pass().await;
         }

@@ -1,0 +1,20 @@
+//! Agents that sleep, fork, delegate and survive crashes.
+
+mod actor;
+mod chaos;
+mod commands;
+mod compaction;
+mod delegating;
+mod forks;
+mod grant_model;
+mod ordering;
+mod purging;
+mod racing;
+mod recovery;
+mod restoring;
+mod sleeping;
+mod stopping;
+mod team;
+mod tokens;
+mod upgrading;
+mod workspaces;
