@@ -63,15 +63,18 @@ CREATE TABLE run_keys (
     recorder_hash bytea NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
 
--- The tool call in which an agent sleeps. It lasts until that call has a result.
+-- A tool call in which an agent sleeps. It lasts until that call has a result.
 CREATE TABLE waits (
-    agent_id uuid PRIMARY KEY,
+    agent_id uuid NOT NULL,
+    call_id text NOT NULL,
     owner text NOT NULL,
     user_id text,
     waiting_for text NOT NULL,
     targets uuid[] NOT NULL,
+    since timestamptz NOT NULL DEFAULT clock_timestamp(),
     until timestamptz NOT NULL,
-    check_at timestamptz
+    check_at timestamptz,
+    PRIMARY KEY (agent_id, call_id)
 );
 CREATE INDEX ON waits USING gin (targets) WITH (fastupdate = off);
 CREATE INDEX ON waits (check_at) WHERE check_at IS NOT NULL;
@@ -85,7 +88,7 @@ CREATE TABLE callbacks (
     last_error text,
     next_attempt_at timestamptz NOT NULL DEFAULT now()
 );
-CREATE INDEX ON callbacks (next_attempt_at);
+CREATE INDEX ON callbacks (owner, next_attempt_at);
 CREATE INDEX ON callbacks (agent_id);
 
 -- A piece of provider JSON, as the text that came. A writer takes a block of ids and uses them in

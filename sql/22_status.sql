@@ -26,7 +26,7 @@ SELECT t.* FROM tasks t WHERE t.outcome IS NULL AND NOT EXISTS (SELECT FROM stop
 -- OFFSET 0 keeps each lookup to one evaluation a row.
 CREATE VIEW agent_states WITH (security_invoker) AS
 SELECT a.*, s.status, s.last_task_id,
-       CASE WHEN s.status = 'waiting' THEN (SELECT w.waiting_for FROM waits w WHERE w.agent_id = a.id) END
+       CASE WHEN s.status = 'waiting' THEN (SELECT w.waiting_for FROM waits w WHERE w.agent_id = a.id LIMIT 1) END
            AS waiting_for
 FROM agents a
 LEFT JOIN LATERAL (
@@ -40,7 +40,7 @@ LEFT JOIN LATERAL (
             (SELECT CASE s.kind WHEN 'cancel' THEN 'cancelled' END FROM stop_requests s
              WHERE s.agent_id = ANY (a.path) AND s.id > a.tick ORDER BY s.id + 0 DESC LIMIT 1), 'idle')
         ELSE coalesce(
-            (SELECT CASE WHEN bool_and(t.is_shown) AND (SELECT true FROM waits w WHERE w.agent_id = a.id)
+            (SELECT CASE WHEN bool_and(t.is_shown) AND (SELECT true FROM waits w WHERE w.agent_id = a.id LIMIT 1)
                          THEN 'waiting' ELSE 'pending' END
              FROM open_tasks t WHERE t.agent_id = a.id HAVING count(*) > 0),
             last.outcome, 'cancelled')

@@ -1,11 +1,5 @@
 -- Definitions: immutable specs, addressed by the hash of their content.
 
-CREATE FUNCTION builtin_tools() RETURNS text[]
-LANGUAGE sql IMMUTABLE
-RETURN ARRAY['exec', 'sql', 'submit', 'report_failure', 'spawn_subagent', 'run_subagent', 'await_completion',
-             'await_many', 'get_status', 'read_transcript', 'send_message', 'upsert_message', 'grant_access',
-             'revoke_access', 'cancel_agent', 'define_agent', 'fork_and_continue', 'sleep'];
-
 CREATE FUNCTION spec_defaults() RETURNS jsonb
 LANGUAGE sql IMMUTABLE
 RETURN '{"timeout_seconds": 300, "max_steps": 100, "memory_mb": 1024, "cpus": 1, "disk_mb": 1024,

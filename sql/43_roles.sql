@@ -1,0 +1,118 @@
+-- A run's Postgres role: making it, fencing it, and ending the sessions that overstay.
+
+CREATE FUNCTION make_role(_run runs) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _role text := role_name(_run.id);
+    _definition definitions := definition_of_run(_run.id);
+    _lent text[] := texts(_definition.spec -> 'db_roles');
+    _setting text;
+BEGIN
+    PERFORM check_db_roles(_definition.owner, _lent);
+    EXECUTE format('CREATE ROLE %I LOGIN PASSWORD %L IN ROLE %s', _role,
+        (SELECT k.verifier FROM run_keys k WHERE k.run_id = _run.id),
+        (SELECT string_agg(DISTINCT quote_ident(r), ', ') FROM unnest(_lent || 'agents_agent'::text) r));
+    -- The owner's own tables come first, since one of them may well be called tasks or messages.
+    FOREACH _setting IN ARRAY ARRAY[
+        'session_preload_libraries = ' || concat_ws(', ', '''pg_agents''', (
+            SELECT string_agg(quote_literal(btrim(l, ' "')), ', ')
+            FROM string_to_table(current_setting('session_preload_libraries'), ',') l)),
+        'search_path = public, agents',
+        'default_transaction_isolation = ''read committed''',
+        'temp_file_limit = ''1GB''']
+    LOOP
+        EXECUTE format('ALTER ROLE %I SET %s', _role, _setting);
+    END LOOP;
+    UPDATE runs r SET role_oid = role_oid(_role) WHERE r.id = _run.id;
+END $$;
+
+CREATE FUNCTION agents_worker.make_role(_run_id uuid) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run runs := lock_live_run(_run_id);
+BEGIN
+    IF _run.role_oid IS NULL THEN
+        PERFORM make_role(_run);
+    END IF;
+    RETURN true;
+END $$;
+
+-- A role that cannot be dropped yet is left unable to log in, for sweep_roles.
+CREATE FUNCTION drop_role(_run_id uuid) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp SET client_min_messages = error AS $$
+DECLARE
+    _role text := role_name(_run_id);
+    _oid oid := role_oid(_role);
+BEGIN
+    IF _oid IS NULL THEN
+        RETURN;
+    END IF;
+    PERFORM pg_stat_clear_snapshot();
+    PERFORM pg_terminate_backend(s.pid) FROM pg_stat_get_activity(NULL) s WHERE s.usesysid = _oid;
+    IF EXISTS (SELECT FROM pg_shdepend d WHERE d.refclassid = 'pg_authid'::regclass AND d.refobjid = _oid) THEN
+        EXECUTE format('DROP OWNED BY %I', _role);
+    END IF;
+    EXECUTE format('DROP ROLE IF EXISTS %I', _role);
+EXCEPTION WHEN dependent_objects_still_exist OR lock_not_available THEN
+    BEGIN
+        IF (SELECT r.rolcanlogin FROM pg_roles r WHERE r.oid = _oid) THEN
+            EXECUTE format('ALTER ROLE %I NOLOGIN', _role);
+        END IF;
+    EXCEPTION WHEN lock_not_available THEN
+        NULL;
+    END;
+END $$;
+
+CREATE FUNCTION sweep_roles() RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run_id uuid;
+BEGIN
+    FOR _run_id IN
+        SELECT r.id FROM runs r
+        WHERE r.id = ANY (ARRAY(SELECT run_of_role(a.rolname::text) FROM pg_authid a
+                                WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g'))
+          AND r.ended_at IS NOT NULL
+        FOR NO KEY UPDATE SKIP LOCKED
+    LOOP
+        PERFORM drop_role(_run_id);
+    END LOOP;
+END $$;
+
+-- Ends the agents' sessions and the callbacks that have been at one statement, or idle in a
+-- transaction, for too long. A session is spared while it waits in one of our functions and has
+-- written nothing. It lets go of that mark for moments, so it must be a suspect twice running.
+CREATE FUNCTION agents_worker.end_overstaying(_worker_id uuid, _seconds float8, _suspects int[]) RETURNS int[]
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET client_min_messages = error AS $$
+DECLARE
+    _session record;
+    _found int[] := '{}';
+BEGIN
+    FOR _session IN
+        SELECT s.pid, s.usesysid, s.backend_xid, s.datid, s.query, run_of_role(a.rolname::text) AS run_id,
+               a.oid IS NULL AS is_orphan
+        FROM pg_stat_get_activity(NULL) s
+        LEFT JOIN LATERAL (SELECT a.oid, a.rolname FROM pg_authid a WHERE a.oid = s.usesysid OFFSET 0) a ON true
+        WHERE s.backend_type = 'client backend'
+          AND (a.oid IS NULL OR s.state <> 'idle' AND s.state_change < now() - make_interval(secs => _seconds))
+    LOOP
+        CONTINUE WHEN NOT CASE
+            -- It logged in just as its role was dropped.
+            WHEN _session.is_orphan THEN EXISTS (SELECT FROM runs r WHERE r.role_oid = _session.usesysid)
+            WHEN _session.run_id IS NOT NULL THEN
+                EXISTS (SELECT FROM runs r WHERE r.id = _session.run_id AND coalesce(r.worker_id = _worker_id, true))
+                AND (_session.backend_xid IS NOT NULL OR NOT EXISTS (
+                    SELECT FROM pg_locks l
+                    WHERE l.pid = _session.pid AND l.locktype = 'object'
+                      AND l.classid = 'pg_extension'::regclass AND l.objid = 0))
+            ELSE _session.query LIKE 'SELECT agents\_worker.call\_back\_%'
+                AND _session.datid = (SELECT d.oid FROM pg_database d WHERE d.datname = current_database())
+            END;
+        IF _session.pid = ANY (_suspects) THEN
+            PERFORM pg_terminate_backend(_session.pid);
+        ELSE
+            _found := _found || _session.pid;
+        END IF;
+    END LOOP;
+    RETURN _found;
+END $$;

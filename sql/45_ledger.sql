@@ -1,0 +1,242 @@
+-- Hard budgets: reserving the most that a call can cost, and settling it. Workers post both in
+-- batches. An owner's account is locked first, and guards all the accounts of that owner.
+
+CREATE FUNCTION lock_owners(_account_ids uuid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM FROM accounts c WHERE c.id = ANY (_account_ids) ORDER BY c.id FOR NO KEY UPDATE;
+END $$;
+
+CREATE TYPE settlement AS (
+    id uuid,
+    response text,
+    status_code int,
+    input_tokens bigint,
+    cached_input_tokens bigint,
+    cache_write_tokens bigint,
+    output_tokens bigint,
+    -- NULL where the usage is unknown, and the reservation is charged instead.
+    input_usd numeric,
+    output_usd numeric,
+    latency_ms int,
+    item_ids bigint[],
+    item_bodies text[],
+    -- [{event_type, item_ranges, detail}]
+    events jsonb
+);
+
+-- The call's events are written with its ledger row, so a call that is recorded is never bought again.
+CREATE FUNCTION settle(_settlements settlement[]) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _today date := utc_today();
+    _month date := date_trunc('month', _today::timestamp);
+BEGIN
+    WITH released AS (
+        DELETE FROM reservations r WHERE r.id = ANY (ARRAY(SELECT s.id FROM unnest(_settlements) s)) RETURNING r.*
+    ), call AS (
+        SELECT s.*, r.owner, r.user_id, r.agent_id, r.run_id, r.account_ids, r.model, r.request, r.created_at,
+               r.input_usd + r.output_usd AS reserved_usd,
+               coalesce(s.input_usd, r.input_usd) AS input_cost, coalesce(s.output_usd, r.output_usd) AS output_cost
+        FROM released r JOIN unnest(_settlements) s ON s.id = r.id
+    ), logged AS (
+        INSERT INTO ledger
+        SELECT c.id, c.owner, c.user_id, c.agent_id, c.run_id, c.model, c.request, c.response, c.status_code,
+               c.input_tokens, c.cached_input_tokens, c.cache_write_tokens, c.output_tokens,
+               trim_scale(c.input_cost), trim_scale(c.output_cost), c.input_usd IS NULL, c.latency_ms, c.created_at
+        FROM call c
+    ), stored AS (
+        INSERT INTO items
+        SELECT i.id, c.owner, c.user_id, c.agent_id, i.body FROM call c, unnest(c.item_ids, c.item_bodies) i(id, body)
+        ON CONFLICT DO NOTHING
+    ), recorded AS (
+        INSERT INTO events (agent_id, seq, owner, user_id, event_type, item_ranges, detail)
+        SELECT c.agent_id, c.last_seq + row_number() OVER (PARTITION BY c.agent_id ORDER BY c.created_at, c.id, e.place),
+               c.owner, c.user_id, e.event ->> 'event_type', e.event ->> 'item_ranges', e.event -> 'detail'
+        FROM (SELECT c.*, coalesce((SELECT max(e.seq) FROM events e WHERE e.agent_id = c.agent_id), -1) AS last_seq
+              FROM call c
+              WHERE c.events <> '[]' AND (SELECT r.ended_at IS NULL OR r.worker_id IS NULL FROM runs r WHERE r.id = c.run_id)
+              OFFSET 0) c,
+             jsonb_array_elements(c.events) WITH ORDINALITY e(event, place)
+    ), charge AS (
+        SELECT account_id, sum(c.reserved_usd) AS reserved_usd, sum(c.input_cost + c.output_cost) AS usd,
+               sum(c.input_cost + c.output_cost) FILTER (WHERE c.agent_id = account_id) AS own_usd
+        FROM call c, unnest(c.account_ids) account_id GROUP BY account_id)
+    UPDATE accounts a
+    SET reserved_usd = a.reserved_usd - c.reserved_usd,
+        own_usd = a.own_usd + coalesce(c.own_usd, 0),
+        total_usd = a.total_usd + c.usd,
+        day_usd = CASE WHEN a.day >= _today THEN a.day_usd ELSE 0 END + c.usd,
+        month_usd = CASE WHEN a.day >= _month THEN a.month_usd ELSE 0 END + c.usd,
+        day = greatest(a.day, _today)
+    FROM charge c WHERE a.id = c.account_id;
+END $$;
+
+CREATE TYPE bid AS (
+    id uuid,
+    run_id uuid,
+    account_ids uuid[],
+    model text,
+    revision bigint,
+    -- An outline, with chr(2) where the output cap goes.
+    request text,
+    input_usd numeric,
+    usd_per_output_token numeric,
+    wanted_cap int,
+    least_cap int,
+    -- It takes a lower cap rather than wait for other calls' reservations.
+    is_impatient boolean,
+    item_ids bigint[],
+    item_bodies text[]
+);
+
+-- The largest cap, up to the wanted one, that _usd pays for; -1 if it does not pay for the input.
+CREATE FUNCTION cap_for(_usd numeric, _input_usd numeric, _price numeric, _wanted int) RETURNS int
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN _usd IS NULL OR _input_usd + _price * _wanted <= greatest(_usd, 0) THEN _wanted
+            WHEN _usd < _input_usd OR _price = 0 THEN -1
+            ELSE div(_usd - _input_usd, _price)::int END;
+
+-- Answers each bid with {"granted": cap}, {"blocked": account}, {"refused": why}, "stale" or "ended".
+CREATE FUNCTION reserve(_worker_id uuid, _bids bid[]) RETURNS jsonb[]
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _ids uuid[];
+    _left numeric[];
+    _free numeric[];
+    _revisions bigint[];
+    _bid record;
+    _id uuid;
+    _at int;
+    _poorest int;
+    _fullest int;
+    _cap int;
+    _caps int[] := '{}';
+    _answers jsonb[] := '{}';
+BEGIN
+    SELECT array_agg(b.id), array_agg(b.left_usd), array_agg(b.left_usd - b.reserved_usd),
+           ARRAY(SELECT m.revision FROM current_models m WHERE m.model = ANY (ARRAY(SELECT b.model FROM unnest(_bids) b)))
+    INTO _ids, _left, _free, _revisions
+    FROM budgets b WHERE b.id = ANY (ARRAY(SELECT unnest(b.account_ids) FROM unnest(_bids) b));
+
+    FOR _bid IN
+        SELECT b.account_ids, b.revision, b.input_usd, b.usd_per_output_token AS price, b.wanted_cap, b.least_cap,
+               b.is_impatient, (SELECT true FROM live_runs r WHERE r.id = b.run_id) AS is_live,
+               -- The bid is being posted again, because the answer was lost.
+               (SELECT r.cap FROM reservations r WHERE r.id = b.id) AS held_cap
+        FROM unnest(_bids) b
+    LOOP
+        _poorest := NULL;
+        _fullest := NULL;
+        FOREACH _id IN ARRAY _bid.account_ids LOOP
+            _at := array_position(_ids, _id);
+            IF _at IS NOT NULL THEN
+                _poorest := CASE WHEN _left[_poorest] < _left[_at] THEN _poorest ELSE _at END;
+                _fullest := CASE WHEN _free[_fullest] < _free[_at] THEN _fullest ELSE _at END;
+            END IF;
+        END LOOP;
+        _cap := cap_for(_free[_fullest], _bid.input_usd, _bid.price, _bid.wanted_cap);
+
+        IF _bid.held_cap IS NOT NULL THEN
+            _answers := _answers || jsonb_build_object('granted', _bid.held_cap);
+        ELSIF _bid.is_live IS NULL THEN
+            _answers := _answers || '"ended"'::jsonb;
+        ELSIF _bid.revision <> ALL (_revisions) THEN
+            _answers := _answers || '"stale"'::jsonb;
+        ELSIF _cap >= _bid.least_cap
+              AND (_bid.is_impatient OR _cap = cap_for(_left[_poorest], _bid.input_usd, _bid.price, _bid.wanted_cap))
+        THEN
+            FOREACH _id IN ARRAY _bid.account_ids LOOP
+                _at := array_position(_ids, _id);
+                IF _at IS NOT NULL THEN
+                    _free[_at] := _free[_at] - _bid.input_usd - _bid.price * _cap;
+                END IF;
+            END LOOP;
+            _answers := _answers || jsonb_build_object('granted', _cap);
+            _caps := _caps || _cap;
+            CONTINUE;
+        ELSIF cap_for(_left[_poorest], _bid.input_usd, _bid.price, _bid.wanted_cap) >= _bid.least_cap THEN
+            _answers := _answers || jsonb_build_object('blocked', _ids[_fullest]);
+        ELSE
+            UPDATE accounts c SET refused_usd = _bid.input_usd + _bid.price * _bid.least_cap WHERE c.id = _ids[_poorest];
+            _answers := _answers || jsonb_build_object('refused', describe_spent_budget(_ids[_poorest]));
+        END IF;
+        _caps := _caps || NULL::int;
+    END LOOP;
+
+    WITH granted AS (
+        SELECT b.*, r.owner, r.user_id, r.agent_id, _caps[b.ordinality] AS cap
+        FROM unnest(_bids) WITH ORDINALITY b
+        CROSS JOIN LATERAL (SELECT r.owner, r.user_id, r.agent_id FROM runs r WHERE r.id = b.run_id OFFSET 0) r
+        WHERE _caps[b.ordinality] IS NOT NULL
+    ), held AS (
+        INSERT INTO reservations
+        SELECT g.id, _worker_id, g.owner, g.user_id, g.agent_id, g.run_id, g.account_ids, g.model,
+               replace(g.request, chr(2), g.cap::text), g.cap, g.input_usd, g.usd_per_output_token * g.cap
+        FROM granted g
+    ), stored AS (
+        INSERT INTO items
+        SELECT i.id, g.owner, g.user_id, g.agent_id, i.body FROM granted g, unnest(g.item_ids, g.item_bodies) i(id, body)
+        ON CONFLICT DO NOTHING
+    ), charge AS (
+        SELECT account_id, sum(g.input_usd + g.usd_per_output_token * g.cap) AS usd
+        FROM granted g, unnest(g.account_ids) account_id GROUP BY account_id)
+    UPDATE accounts a SET reserved_usd = a.reserved_usd + c.usd FROM charge c WHERE a.id = c.account_id;
+    RETURN _answers;
+END $$;
+
+-- Returns the answers to the bids, or NULL if this worker's lease is gone, and nothing was posted.
+CREATE FUNCTION agents_worker.post_ledger(_worker_id uuid, _owner_accounts uuid[], _settlements jsonb, _bids jsonb)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM lock_owners(_owner_accounts);
+    IF NOT EXISTS (SELECT FROM workers w WHERE w.id = _worker_id) THEN
+        RETURN NULL;
+    END IF;
+    IF _settlements <> '[]' THEN
+        PERFORM settle(ARRAY(SELECT s FROM jsonb_populate_recordset(NULL::settlement, _settlements) s));
+    END IF;
+    IF _bids = '[]' THEN
+        RETURN _bids;
+    END IF;
+    RETURN to_jsonb(reserve(_worker_id, ARRAY(SELECT b FROM jsonb_populate_recordset(NULL::bid, _bids) b)));
+END $$;
+
+-- Nobody knows what a dead worker's calls used, so each is charged its reservation.
+CREATE FUNCTION charge_abandoned_calls() RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _owner_accounts uuid[];
+    _settlements settlement[];
+BEGIN
+    SELECT array_agg(r.account_ids[1]), array_agg(jsonb_populate_record(NULL::settlement, jsonb_build_object('id', r.id)))
+    INTO _owner_accounts, _settlements
+    FROM reservations r WHERE NOT EXISTS (SELECT FROM workers w WHERE w.id = r.worker_id);
+    IF _settlements IS NOT NULL THEN
+        PERFORM lock_owners(_owner_accounts);
+        PERFORM settle(_settlements);
+    END IF;
+END $$;
+
+-- What the gateway needs to serve a run's key.
+CREATE FUNCTION gateway_pass(_run runs, _definition definitions) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN jsonb_build_object(
+        'run_id', _run.id, 'account_ids', account_ids(_run.owner, _run.user_id, _run.path),
+        'models', array_remove(_run.model || texts(_definition.spec -> 'extra_models'), NULL),
+        'item_block', nextval('item_blocks'),
+        'keeps_transcript', _definition.kind NOT LIKE '%loop',
+        'has_transcript', _definition.kind NOT LIKE '%loop'
+                          AND EXISTS (SELECT FROM events e WHERE e.agent_id = _run.agent_id));
+END $$;
+
+CREATE FUNCTION agents_worker.find_run(_key_hash bytea) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run runs;
+BEGIN
+    SELECT r.* INTO _run FROM run_keys k JOIN live_runs r ON r.id = k.run_id WHERE k.key_hash = _key_hash;
+    RETURN CASE WHEN FOUND THEN gateway_pass(_run, definition_of_run(_run.id)) END;
+END $$;

@@ -1,0 +1,79 @@
+-- Runs that a process of the owner's drives, anywhere. Both procedures commit.
+
+CREATE FUNCTION external_agent(_caller caller, _agent_id uuid) RETURNS agents
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent agents;
+BEGIN
+    PERFORM require_owner(_caller, 'start or end an external run');
+    _agent := agent_for(_caller, _agent_id, 'administer_grants');
+    IF (SELECT d.kind <> 'external' FROM definitions d WHERE d.ref = _agent.definition_ref) THEN
+        PERFORM wrong_state(format('agent %s is run by the workers', _agent_id),
+            'Spawn it from a definition with "sandbox": "external".');
+    END IF;
+    RETURN _agent;
+END $$;
+
+CREATE FUNCTION start_external_run(_caller caller, _agent_id uuid, OUT run_id uuid, OUT role_name text,
+                                   OUT password text)
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent agents := external_agent(_caller, _agent_id);
+    _problem text := limit_problem(_agent, limits_of(_agent.owner));
+    _run runs;
+BEGIN
+    PERFORM require_not_terminated(_agent);
+    IF _problem IS NOT NULL THEN
+        PERFORM past_limit(_problem, 'An admin can raise it with set_owner_limits.');
+    ELSIF (limits_of(_agent.owner)).max_running = 0 THEN
+        PERFORM past_limit(format('owner "%s" is paused', _agent.owner), 'An admin raises max_running with set_owner_limits.');
+    END IF;
+    -- No worker may have been there to end the last run, if it was stopped or ran out of time.
+    PERFORM end_run(r.id, 'timed_out', NULL, 'the run passed its timeout_seconds') FROM runs r
+    WHERE r.agent_id = _agent_id AND r.ended_at IS NULL AND NOT EXISTS (SELECT FROM live_runs l WHERE l.id = r.id);
+
+    password := new_secret();
+    PERFORM FROM agents a WHERE a.id = _agent.root_id FOR KEY SHARE;
+    PERFORM open_accounts(_agent);
+    _run := begin_run(_agent, coalesce(due_tasks(_agent_id), '{}'), NULL, _agent.waiters, password, new_secret());
+    IF _run.id IS NULL THEN
+        PERFORM wrong_state(format('agent %s has a live run', _agent_id), 'End it first with end_external_run.');
+    END IF;
+    PERFORM make_role(_run);
+    run_id := _run.id;
+    role_name := role_name(_run.id);
+END $$;
+
+CREATE PROCEDURE agents.start_external_run(agent_id uuid, INOUT run_id uuid = NULL, INOUT role_name text = NULL,
+                                           INOUT password text = NULL)
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON PROCEDURE agents.start_external_run IS
+    'Begins a run of an external agent. The password is good for Postgres and the gateway until the run ends.';
+
+CREATE FUNCTION end_external_run(_caller caller, _agent_id uuid, _exit_code int) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run runs;
+BEGIN
+    PERFORM external_agent(_caller, _agent_id), require_argument('exit_code', _exit_code IS NOT NULL);
+    SELECT * INTO _run FROM runs r WHERE r.agent_id = _agent_id AND r.ended_at IS NULL;
+    IF NOT FOUND THEN
+        PERFORM wrong_state(format('agent %s has no live run', _agent_id),
+            'It has ended, timed out or been cancelled. get_status says which.');
+    ELSIF _run.deadline < clock_timestamp() THEN
+        PERFORM end_run(_run.id, 'timed_out', NULL, 'the run passed its timeout_seconds');
+    ELSIF _exit_code <> 0 THEN
+        PERFORM end_run(_run.id, 'failed', 'exit_code', format('the program exited with %s', _exit_code), _exit_code);
+    ELSE
+        IF (definition_of_run(_run.id)).spec ? 'completion_check' THEN
+            PERFORM check_answers(_run, NULL);
+        END IF;
+        PERFORM end_run(_run.id, 'completed', _exit_code => 0);
+    END IF;
+    -- Callbacks and sleepers may be waiting for this.
+    PERFORM pg_notify('agents_stop', '');
+END $$;
+
+CREATE PROCEDURE agents.end_external_run(agent_id uuid, exit_code int = 0)
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON PROCEDURE agents.end_external_run IS 'Ends an external run, which is judged as a program''s exit is.';

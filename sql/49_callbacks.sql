@@ -1,0 +1,80 @@
+-- Calling owners' functions. The worker ends a call_back_* statement that overstays.
+
+-- The next callbacks that are due, by owner.
+CREATE FUNCTION agents_worker.due_callbacks() RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE owners(owner) AS (
+            SELECT min(c.owner) FROM callbacks c
+            UNION ALL
+            SELECT (SELECT min(c.owner) FROM callbacks c WHERE c.owner > o.owner) FROM owners o WHERE o.owner IS NOT NULL)
+        SELECT coalesce(jsonb_object_agg(o.owner, due.task_ids), '{}')
+        FROM owners o CROSS JOIN LATERAL (
+            SELECT array_agg(c.task_id ORDER BY c.task_id) AS task_ids
+            FROM (SELECT c.task_id FROM callbacks c WHERE c.owner = o.owner AND c.next_attempt_at <= now()
+                  ORDER BY c.next_attempt_at LIMIT 100) c) due
+        WHERE due.task_ids IS NOT NULL);
+END $$;
+
+-- The callback's effect commits with the deletion of its row, so it happens once.
+CREATE FUNCTION agents_worker.call_back_on_complete(_task_id bigint) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _task tasks;
+    _callback jsonb;
+    _result agents.agent_result;
+BEGIN
+    DELETE FROM callbacks c WHERE c.task_id = (
+        SELECT due.task_id FROM callbacks due WHERE due.task_id = _task_id AND due.next_attempt_at <= now()
+        FOR UPDATE SKIP LOCKED);
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    SELECT * INTO _task FROM tasks t WHERE t.id = _task_id;
+    SELECT a.on_complete INTO _callback FROM agents a WHERE a.id = _task.agent_id;
+    IF _callback IS NULL THEN
+        RETURN true;
+    END IF;
+    -- The agent may have moved on to another task since.
+    _result := result_of(_task.agent_id);
+    _result.status := CASE WHEN _result.status = 'terminated' AND _task.outcome = 'cancelled'
+                           THEN 'terminated' ELSE _task.outcome END;
+    _result.final_result := (SELECT m.content FROM messages m WHERE m.id = _task.reply_id);
+    _result.result_message_id := _task.reply_id;
+    _result.error_code := _task.error_code;
+    _result.error := _task.error;
+    PERFORM call_back(_callback ->> 'role', texts(_callback -> 'schemas'), _task.agent_id,
+                      format('SELECT %s($1::agents.agent_result)', _callback ->> 'function'), _result::text);
+    RETURN true;
+END $$;
+
+-- The pause doubles from a second to an hour.
+CREATE FUNCTION agents_worker.put_off_callback(_task_id bigint, _error text) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    UPDATE callbacks c
+    SET attempts = c.attempts + 1, last_error = left(_error, 10000),
+        next_attempt_at = now() + least(2 ^ least(c.attempts, 12), 3600) * interval '1 second'
+    WHERE c.task_id = _task_id;
+    RETURN FOUND;
+END $$;
+
+-- Checks the answers of a program that exited with 0.
+CREATE FUNCTION agents_worker.call_back_on_answers(_run_id uuid, _stdout text) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM check_answers(r, _stdout) FROM runs r WHERE r.id = _run_id AND r.ended_at IS NULL;
+    RETURN FOUND;
+END $$;
+
+-- What the completion check finds wrong with a result of the built-in loop's, or ''.
+CREATE FUNCTION agents_worker.call_back_on_result(_run_id uuid, _result text) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _caller caller := caller_of_run(_run_id);
+    _content jsonb := (SELECT as_result(a, _result::jsonb) FROM agents a WHERE a.id = _caller.agent_id);
+BEGIN
+    PERFORM check_reply(_caller, _content, true);
+    RETURN (SELECT verdict_on(r, _content) FROM runs r WHERE r.id = _run_id);
+END $$;

@@ -1,0 +1,105 @@
+-- Row-level security: one policy a group role on each table. An owner's tests the owner column and
+-- an agent's an array of ids, since only those forms keep the indexes.
+
+CREATE FUNCTION readable_agents() RETURNS uuid[]
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent_id uuid := agents.current_agent_id();
+BEGIN
+    RETURN array_remove(_agent_id || targets_of(_agent_id, 'read_transcript'), NULL);
+END $$;
+
+-- An agent's status depends on the stop requests for its ancestors.
+CREATE FUNCTION readable_lineage() RETURNS uuid[]
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _readable uuid[] := readable_agents();
+BEGIN
+    RETURN ARRAY(SELECT DISTINCT unnest(a.path) FROM agents a WHERE a.id = ANY (_readable));
+END $$;
+
+CREATE FUNCTION received_messages() RETURNS uuid[]
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _readable uuid[] := readable_agents();
+BEGIN
+    RETURN ARRAY(SELECT t.message_id FROM tasks t WHERE t.agent_id = ANY (_readable)
+                 UNION
+                 SELECT t.reply_id FROM tasks t WHERE t.sender_agent_id = ANY (_readable) AND t.reply_id IS NOT NULL);
+END $$;
+
+-- The tasks that came to these owners' agents from others, by token, and the replies to those that went out.
+CREATE FUNCTION foreign_messages(_owners text[]) RETURNS uuid[]
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _user_id text := agents.current_end_user();
+BEGIN
+    RETURN ARRAY(
+        SELECT t.message_id FROM tasks t
+        WHERE t.is_foreign AND t.owner = ANY (_owners) AND (_user_id IS NULL OR t.user_id = _user_id)
+        UNION ALL
+        SELECT t.reply_id FROM tasks t
+        CROSS JOIN LATERAL (SELECT a.owner, a.user_id FROM agents a WHERE a.id = t.sender_agent_id OFFSET 0) sender
+        WHERE t.is_foreign AND sender.owner = ANY (_owners) AND (_user_id IS NULL OR sender.user_id = _user_id));
+END $$;
+
+CREATE FUNCTION my_definitions() RETURNS bigint[]
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN spawnable_definitions(agents.current_agent_run_id());
+END $$;
+
+CREATE FUNCTION my_owner() RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run_id uuid := agents.current_agent_run_id();
+BEGIN
+    RETURN (SELECT r.owner FROM runs r WHERE r.id = _run_id);
+END $$;
+
+DO $$
+DECLARE
+    _owned CONSTANT text := 'owner = ANY ((SELECT owners_of(current_user::text))::text[])';
+    _no_end_user CONSTANT text := '(SELECT agents.current_end_user()) IS NULL';
+    _in_trees CONSTANT text := format('%s AND (%s OR user_id = (SELECT agents.current_end_user()))', _owned, _no_end_user);
+    _readable CONSTANT text := ' = ANY ((SELECT readable_agents())::uuid[])';
+    _policy record;
+BEGIN
+    FOR _policy IN SELECT c.relname FROM pg_class c WHERE c.relnamespace = 'agents_private'::regnamespace AND c.relkind = 'r' LOOP
+        EXECUTE format('ALTER TABLE %I ENABLE ROW LEVEL SECURITY', _policy.relname);
+    END LOOP;
+
+    -- A table that is not listed is read by no role.
+    FOR _policy IN SELECT * FROM (VALUES
+        ('agents', _in_trees, 'id' || _readable),
+        ('accounts', _in_trees, 'id' || _readable),
+        ('tasks', _in_trees, 'agent_id' || _readable),
+        ('runs', _in_trees, 'agent_id' || _readable),
+        ('waits', _in_trees, 'agent_id' || _readable),
+        ('events', _in_trees, 'agent_id' || _readable),
+        ('ledger', _in_trees, 'agent_id' || _readable),
+        ('forks', 'EXISTS (SELECT FROM agents a WHERE a.id = forks.agent_id)', 'agent_id' || _readable),
+        ('items', _in_trees, 'agent_id' || _readable
+            || ' OR EXISTS (SELECT FROM forks f WHERE f.source_id = items.agent_id AND items.id <= f.last_item_id)'),
+        ('messages', _in_trees || ' OR id = ANY ((SELECT foreign_messages(owners_of(current_user::text)))::uuid[])',
+            'created_by_agent_id' || _readable || ' OR id = ANY ((SELECT received_messages())::uuid[])'),
+        ('stop_requests', _in_trees, 'agent_id = ANY ((SELECT readable_lineage())::uuid[])'),
+        ('grants', _in_trees, 'false'),
+        ('tokens', _in_trees, 'false'),
+        ('audit_log', _in_trees, 'actor_agent_id = (SELECT agents.current_agent_id())'),
+        ('callbacks', _in_trees, 'false'),
+        ('definitions', format('owner = '''' OR %s AND (author_agent_id IS NULL OR %s)', _owned, _no_end_user),
+            'owner = '''' OR ref = ANY ((SELECT my_definitions())::bigint[])'),
+        ('definition_names', 'owner = '''' OR ' || _owned, 'owner = '''' OR ref = ANY ((SELECT my_definitions())::bigint[])'),
+        ('message_schemas', 'owner = '''' OR ' || _owned, 'owner IN ('''', (SELECT my_owner()))'),
+        ('owner_limits', 'owner = '''' OR ' || _owned, 'false'),
+        ('models', 'true', 'true'),
+        ('workers', 'true', 'false')
+    ) p(relation, for_owners, for_agents) LOOP
+        EXECUTE format('CREATE POLICY owners ON %I FOR SELECT TO agents_user USING (%s)', _policy.relation, _policy.for_owners);
+        EXECUTE format('CREATE POLICY agents ON %I FOR SELECT TO agents_agent USING (%s)', _policy.relation, _policy.for_agents);
+        EXECUTE format('CREATE POLICY admins ON %I FOR SELECT TO agents_admin USING (%s)', _policy.relation, _no_end_user);
+        EXECUTE format('GRANT SELECT %s ON %I TO agents_user, agents_agent, agents_admin',
+                       CASE _policy.relation WHEN 'tokens' THEN '(id, expires_at)' END, _policy.relation);
+    END LOOP;
+END $$;

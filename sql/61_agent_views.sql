@@ -1,0 +1,114 @@
+-- The public views of agents, their work and their rights. All read with the caller's rights.
+
+-- Whoever sees an agent sees its definition's hash and type, though perhaps not the rest.
+CREATE FUNCTION definition_label(_ref bigint, OUT id text, OUT type text)
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    SELECT d.id, coalesce(d.spec ->> 'type', 'generic') INTO id, type FROM definitions d WHERE d.ref = _ref;
+END $$;
+
+CREATE VIEW agents.agents WITH (security_invoker) AS
+SELECT a.id, a.name, (definition_label(a.definition_ref)).type, a.parent_id, a.root_id, a.owner, a.user_id,
+       (definition_label(a.definition_ref)).id AS definition_id, a.model, a.status, a.waiting_for, a.input_schema,
+       a.output_schema, a.type_config, a.labels, a.budget_usd, a.budget_period, a.timeout_seconds, a.priority,
+       (SELECT count(*)::int FROM events e WHERE e.agent_id = a.id AND e.event_type = 'assistant') AS step_count,
+       a.created_at,
+       greatest(a.created_at,
+                (SELECT e.created_at FROM events e WHERE e.agent_id = a.id ORDER BY e.seq DESC LIMIT 1),
+                (SELECT coalesce(r.ended_at, r.started_at) FROM runs r WHERE r.agent_id = a.id
+                 ORDER BY r.started_at DESC LIMIT 1)) AS last_active_at
+FROM agent_states a;
+COMMENT ON VIEW agents.agents IS 'Agents, with their place in a tree and their status.';
+
+CREATE VIEW agents.agent_results WITH (security_invoker) AS SELECT * FROM results;
+COMMENT ON VIEW agents.agent_results IS 'Each agent''s status and latest result, as get_status returns it.';
+
+CREATE VIEW agents.agent_runs WITH (security_invoker) AS
+SELECT r.id, r.agent_id, r.status, r.worker_id, r.started_at, r.ended_at, r.exit_code AS container_exit_code,
+       r.stdout AS container_stdout, r.stderr AS container_stderr, r.error
+FROM runs r;
+COMMENT ON VIEW agents.agent_runs IS 'Each waking of an agent. Its output can be read while it goes on.';
+
+CREATE VIEW agents.tasks WITH (security_invoker) AS
+SELECT t.message_id, t.agent_id, 'agent' AS type, t.sender_agent_id, t.origin_id AS trigger_message_id,
+       CASE WHEN t.state = 'completed' THEN 'success'
+            WHEN t.state IS NOT NULL THEN 'failed'
+            WHEN (SELECT t.is_shown OR t.id = ANY (r.task_ids) FROM runs r WHERE r.agent_id = t.agent_id AND r.ended_at IS NULL)
+                THEN 'running'
+            WHEN t.is_shown AND (SELECT true FROM waits w WHERE w.agent_id = t.agent_id LIMIT 1) THEN 'waiting'
+            ELSE 'pending' END AS status,
+       t.reply_id, t.error_code, coalesce(t.error, nullif(t.state, 'completed')) AS error, t.created_at,
+       coalesce(t.closed_at, t.created_at) AS updated_at
+FROM task_states t
+WHERE (SELECT true FROM tasks again WHERE again.reopens = t.id) IS NULL;
+COMMENT ON VIEW agents.tasks IS 'Messages that were given to agents, and what came of each.';
+
+CREATE FUNCTION my_inbox() RETURNS TABLE (message_id uuid, sender_agent_id uuid, schema_type text, content jsonb)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT m.id, t.sender_agent_id, m.schema_type, m.content
+                 FROM unanswered_tasks(agents.current_agent_run_id()) t JOIN messages m ON m.id = t.message_id
+                 ORDER BY t.id;
+END $$;
+
+CREATE VIEW agents.inbox WITH (security_invoker) AS SELECT * FROM my_inbox();
+COMMENT ON VIEW agents.inbox IS 'The calling agent''s open tasks, oldest first.';
+
+CREATE VIEW agents.events WITH (security_invoker) AS
+SELECT e.agent_id, e.seq, e.event_type, (SELECT to_jsonb(r) FROM read_event(e) r) AS payload, e.created_at
+FROM events e;
+COMMENT ON VIEW agents.events IS
+    'Each agent''s own transcript entries. read_transcript adds those that a fork shares with its source.';
+
+CREATE VIEW agents.tool_calls WITH (security_invoker) AS
+SELECT e.agent_id, c.call ->> 'id' AS call_id, c.call ->> 'name' AS tool_name, c.call -> 'arguments' AS args,
+       CASE WHEN r.is_error THEN 'failed' WHEN NOT r.is_error THEN 'success' ELSE 'running' END AS status,
+       CASE WHEN NOT r.is_error THEN as_json(r.content) END AS result,
+       CASE WHEN r.is_error THEN r.content END AS error,
+       -- Keeps the calls of one reply in their order.
+       e.created_at + (c.place - 1) * interval '1 microsecond' AS created_at
+FROM events e
+CROSS JOIN LATERAL read_event(e) said
+CROSS JOIN LATERAL jsonb_array_elements(said.tool_calls) WITH ORDINALITY c(call, place)
+LEFT JOIN LATERAL (
+    SELECT later.detail ? 'is_error' AS is_error, (SELECT told.content FROM read_event(later) told) AS content
+    FROM events later
+    WHERE later.agent_id = e.agent_id AND later.seq > e.seq AND later.detail ->> 'call_id' = c.call ->> 'id'
+    ORDER BY later.seq LIMIT 1) r ON true
+WHERE e.event_type = 'assistant';
+COMMENT ON VIEW agents.tool_calls IS 'The tool calls in each agent''s transcript, with their results.';
+
+CREATE FUNCTION my_grants() RETURNS SETOF live_grants
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent_id uuid := agents.current_agent_id();
+    _administered uuid[] := _agent_id || targets_of(_agent_id, 'administer_grants');
+BEGIN
+    RETURN QUERY SELECT * FROM live_grants g WHERE g.grantee_agent_id = _agent_id
+                 UNION
+                 SELECT * FROM live_grants g
+                 WHERE g.target_agent_id = ANY (_administered)
+                   AND (g.target_agent_id <> _agent_id OR g.grantor_agent_id = _agent_id);
+END $$;
+
+CREATE VIEW agents.agent_grants WITH (security_invoker) AS
+SELECT * FROM live_grants WHERE run_of_role(current_user::text) IS NULL
+UNION ALL
+SELECT * FROM my_grants() WHERE run_of_role(current_user::text) IS NOT NULL;
+COMMENT ON VIEW agents.agent_grants IS 'The grants in force. The grantor is NULL for an owner''s, and for those made on spawn.';
+
+CREATE VIEW agents.audit_log WITH (security_invoker) AS
+SELECT l.action, l.actor_role, l.actor_agent_id, l.target_agent_id, l.grantee_agent_id, l.capability, l.token_id,
+       l.created_at
+FROM audit_log l
+UNION ALL
+SELECT 'grant', CASE WHEN a.spawner_id IS NULL THEN a.owner END, a.spawner_id, a.id, a.parent_id, c, NULL, a.created_at
+FROM agents a, unnest(all_capabilities()) c WHERE a.parent_id IS NOT NULL AND a.seal_id IS DISTINCT FROM a.id;
+COMMENT ON VIEW agents.audit_log IS 'Each grant, redemption, revocation, token and termination.';
+
+CREATE VIEW agents.callbacks WITH (security_invoker) AS
+SELECT c.agent_id, (SELECT t.message_id FROM tasks t WHERE t.id = c.task_id),
+       (SELECT a.on_complete ->> 'function' FROM agents a WHERE a.id = c.agent_id) AS function,
+       c.attempts, c.last_error, c.next_attempt_at
+FROM callbacks c;
+COMMENT ON VIEW agents.callbacks IS 'The on_complete calls that have not succeeded yet.';

@@ -1,0 +1,34 @@
+-- The public views of what agents are made from, and of the workers. A built-in has no owner.
+
+CREATE VIEW agents.agent_definitions WITH (security_invoker) AS
+SELECT d.id, n.name, nullif(d.owner, '') AS owner, d.spec, d.author_agent_id, d.created_at
+FROM definitions d LEFT JOIN definition_names n ON (n.owner, n.ref) = (d.owner, d.ref);
+COMMENT ON VIEW agents.agent_definitions IS 'Definitions by hash. One that no name points at any more has a NULL name.';
+
+CREATE VIEW agents.message_schemas WITH (security_invoker) AS
+SELECT s.name, nullif(s.owner, '') AS owner, s.json_schema, s.description, s.created_at FROM message_schemas s;
+COMMENT ON VIEW agents.message_schemas IS 'The JSON Schemas that messages and results can name.';
+
+CREATE VIEW agents.model_metadata WITH (security_invoker) AS
+SELECT m.model, m.api, m.options ->> 'provider' AS provider, m.options ->> 'upstream_model' AS upstream_model,
+       m.input_usd_per_mtok, m.output_usd_per_mtok,
+       (m.options -> 'cached_input_usd_per_mtok')::numeric AS cached_input_usd_per_mtok,
+       (m.options -> 'cache_write_usd_per_mtok')::numeric AS cache_write_usd_per_mtok,
+       (m.options -> 'context_window')::int AS context_window, (m.options -> 'max_output_tokens')::int AS max_output_tokens,
+       m.options ->> 'tool_style' AS tool_style, m.model IS NOT DISTINCT FROM (SELECT default_model()) AS is_default,
+       m.source, m.options
+FROM current_models m;
+COMMENT ON VIEW agents.model_metadata IS 'The models that agents may use, with the prices in force.';
+
+CREATE VIEW agents.owner_limits WITH (security_invoker) AS
+SELECT nullif(l.owner, '') AS owner, l.daily_budget_usd, l.user_daily_budget_usd, l.max_running, l.max_depth,
+       l.max_descendants, l.require_user_id
+FROM owner_limits l;
+COMMENT ON VIEW agents.owner_limits IS 'Owners'' limits. The row with no owner holds the defaults.';
+
+CREATE VIEW agents.workers WITH (security_invoker) AS
+SELECT w.id, w.last_seen_at + w.lease > clock_timestamp() AS alive, w.last_seen_at, w.started_at,
+       CASE WHEN a.is_admin THEN w.host END AS host, CASE WHEN a.is_admin THEN w.version END AS version,
+       CASE WHEN a.is_admin THEN w.max_running END AS max_running
+FROM workers w, pg_has_role('agents_admin', 'USAGE') a(is_admin);
+COMMENT ON VIEW agents.workers IS 'The workers that hold a lease. Only admins see more than that they are alive.';

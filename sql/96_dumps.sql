@@ -1,0 +1,16 @@
+-- Has pg_dump keep every table and sequence, less what this script makes anew and the workers' leases.
+
+DO $$
+DECLARE
+    _relation record;
+BEGIN
+    FOR _relation IN SELECT c.oid, c.relname FROM pg_class c
+                     WHERE c.relnamespace = 'agents_private'::regnamespace AND c.relkind IN ('r', 'S') LOOP
+        PERFORM pg_extension_config_dump(_relation.oid, CASE
+            WHEN _relation.relname IN ('definitions', 'definition_names', 'message_schemas', 'owner_limits')
+                THEN 'WHERE owner <> '''''
+            WHEN _relation.relname = 'models' THEN 'WHERE source <> ''shipped'''
+            WHEN _relation.relname = 'workers' THEN 'WHERE false'
+            ELSE '' END);
+    END LOOP;
+END $$;
