@@ -2,5 +2,6 @@
 
 pub mod agent_loop;
 pub mod host;
+pub mod link;
 pub mod transcript;
 pub mod workspace;

@@ -1,1 +1,44 @@
-fn main(){}
+//! `agentctl`: PID 1 of every sandbox, and the commands that it offers to the programs in one.
+
+mod commands;
+mod excerpt;
+mod exec;
+mod files;
+mod init;
+mod link_host;
+mod loopback;
+mod process;
+
+use std::process::ExitCode;
+
+const USAGE: &str = "\
+usage: agentctl task            print the oldest open task, as JSON
+       agentctl sql QUERY       run SQL as this agent, and print its rows with tabs between the columns
+       agentctl submit JSON     answer the oldest open task
+       agentctl fail MESSAGE    report that it cannot be done
+Pass - to read the argument from stdin.";
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().skip(1).map(|it| it.to_string_lossy().into_owned()).collect();
+    let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["init"] => init::run(),
+        [process::BECOME, program, ref rest @ ..] => process::become_program(program, rest),
+        ["task"] => commands::task(),
+        ["sql", query] => commands::sql(query),
+        ["submit", result] => commands::submit(result),
+        ["fail", message] => commands::fail(message),
+        ["help" | "--help" | "-h"] => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    if let Err(error) = outcome {
+        eprintln!("agentctl: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}

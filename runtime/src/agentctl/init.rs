@@ -1,0 +1,102 @@
+//! A sandbox's life, from the inside: restore the workspace, run the program, save, and report.
+
+use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use futures_util::FutureExt;
+use pg_agents_runtime::agent_loop;
+use pg_agents_runtime::link::{
+    self, ADDRESS_VARIABLE, Channel, KEY_VARIABLE, Launch, Report, Service, WORKSPACE,
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
+
+use crate::files::Files;
+use crate::link_host::LinkHost;
+use crate::loopback::Link;
+use crate::process::{End, Launcher};
+
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// EX_UNAVAILABLE.
+const WORKER_IS_GONE: i32 = 69;
+
+pub fn run() -> anyhow::Result<()> {
+    ensure!(std::process::id() == 1, "init is for the worker to run, as PID 1 of a sandbox");
+    // Programs run as the same user, and this keeps them out of our memory and our connections.
+    nix::sys::prctl::set_dumpable(false)?;
+    let variable = |name| std::env::var(name).with_context(|| format!("{name} is not set"));
+    let link = Link { address: variable(ADDRESS_VARIABLE)?.into(), key: variable(KEY_VARIABLE)? };
+
+    // This thread may block on files. The other one keeps the heartbeat and the ports going.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    runtime.block_on(async {
+        let (mut orders, mut reports) = tokio::io::split(link.open(Service::Control).await?);
+        let launch: Launch = link::receive(&mut orders, usize::MAX).await?;
+        let watchdog = tokio::spawn(exit_with_the_worker(orders, launch.lease));
+        let report = match AssertUnwindSafe(host(link, launch, &mut reports)).catch_unwind().await {
+            Ok(Ok(report)) => report,
+            Ok(Err(error)) => Report::Broken(format!("{error:#}")),
+            Err(panic) => {
+                let words =
+                    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+                Report::Broken(format!("agentctl panicked: {}", words.unwrap_or_default()))
+            }
+        };
+        watchdog.abort();
+        Ok(link::send(&mut reports, &report).await?)
+    })
+}
+
+/// When PID 1 exits, the kernel kills all else in the sandbox.
+async fn exit_with_the_worker(mut heartbeats: ReadHalf<Channel>, lease: Duration) {
+    while let Ok(Ok(_)) = tokio::time::timeout(lease, heartbeats.read_u8()).await {}
+    std::process::exit(WORKER_IS_GONE);
+}
+
+async fn host(link: Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> anyhow::Result<Report> {
+    let (mut stdout, mut stderr) = (link.open(Service::Stdout).await?, link.open(Service::Stderr).await?);
+    let mut launcher = Launcher::new(environment(launch.env, link.forward_ports().await?)?)?;
+    let mut files = match Files::restore(link.open(Service::Files).await?, launch.max_workspace_bytes).await {
+        Ok(files) => files,
+        Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
+            return Ok(Report::StartFailed(format!("the saved {WORKSPACE} does not fit; raise disk_mb")));
+        }
+        Err(error) => return Err(error).context(format!("could not restore {WORKSPACE}")),
+    };
+    link::send(reports, &Report::Started).await?;
+
+    let Some(command) = launch.command else {
+        agent_loop::run(&LinkHost::new(link.open(Service::Host).await?, launcher, files)).await?;
+        return Ok(Report::Exited { code: 0, is_out_of_memory: false });
+    };
+    let running = match launcher.start(&command, Path::new(WORKSPACE)) {
+        Ok(running) => running,
+        Err(error) => return Ok(Report::StartFailed(format!("{error:#}"))),
+    };
+    let end = launcher.finish(running, Duration::MAX, &mut stdout, &mut stderr).await?;
+    if let Some(warning) = files.save(false).await.with_context(|| format!("could not save {WORKSPACE}"))? {
+        stderr.write_all(format!("agentctl: {warning}\n").as_bytes()).await?;
+    }
+    let code = match end {
+        End::Exited(code) => code,
+        End::Killed(signal) => 128 + signal,
+        End::OutOfMemory | End::TimedOut => 137,
+    };
+    Ok(Report::Exited { code, is_out_of_memory: end == End::OutOfMemory })
+}
+
+/// What programs get on top of the image's own variables.
+fn environment(
+    mut env: BTreeMap<String, String>,
+    ports: BTreeMap<String, String>,
+) -> anyhow::Result<BTreeMap<String, String>> {
+    env.extend(ports);
+    // The image's own home is read-only, or another user's.
+    env.entry("HOME".to_owned()).or_insert_with(|| "/tmp".to_owned());
+    let path = env.remove("PATH").or(std::env::var("PATH").ok()).unwrap_or_else(|| USUAL_PATH.to_owned());
+    let own_folder = std::env::current_exe()?.with_file_name("");
+    env.insert("PATH".to_owned(), format!("{}:{path}", own_folder.components().as_path().display()));
+    Ok(env)
+}

@@ -1,0 +1,60 @@
+//! The loopback ports that lead to the link, so that stock SDKs and Postgres drivers work unchanged.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pg_agents_runtime::link::{Channel, Service};
+use tokio::net::TcpListener;
+
+const HOST: &str = "127.0.0.1";
+const SQL_PORT: u16 = 5432;
+const HTTP_PORT: u16 = 5052;
+
+#[derive(Clone)]
+pub struct Link {
+    pub address: PathBuf,
+    pub key: String,
+}
+
+impl Link {
+    pub async fn open(&self, service: Service) -> io::Result<Channel> {
+        service.open(&self.address, &self.key).await
+    }
+
+    /// Starts forwarding, and returns the variables that point clients at the ports.
+    pub async fn forward_ports(&self) -> io::Result<BTreeMap<String, String>> {
+        for (port, service) in [(SQL_PORT, Service::Sql), (HTTP_PORT, Service::Http)] {
+            tokio::spawn(self.clone().forward(TcpListener::bind((HOST, port)).await?, service));
+        }
+        let gateway = format!("http://{HOST}:{HTTP_PORT}");
+        let variables = [
+            ("PGHOST", HOST.to_owned()),
+            ("PGPORT", SQL_PORT.to_string()),
+            ("PGSSLMODE", "disable".to_owned()),
+            ("PGPASSWORD", self.key.clone()),
+            ("OPENAI_BASE_URL", format!("{gateway}/v1")),
+            ("OPENAI_API_BASE", format!("{gateway}/v1")),
+            ("OPENAI_API_KEY", self.key.clone()),
+            ("ANTHROPIC_BASE_URL", gateway),
+            ("ANTHROPIC_API_KEY", self.key.clone()),
+        ];
+        Ok(variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
+    }
+
+    async fn forward(self, listener: TcpListener, service: Service) {
+        loop {
+            let Ok((mut client, _)) = listener.accept().await else {
+                // Out of file descriptors, until some connection closes.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            let link = self.clone();
+            tokio::spawn(async move {
+                client.set_nodelay(true)?;
+                tokio::io::copy_bidirectional(&mut client, &mut link.open(service).await?).await
+            });
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Running one program at a time, as PID 1: when it ends, so does everything else in the sandbox.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+use pg_agents_runtime::link::{ADDRESS_VARIABLE, KEY_VARIABLE};
+use tokio::io::{AsyncWrite, BufReader};
+use tokio::net::unix::pipe;
+use tokio::signal::unix::{self, SignalKind};
+
+/// The subcommand through which each program is started.
+pub const BECOME: &str = "become";
+const PIPE_BYTES: usize = 64 << 10;
+/// Stands for any real-time signal, which nix cannot name.
+const REAL_TIME_SIGNAL: i32 = 34;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Exited(i32),
+    Killed(i32),
+    /// The kernel killed it, or killed a child whose fate it passed on as a shell does.
+    OutOfMemory,
+    TimedOut,
+}
+
+pub struct Launcher {
+    env: BTreeMap<String, String>,
+    child_signals: unix::Signal,
+}
+
+pub struct Running {
+    pid: Pid,
+    stdout: pipe::Receiver,
+    stderr: pipe::Receiver,
+    earlier_oom_kills: u64,
+}
+
+impl Launcher {
+    pub fn new(env: BTreeMap<String, String>) -> anyhow::Result<Launcher> {
+        // Anywhere else, killing "everything else" would mean all of the user's processes.
+        ensure!(std::process::id() == 1, "agentctl must be PID 1 of its sandbox");
+        Ok(Launcher { env, child_signals: unix::signal(SignalKind::child())? })
+    }
+
+    pub fn start(&self, command: &[String], folder: &Path) -> anyhow::Result<Running> {
+        ensure!(!command.is_empty(), "the command is empty; give a program and its arguments");
+        ensure!(folder.is_dir(), "there is no folder {}", folder.display());
+        let earlier_oom_kills = oom_kills();
+        let (mut complaints, complainer) = io::pipe()?;
+        let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
+        let mut trampoline = Command::new(std::env::current_exe()?);
+        trampoline.arg(BECOME).args(command).current_dir(folder).process_group(0);
+        trampoline.env_remove(ADDRESS_VARIABLE).env_remove(KEY_VARIABLE).envs(&self.env);
+        let child = trampoline.stdin(complainer).stdout(stdout_end).stderr(stderr_end).spawn();
+        drop(trampoline);
+        let mut child = child.with_context(|| format!("could not start {:.200}", command[0]))?;
+
+        let mut complaint = String::new();
+        complaints.read_to_string(&mut complaint)?;
+        if !complaint.is_empty() {
+            child.wait()?;
+            bail!("could not start {:.200}: {complaint}", command[0]);
+        }
+        Ok(Running {
+            pid: Pid::from_raw(child.id().cast_signed()),
+            stdout: pipe::Receiver::from_owned_fd(OwnedFd::from(stdout))?,
+            stderr: pipe::Receiver::from_owned_fd(OwnedFd::from(stderr))?,
+            earlier_oom_kills,
+        })
+    }
+
+    /// Passes on the program's output until it, and all that it left behind, is gone.
+    pub async fn finish(
+        &mut self,
+        running: Running,
+        limit: Duration,
+        stdout: &mut (impl AsyncWrite + Unpin),
+        stderr: &mut (impl AsyncWrite + Unpin),
+    ) -> io::Result<End> {
+        let supervise = async {
+            let end = tokio::time::timeout(limit, self.reap_until(Some(running.pid))).await;
+            let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
+            self.reap_until(None).await;
+            Ok(end.ok().flatten().unwrap_or(End::TimedOut))
+        };
+        let (end, _, _) =
+            tokio::try_join!(supervise, pour(running.stdout, stdout), pour(running.stderr, stderr))?;
+        let was_killed = matches!(end, End::Killed(9) | End::Exited(137));
+        Ok(if was_killed && oom_kills() > running.earlier_oom_kills { End::OutOfMemory } else { end })
+    }
+
+    /// Reaps children and orphans until this one has ended, or none is left.
+    async fn reap_until(&mut self, awaited: Option<Pid>) -> Option<End> {
+        loop {
+            match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::StillAlive) => self.child_signals.recv().await?,
+                Ok(WaitStatus::Exited(pid, code)) if Some(pid) == awaited => return Some(End::Exited(code)),
+                Ok(WaitStatus::Signaled(pid, signal, _)) if Some(pid) == awaited => {
+                    return Some(End::Killed(signal as i32));
+                }
+                Err(Errno::EINVAL) if awaited.is_some_and(|pid| kill(pid, None).is_err()) => {
+                    return Some(End::Killed(REAL_TIME_SIGNAL));
+                }
+                Err(Errno::ECHILD) => return None,
+                // An endless supply of orphans must not hold off the time-out.
+                _ => tokio::task::yield_now().await,
+            }
+        }
+    }
+}
+
+async fn pour(from: pipe::Receiver, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<u64> {
+    tokio::io::copy_buf(&mut BufReader::with_capacity(PIPE_BYTES, from), to).await
+}
+
+/// How many processes the kernel has killed in this sandbox for want of memory, under cgroup 2 or 1.
+fn oom_kills() -> u64 {
+    let count = |file| {
+        let counters = fs::read_to_string(file).ok()?;
+        counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    };
+    ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"]
+        .into_iter()
+        .find_map(count)
+        .unwrap_or(0)
+}
+
+/// Makes this process the first that the kernel kills when memory runs out, and turns it into the program.
+/// Its stdin is a pipe to PID 1, on which it says why if it can't.
+pub fn become_program(program: &str, arguments: &[&str]) -> anyhow::Result<()> {
+    let mut complainer = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    // Some kernels for sandboxes have no such file, and no harm comes of that until memory runs out.
+    let _ = fs::write("/proc/self/oom_score_adj", "1000");
+    let error = Command::new(program).args(arguments).stdin(Stdio::null()).exec();
+    match error.kind() {
+        io::ErrorKind::NotFound => {
+            write!(complainer, "no such program; check its name, and that the image has it")
+        }
+        _ => write!(complainer, "{error}; check that it is a program that any user may run"),
+    }?;
+    std::process::exit(127)
+}

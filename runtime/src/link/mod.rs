@@ -1,0 +1,123 @@
+//! The link: all that `agentctl` and the worker say to each other.
+//!
+//! Each connection opens with `SERVICE KEY\n`, and the worker answers with one byte or hangs up. The
+//! services that only `agentctl` may use can be opened once, which it does before any other code runs.
+
+mod frame;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use pg_agents_wire::ToolCall;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+
+pub use frame::{MAX_FRAME_BYTES, receive, receive_bytes, send, send_bytes};
+
+use crate::host::{Ending, ModelCall, ToolResult};
+use crate::transcript::Entry;
+use crate::workspace::FileChange;
+
+/// The variables that tell `agentctl init` where the link is, and its key.
+pub const ADDRESS_VARIABLE: &str = "PG_AGENTS_LINK";
+pub const KEY_VARIABLE: &str = "PG_AGENTS_LINK_KEY";
+pub const WORKSPACE: &str = "/workspace";
+
+pub type Channel = BufReader<UnixStream>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Service {
+    /// A `Launch` and then heartbeats come down, and `Report`s go up.
+    Control,
+    Stdout,
+    Stderr,
+    /// The model gateway.
+    Http,
+    /// The Postgres protocol.
+    Sql,
+    /// `HostCall`s, each answered with a `Result<_, Stopped>`.
+    Host,
+    /// The saved workspace comes down, and then `Save`s go up.
+    Files,
+}
+
+impl Service {
+    pub fn name(self) -> &'static str {
+        match self {
+            Service::Control => "control",
+            Service::Stdout => "stdout",
+            Service::Stderr => "stderr",
+            Service::Http => "http",
+            Service::Sql => "sql",
+            Service::Host => "host",
+            Service::Files => "files",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Service> {
+        use Service::*;
+        [Control, Stdout, Stderr, Http, Sql, Host, Files].into_iter().find(|service| service.name() == name)
+    }
+
+    pub fn opens_once(self) -> bool {
+        !matches!(self, Service::Http | Service::Sql)
+    }
+
+    pub async fn open(self, address: &Path, key: &str) -> io::Result<Channel> {
+        let mut channel = BufReader::new(UnixStream::connect(address).await?);
+        channel.write_all(format!("{} {key}\n", self.name()).as_bytes()).await?;
+        channel.read_u8().await?;
+        Ok(channel)
+    }
+}
+
+/// What to run.
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    /// `None` for the built-in loop.
+    pub command: Option<Vec<String>>,
+    /// The definition's variables, and those that name the run.
+    pub env: BTreeMap<String, String>,
+    /// The sandbox stops when the worker has been silent for this long.
+    pub lease: Duration,
+    pub max_workspace_bytes: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// The workspace is restored, and the program is about to begin.
+    Started,
+    /// All output has been sent, and the workspace saved. A signal counts as 128 plus its number.
+    Exited {
+        code: i32,
+        is_out_of_memory: bool,
+    },
+    StartFailed(String),
+    Broken(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum HostCall {
+    Open,
+    TakeInbox,
+    CallModel(ModelCall),
+    CallTool(ToolCall),
+    /// Its files are those of the `Save` that came before it.
+    RecordResult(ToolResult),
+    Record(Entry),
+    OfferResult(Value),
+    End(Ending),
+}
+
+/// The worker answers with `Result<Vec<Hash>, String>`: the chunks that it lacks, or why it refuses. Those
+/// chunks follow, a frame each, and then one byte comes back.
+#[derive(Serialize, Deserialize)]
+pub struct Save {
+    pub changes: Vec<FileChange>,
+    /// The changes are to be committed with the next tool result, not at once.
+    pub awaits_result: bool,
+}

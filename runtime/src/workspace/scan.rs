@@ -1,0 +1,149 @@
+//! Finding what has changed in a folder. Nothing else may be running in it meanwhile.
+
+use std::collections::HashMap;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use super::{CHUNK_BYTES, Content, FileChange, FileEntry, Hash, Manifest, Usage, hash, name};
+
+/// File times move in ticks, so a file this fresh could change again and look the same.
+pub(super) const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+/// What shows, without reading a file, that it has not changed.
+#[derive(PartialEq, Eq)]
+pub(super) struct Stamp([i64; 6]);
+
+impl Stamp {
+    fn of(file: &Metadata) -> Option<Stamp> {
+        let changed = Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec().try_into().ok()?);
+        let is_settled = SystemTime::UNIX_EPOCH + changed + CLOCK_TICK < SystemTime::now();
+        is_settled.then(|| Stamp::once_settled(file))
+    }
+
+    /// For a file that nobody will write to within a tick of its last change.
+    pub(super) fn once_settled(file: &Metadata) -> Stamp {
+        let (inode, size) = (file.ino().cast_signed(), file.size().cast_signed());
+        Stamp([inode, size, file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])
+    }
+}
+
+/// A folder on disk, and its last saved state.
+pub struct Folder {
+    pub(super) root: PathBuf,
+    pub(super) saved: Manifest,
+    pub(super) stamps: HashMap<String, Stamp>,
+}
+
+/// The folder as it is now. While this lives, what its owner had made unreadable can be read.
+pub struct Scan {
+    found: Manifest,
+    stamps: HashMap<String, Stamp>,
+    places: HashMap<Hash, (PathBuf, u64, usize)>,
+    unlocked: Unlocked,
+}
+
+struct Unlocked(Vec<(PathBuf, Permissions)>);
+
+impl Unlocked {
+    fn allow(&mut self, path: &Path, metadata: &Metadata, bits: u32) -> io::Result<()> {
+        if metadata.mode() & bits != bits {
+            fs::set_permissions(path, Permissions::from_mode(metadata.mode() | bits))?;
+            self.0.push((path.to_owned(), metadata.permissions()));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Unlocked {
+    fn drop(&mut self) {
+        for (path, permissions) in self.0.drain(..).rev() {
+            let _ = fs::set_permissions(path, permissions);
+        }
+    }
+}
+
+impl Folder {
+    /// Sockets and pipes are left out, and hard links become files of their own.
+    pub fn scan(&self, limit: u64) -> io::Result<Scan> {
+        let (found, unlocked) = (Manifest::default(), Unlocked(Vec::new()));
+        let mut scan = Scan { found, stamps: HashMap::new(), places: HashMap::new(), unlocked };
+        // Listing comes first, so that a workspace past its limit is never read.
+        for (key, path, metadata) in self.list(limit, &mut scan.unlocked)? {
+            let content = if metadata.is_dir() {
+                Content::Folder
+            } else if metadata.is_symlink() {
+                Content::Symlink(name::escape(&fs::read_link(&path)?))
+            } else {
+                let stamp = Stamp::of(&metadata);
+                let is_unchanged = stamp.is_some() && stamp.as_ref() == self.stamps.get(&key);
+                scan.stamps.extend(stamp.map(|stamp| (key.clone(), stamp)));
+                match self.saved.0.get(&key).filter(|_| is_unchanged) {
+                    Some(saved) => saved.content.clone(),
+                    None => scan.read(&path, &metadata)?,
+                }
+            };
+            let mtime = (metadata.mtime(), metadata.mtime_nsec().try_into().unwrap_or(0));
+            scan.found.0.insert(key, FileEntry { content, mode: metadata.mode() & 0o7777, mtime });
+        }
+        Ok(scan)
+    }
+
+    fn list(&self, limit: u64, unlocked: &mut Unlocked) -> io::Result<Vec<(String, PathBuf, Metadata)>> {
+        let (mut listed, mut usage) = (Vec::new(), Usage::up_to(limit));
+        unlocked.allow(&self.root, &fs::metadata(&self.root)?, 0o500)?;
+        let mut folders = vec![PathBuf::new()];
+        while let Some(folder) = folders.pop() {
+            for child in fs::read_dir(self.root.join(&folder))? {
+                let relative = folder.join(child?.file_name());
+                let (key, path) = (name::escape(&relative), self.root.join(&relative));
+                let metadata = fs::symlink_metadata(&path)?;
+                if metadata.is_dir() {
+                    unlocked.allow(&path, &metadata, 0o500)?;
+                    folders.push(relative);
+                } else if !metadata.is_file() && !metadata.is_symlink() {
+                    continue;
+                }
+                usage
+                    .add(&key, if metadata.is_dir() { 0 } else { metadata.size() })
+                    .map_err(io::Error::other)?;
+                listed.push((key, path, metadata));
+            }
+        }
+        Ok(listed)
+    }
+
+    pub fn changes(&self, scan: &Scan) -> Vec<FileChange> {
+        self.saved.changes_to(&scan.found)
+    }
+
+    pub fn mark_saved(&mut self, scan: Scan) {
+        (self.saved, self.stamps) = (scan.found, scan.stamps);
+    }
+}
+
+impl Scan {
+    fn read(&mut self, path: &Path, metadata: &Metadata) -> io::Result<Content> {
+        self.unlocked.allow(path, metadata, 0o400)?;
+        let mut file = File::open(path)?;
+        let (size, mut chunks, mut buffer) = (metadata.size(), Vec::new(), Vec::new());
+        for offset in (0..size).step_by(CHUNK_BYTES) {
+            buffer.resize((size - offset).min(CHUNK_BYTES as u64) as usize, 0);
+            file.read_exact(&mut buffer)?;
+            let hash = hash(&buffer);
+            self.places.insert(hash.clone(), (path.to_owned(), offset, buffer.len()));
+            chunks.push(hash);
+        }
+        Ok(Content::File { size, chunks })
+    }
+
+    /// A chunk of a file that has changed.
+    pub fn chunk(&self, hash: &Hash) -> io::Result<Vec<u8>> {
+        let (path, offset, length) = self.places.get(hash).ok_or(io::ErrorKind::NotFound)?;
+        let mut chunk = vec![0; *length];
+        File::open(path)?.read_exact_at(&mut chunk, *offset)?;
+        Ok(chunk)
+    }
+}
