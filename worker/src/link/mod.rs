@@ -1,0 +1,169 @@
+//! The worker's end of a sandbox's link. Whatever comes over it is untrusted, and so is bounded.
+
+mod control;
+mod files;
+mod host;
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use pg_agents_runtime::link::{Channel, Launch, Report, Service};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixListener;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+use crate::relay::Relay;
+use crate::sandbox::{Stream, Tenant};
+use crate::secret::Secret;
+pub use files::Files;
+
+/// More wait their turn.
+const MAX_CONNECTIONS: usize = 128;
+const MAX_HELLO_BYTES: u64 = 512;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the output of a sandbox that could not be removed is still read.
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What one run's link leads to.
+pub struct Services<T> {
+    pub tenant: Arc<T>,
+    pub key: Secret,
+    pub launch: Launch,
+    pub relay: Relay,
+    pub files: Files,
+}
+
+pub enum News {
+    Connected,
+    /// The sandbox's last word, or why the worker could not serve it.
+    Ended(Report),
+    HungUp,
+}
+
+/// Dropping it closes every connection.
+pub struct Link {
+    pub news: mpsc::UnboundedReceiver<News>,
+    closing: DropGuard,
+    tasks: TaskTracker,
+}
+
+struct Server<T> {
+    services: Services<T>,
+    gateway: OnceLock<axum::Router>,
+    opened: Mutex<HashSet<Service>>,
+    news: mpsc::UnboundedSender<News>,
+    closing: CancellationToken,
+}
+
+impl Link {
+    pub fn serve<T: Tenant>(listener: UnixListener, services: Services<T>) -> Link {
+        let (closing, tasks) = (CancellationToken::new(), TaskTracker::new());
+        let (sender, news) = mpsc::unbounded_channel();
+        let (gateway, opened) = (OnceLock::new(), Mutex::default());
+        let server = Server { services, gateway, opened, news: sender, closing: closing.clone() };
+        tasks.spawn(
+            closing.clone().run_until_cancelled_owned(Arc::new(server).accept(listener, tasks.clone())),
+        );
+        Link { news, closing: closing.drop_guard(), tasks }
+    }
+
+    /// Drops the calls in flight. Returns once all output is handed over and all connections are gone.
+    pub async fn close(self) {
+        drop(self.closing);
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+impl<T: Tenant> Server<T> {
+    async fn accept(self: Arc<Self>, listener: UnixListener, tasks: TaskTracker) {
+        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            match listener.accept().await {
+                Ok((socket, _)) => {
+                    let server = self.clone();
+                    tasks.spawn(async move {
+                        server.serve(BufReader::new(socket)).await;
+                        drop(slot);
+                    });
+                }
+                Err(error) => {
+                    tracing::warn!("could not take a connection from a sandbox: {error}");
+                    sleep(Duration::from_millis(250)).await;
+                }
+            }
+        }
+    }
+
+    async fn serve(&self, mut channel: Channel) {
+        let hello = self.closing.run_until_cancelled(timeout(HELLO_TIMEOUT, self.read_hello(&mut channel)));
+        let Some(Ok(Ok(service))) = hello.await else { return };
+        let Services { tenant, launch, relay, files, .. } = &self.services;
+        match service {
+            Service::Stdout => self.pass_output(channel, Stream::Stdout).await,
+            Service::Stderr => self.pass_output(channel, Stream::Stderr).await,
+            Service::Sql => relay.serve(channel, &**tenant, &self.closing).await,
+            Service::Http => {
+                let gateway = TowerToHyperService::new(self.gateway.get_or_init(|| tenant.gateway()).clone());
+                let http = hyper::server::conn::http1::Builder::new();
+                self.closing.run_until_cancelled(http.serve_connection(TokioIo::new(channel), gateway)).await;
+            }
+            Service::Control => {
+                let _ = self.news.send(News::Connected);
+                let last_word = self.closing.run_until_cancelled(control::serve(channel, launch, &**tenant));
+                if let Some(report) = last_word.await {
+                    let _ = self.news.send(report.map_or(News::HungUp, News::Ended));
+                }
+            }
+            Service::Host => self.vital(host::serve(&mut channel, &**tenant, files)).await,
+            Service::Files => self.vital(files.serve(&mut channel)).await,
+        }
+    }
+
+    async fn read_hello(&self, channel: &mut Channel) -> anyhow::Result<Service> {
+        let mut line = String::new();
+        (&mut *channel).take(MAX_HELLO_BYTES).read_line(&mut line).await?;
+        let (name, key) =
+            line.strip_suffix('\n').and_then(|line| line.split_once(' ')).context("no hello")?;
+        ensure!(self.services.key.matches(key.as_bytes()), "a wrong key");
+        let service = Service::named(name).context("no such service")?;
+        ensure!(service != Service::Host || self.services.launch.command.is_none(), "a program has no host");
+        // Commands hold the key too, and must not speak for agentctl.
+        let is_first = self.opened.lock().unwrap_or_else(PoisonError::into_inner).insert(service);
+        ensure!(is_first || !service.opens_once(), "that service is taken");
+        channel.write_all(b"\n").await?;
+        Ok(service)
+    }
+
+    /// Runs a service without which the sandbox can't go on. If it only hung up, `control` will say why.
+    async fn vital(&self, service: impl Future<Output = anyhow::Result<()>>) {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        if let Some(Err(error)) = self.closing.run_until_cancelled(service).await {
+            let kind = error.downcast_ref().map(std::io::Error::kind);
+            if !matches!(kind, Some(BrokenPipe | ConnectionReset | UnexpectedEof)) {
+                let _ = self.news.send(News::Ended(Report::Broken(format!("{error:#}"))));
+            }
+        }
+    }
+
+    async fn pass_output(&self, mut channel: Channel, stream: Stream) {
+        let pass = async {
+            let mut buffer = vec![0; 64 << 10];
+            while let Ok(length @ 1..) = channel.read(&mut buffer).await {
+                self.services.tenant.output(stream, &buffer[..length]);
+            }
+        };
+        let give_up = async {
+            self.closing.cancelled().await;
+            sleep(LAST_OUTPUT_TIMEOUT).await;
+        };
+        tokio::select! { () = pass => {}, () = give_up => {} }
+    }
+}

@@ -1,0 +1,136 @@
+//! The SQL relay: a sandbox's Postgres connections, passed on as the run's role and no other.
+//!
+//! The relay checks the key and logs in by itself, so a server that trusts everyone stays safe.
+
+mod protocol;
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use pg_agents_runtime::link::Channel;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::db::{Canceller, Session, Target};
+use crate::ids::RunId;
+use crate::sandbox::Tenant;
+use crate::secret::Secret;
+use protocol::{CancelKey, Opening, Parameters, Refusal};
+
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// A backend that has not gone this long after its client is taken to be busy.
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
+const CANCEL_ATTEMPTS: usize = 3;
+
+/// What drivers send of their own accord, and what only changes how values are written. The rest is dropped.
+const HARMLESS_SETTINGS: [&str; 4] = ["DateStyle", "IntervalStyle", "TimeZone", "extra_float_digits"];
+
+pub struct Relay {
+    target: Target,
+    role: String,
+    key: Secret,
+    /// A cancel request reaches only this run's own connections.
+    cancellers: Mutex<HashMap<CancelKey, Canceller>>,
+}
+
+impl Relay {
+    pub fn new(sessions: &Target, run: RunId, key: &Secret) -> Relay {
+        let role = run.role();
+        Relay { target: sessions.as_role(&role, key), role, key: key.clone(), cancellers: Mutex::default() }
+    }
+
+    /// Serves one client, until it or the server hangs up or `closing` is cancelled.
+    pub async fn serve(&self, mut client: Channel, tenant: &impl Tenant, closing: &CancellationToken) {
+        let (mut session, _slot) = match closing.run_until_cancelled(self.admit(&mut client, tenant)).await {
+            Some(Ok(Some(admitted))) => admitted,
+            Some(Err(refusal)) => {
+                closing.run_until_cancelled(client.write_all(&refusal.message())).await;
+                return;
+            }
+            Some(Ok(None)) | None => return,
+        };
+        let (greeting, cancel_key) = protocol::greeting(&session.greeting);
+        self.cancellers().insert(cancel_key.clone(), session.canceller.clone());
+        let exchange = async {
+            client.write_all(&greeting).await?;
+            let (mut from_client, mut to_client) = tokio::io::split(client);
+            let (mut from_server, mut to_server) = tokio::io::split(&mut session.transport);
+            tokio::select! {
+                sent = tokio::io::copy(&mut from_client, &mut to_server) => sent,
+                received = tokio::io::copy(&mut from_server, &mut to_client) => received,
+            }
+        };
+        closing.run_until_cancelled(exchange).await;
+        self.cancellers().remove(&cancel_key);
+        hang_up(session).await;
+    }
+
+    /// `None` if the client wants no session, or has stopped waiting for one.
+    async fn admit(
+        &self,
+        client: &mut Channel,
+        tenant: &impl Tenant,
+    ) -> Result<Option<(Session, Box<dyn Send + Sync>)>, Refusal> {
+        let opening = timeout(LOGIN_TIMEOUT, protocol::read_opening(client)).await;
+        let (parameters, password) = match opening.map_err(std::io::Error::from)?? {
+            Opening::Login { parameters, password } => (parameters, password),
+            Opening::Cancel(key) => {
+                let canceller = self.cancellers().get(&key).cloned();
+                if let Some(canceller) = canceller {
+                    canceller.cancel().await;
+                }
+                return Ok(None);
+            }
+        };
+        let target = self.target_for(&parameters, &password)?;
+        let slot = tokio::select! {
+            slot = tenant.admit_sql() => slot.map_err(|error| Refusal::new("08004", format!("{error:#}")))?,
+            // A client sends nothing while it waits to be let in, so this is its hanging up.
+            _ = client.fill_buf() => return Ok(None),
+        };
+        let session = target.open_session().await.map_err(|error| {
+            // The server's address is not for the sandbox to know.
+            tracing::warn!("{error:#}");
+            Refusal::new("08006", format!("the worker could not log in for this run: {}", error.root_cause()))
+        })?;
+        Ok(Some((session, slot)))
+    }
+
+    fn target_for(&self, parameters: &Parameters, password: &[u8]) -> Result<Target, Refusal> {
+        let given = |name: &str| parameters.get(&name.to_ascii_lowercase()).map(String::as_str);
+        if !self.key.matches(password) {
+            return Err(Refusal::new("28P01", "password authentication failed; use the one in PGPASSWORD"));
+        }
+        if given("user") != Some(&self.role) || given("database") != Some(self.target.database()) {
+            return Err(Refusal::new("28000", "a sandbox may log in only as PGUSER, and only to PGDATABASE"));
+        }
+        if given("replication").is_some_and(|value| !["0", "false", "off", "no"].contains(&value)) {
+            return Err(Refusal::new("28000", "a sandbox may not open a replication connection"));
+        }
+        let mut target = self.target.named(given("application_name").unwrap_or_default());
+        for name in HARMLESS_SETTINGS {
+            if let Some(value) = given(name) {
+                target = target.with_setting(name, value);
+            }
+        }
+        Ok(target)
+    }
+
+    fn cancellers(&self) -> MutexGuard<'_, HashMap<CancelKey, Canceller>> {
+        self.cancellers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A backend notices that its client has gone only between queries, so one that lingers is cancelled.
+async fn hang_up(mut session: Session) {
+    let _ = timeout(GOODBYE_TIMEOUT, session.transport.shutdown()).await;
+    for _ in 0..CANCEL_ATTEMPTS {
+        let mut unheard = tokio::io::sink();
+        if timeout(GOODBYE_TIMEOUT, tokio::io::copy(&mut session.transport, &mut unheard)).await.is_ok() {
+            return;
+        }
+        session.canceller.cancel().await;
+    }
+}

@@ -1,0 +1,53 @@
+//! What a kind of sandbox must do. All else goes over the link, and is the same for each kind.
+
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+
+use super::Spec;
+use super::folder::LinkFolder;
+use crate::ids::RunId;
+
+/// How a sandbox's PID 1 ended, as seen from outside.
+pub struct Death {
+    pub code: i64,
+    /// Some process in it was killed for want of memory, at some time.
+    pub ran_out_of_memory: bool,
+}
+
+/// Errors are shown to the agent's owner, so they say what to do.
+pub trait Backend: Send + Sync {
+    /// Whether a sandbox could be started now.
+    fn check(&self) -> BoxFuture<'_, anyhow::Result<()>>;
+
+    /// Starts `agentctl init` as PID 1, and returns the image's own command. `stop` cuts it short only where
+    /// that leaves nothing half made.
+    fn start<'a>(
+        &'a self,
+        spec: &'a Spec,
+        folder: &'a LinkFolder,
+        stop: &'a CancellationToken,
+    ) -> BoxFuture<'a, anyhow::Result<Vec<String>>>;
+
+    /// `None` while the sandbox runs.
+    fn death(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<Option<Death>>>;
+
+    /// Kills and removes the sandbox, if there is one.
+    fn stop(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<()>>;
+
+    /// This install's sandboxes, running or not.
+    fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>>;
+}
+
+impl dyn Backend {
+    /// Waits for the sandbox to die, looking after each `pause`.
+    pub async fn until_dead(&self, run: RunId, pause: Duration) -> anyhow::Result<Death> {
+        loop {
+            tokio::time::sleep(pause).await;
+            if let Some(death) = self.death(run).await? {
+                return Ok(death);
+            }
+        }
+    }
+}

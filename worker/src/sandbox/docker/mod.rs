@@ -1,0 +1,136 @@
+//! The Docker back end.
+
+mod container;
+mod image;
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use bollard::errors::Error;
+use bollard::query_parameters::{CreateContainerOptions, ListContainersOptions, RemoveContainerOptions};
+use futures_util::future::BoxFuture;
+use tokio::sync::OnceCell;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Spec;
+use super::backend::{Backend, Death};
+use super::folder::LinkFolder;
+use crate::ids::RunId;
+
+const RUN_LABEL: &str = "pg_agents.run";
+const AGENT_LABEL: &str = "pg_agents.agent";
+const INSTALL_LABEL: &str = "pg_agents.install";
+
+const UNREACHABLE: &str = "the worker can't reach Docker; start Docker, and check DOCKER_HOST and that the worker's user may use it";
+const HELLO_TIMEOUT: Duration = Duration::from_secs(20);
+const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Docker {
+    client: OnceCell<bollard::Docker>,
+    install: String,
+    link_volume: Option<String>,
+}
+
+fn name_of(run: RunId) -> String {
+    format!("pg-agents-{run}")
+}
+
+fn status_of(error: &Error) -> Option<u16> {
+    match error {
+        Error::DockerResponseServerError { status_code, .. } => Some(*status_code),
+        _ => None,
+    }
+}
+
+fn explain(error: Error) -> anyhow::Error {
+    match error {
+        Error::DockerResponseServerError { message, .. } => anyhow!("Docker says: {message}"),
+        Error::DockerStreamError { error } => anyhow!("Docker says: {error}"),
+        error => anyhow::Error::from(error).context(UNREACHABLE),
+    }
+}
+
+impl Docker {
+    pub fn new(install: String, link_volume: Option<String>) -> Docker {
+        Docker { client: OnceCell::new(), install, link_volume }
+    }
+
+    /// Tries anew each time, until Docker has answered once.
+    async fn client(&self) -> anyhow::Result<&bollard::Docker> {
+        let connect = async || bollard::Docker::connect_with_defaults()?.negotiate_version().await;
+        timeout(HELLO_TIMEOUT, self.client.get_or_try_init(connect))
+            .await
+            .context(UNREACHABLE)?
+            .map_err(explain)
+    }
+}
+
+impl Backend for Docker {
+    fn check(&self) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async { self.client().await.map(drop) })
+    }
+
+    fn start<'a>(
+        &'a self,
+        spec: &'a Spec,
+        folder: &'a LinkFolder,
+        stop: &'a CancellationToken,
+    ) -> BoxFuture<'a, anyhow::Result<Vec<String>>> {
+        Box::pin(async {
+            let client = self.client().await?;
+            let image =
+                stop.run_until_cancelled(image::find(client, &spec.image)).await.context("stopped")??;
+            let name = name_of(spec.run);
+            let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
+            let body = container::describe(self, spec, &image, folder);
+            let created = client.create_container(Some(options), body).await;
+            created.map_err(explain).context("could not create the container")?;
+            client.start_container(&name, None).await.map_err(explain).context(
+                "could not start the container; Docker must be able to see and run files in the worker's --state-dir",
+            )?;
+            Ok(image.command)
+        })
+    }
+
+    fn death(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<Option<Death>>> {
+        Box::pin(async move {
+            let container =
+                self.client().await?.inspect_container(&name_of(run), None).await.map_err(explain)?;
+            Ok(container.state.filter(|state| state.running == Some(false)).map(|state| Death {
+                code: state.exit_code.unwrap_or(-1),
+                ran_out_of_memory: state.oom_killed == Some(true),
+            }))
+        })
+    }
+
+    fn stop(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<()>> {
+        let remove = async move {
+            // If Docker has never answered, we have made nothing there.
+            let Some(client) = self.client.get() else { return Ok(()) };
+            loop {
+                let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+                match client.remove_container(&name_of(run), Some(options)).await {
+                    // Another worker is removing it.
+                    Err(error) if status_of(&error) == Some(409) => sleep(Duration::from_millis(100)).await,
+                    Err(error) if status_of(&error) != Some(404) => return Err(explain(error)),
+                    _ => return Ok(()),
+                }
+            }
+        };
+        Box::pin(async { timeout(REMOVE_TIMEOUT, remove).await.context("Docker took too long")? })
+    }
+
+    fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>> {
+        Box::pin(async {
+            let ours =
+                HashMap::from([("label".to_owned(), vec![format!("{INSTALL_LABEL}={}", self.install)])]);
+            let options = ListContainersOptions { all: true, filters: Some(ours), ..Default::default() };
+            let containers = self.client().await?.list_containers(Some(options)).await.map_err(explain)?;
+            let runs =
+                containers.into_iter().filter_map(|container| container.labels?.get(RUN_LABEL)?.parse().ok());
+            Ok(runs.map(RunId).collect())
+        })
+    }
+}

@@ -1,0 +1,96 @@
+//! `STATE_DIR/link/RUN`: the folder that a sandbox sees, with its socket and `agentctl`.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::net::UnixListener;
+
+use crate::ids::RunId;
+use crate::secret::Secret;
+
+/// A sandbox's user may pass through a folder, but not list it.
+const PASSABLE: u32 = 0o711;
+const INSTALL_FILE: &str = "install";
+/// A folder that names no install after this long was left by a crash.
+const UNCLAIMED_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct LinkFolders {
+    root: PathBuf,
+    install: String,
+}
+
+pub struct LinkFolder {
+    pub path: PathBuf,
+    pub socket_name: String,
+}
+
+impl LinkFolder {
+    pub const AGENTCTL: &str = "bin/agentctl";
+}
+
+impl LinkFolders {
+    pub fn new(state_dir: &Path, install: &str) -> anyhow::Result<LinkFolders> {
+        let root = state_dir.join("link");
+        let made = fs::create_dir_all(&root).and_then(|()| root.canonicalize());
+        let root =
+            made.with_context(|| format!("could not make {}; choose another --state-dir", root.display()))?;
+        // This fails for a volume that another user owns, whose mode is then that user's choice.
+        let _ = fs::set_permissions(&root, Permissions::from_mode(PASSABLE));
+        Ok(LinkFolders { root, install: install.to_owned() })
+    }
+
+    pub fn make(&self, run: RunId, key: &Secret, agentctl: &Path) -> io::Result<(LinkFolder, UnixListener)> {
+        let path = self.root.join(run.to_string());
+        for folder in [&path, &path.join("bin")] {
+            fs::create_dir(folder)?;
+            fs::set_permissions(folder, Permissions::from_mode(PASSABLE))?;
+        }
+        fs::write(path.join(INSTALL_FILE), &self.install)?;
+        place(&agentctl.canonicalize()?, &path.join(LinkFolder::AGENTCTL))?;
+
+        // Without the key nobody can find the socket, even where sandboxes share a volume.
+        let digest = pg_agents_runtime::workspace::hash(format!("socket {}", key.expose()).as_bytes());
+        let socket_name = format!("{digest:.32}");
+        // A socket's path may have only 107 bytes, and the state folder's may be longer.
+        let handle = File::open(&path)?;
+        let listener = UnixListener::bind(format!("/proc/self/fd/{}/{socket_name}", handle.as_raw_fd()))?;
+        fs::set_permissions(path.join(&socket_name), Permissions::from_mode(0o666))?;
+        Ok((LinkFolder { path, socket_name }, listener))
+    }
+
+    pub fn remove(&self, run: RunId) -> io::Result<()> {
+        match fs::remove_dir_all(self.root.join(run.to_string())) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Workers of other databases may share the state folder, and their runs are left out.
+    pub fn list(&self) -> Vec<RunId> {
+        let is_ours = |folder: &fs::DirEntry| match fs::read_to_string(folder.path().join(INSTALL_FILE)) {
+            Ok(install) if !install.is_empty() => install == self.install,
+            _ => {
+                let made = folder.metadata().and_then(|metadata| metadata.modified());
+                made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age > UNCLAIMED_FOR))
+            }
+        };
+        let folders = fs::read_dir(&self.root).into_iter().flatten().flatten().filter(is_ours);
+        folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok().map(RunId)).collect()
+    }
+}
+
+/// A link costs nothing, but can't cross file systems or have a mode of its own.
+fn place(program: &Path, at: &Path) -> io::Result<()> {
+    let anyone_may_run = fs::metadata(program)?.permissions().mode() & 0o005 == 0o005;
+    if anyone_may_run && fs::hard_link(program, at).is_ok() {
+        return Ok(());
+    }
+    fs::copy(program, at)?;
+    fs::set_permissions(at, Permissions::from_mode(0o755))
+}

@@ -1,0 +1,81 @@
+//! What to run in a sandbox, for whom, and how it ended.
+
+use std::collections::BTreeMap;
+
+use pg_agents_runtime::host::Host;
+
+use crate::ids::{AgentId, RunId};
+use crate::secret::Secret;
+
+pub struct Spec {
+    pub run: RunId,
+    pub agent: AgentId,
+    pub key: Secret,
+    pub model: Option<String>,
+    pub image: String,
+    pub program: Program,
+    pub env: BTreeMap<String, String>,
+    pub memory_mb: u64,
+    pub cpus: f64,
+    pub disk_mb: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum Program {
+    Loop,
+    Command(Vec<String>),
+    /// The image's own entry point and command.
+    Image,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Code(i32),
+    OutOfMemory,
+    /// The worker asked for it.
+    Stopped,
+    StartFailed(String),
+    /// The sandbox was killed from outside, or its link broke.
+    Lost(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// The run that a sandbox serves. Its `Host` is called only for `Program::Loop`.
+pub trait Tenant: Host + Send + Sync + 'static {
+    fn gateway(&self) -> axum::Router;
+
+    /// Makes the run's role and waits for a connection slot, which is held as long as the box is.
+    fn admit_sql(&self) -> impl Future<Output = anyhow::Result<Box<dyn Send + Sync>>> + Send;
+
+    /// The program is about to begin.
+    fn started(&self);
+
+    /// Must not block.
+    fn output(&self, stream: Stream, bytes: &[u8]);
+}
+
+impl Spec {
+    /// The program's variables, but for the addresses and keys, which `agentctl` adds.
+    pub(super) fn environment(&self, database: &str) -> BTreeMap<String, String> {
+        let mut env = BTreeMap::from([("OPENAI_AGENTS_DISABLE_TRACING".to_owned(), "1".to_owned())]);
+        if let Some(model) = &self.model {
+            let names =
+                ["MODEL", "OPENAI_DEFAULT_MODEL", "OPENAI_MODEL", "OPENAI_MODEL_NAME", "ANTHROPIC_MODEL"];
+            env.extend(names.map(|name| (name.to_owned(), model.clone())));
+        }
+        env.extend(self.env.clone());
+        let identity = [
+            ("AGENT_ID", self.agent.to_string()),
+            ("AGENT_RUN_ID", self.run.to_string()),
+            ("PGUSER", self.run.role()),
+            ("PGDATABASE", database.to_owned()),
+        ];
+        env.extend(identity.map(|(name, value)| (name.to_owned(), value)));
+        env
+    }
+}
