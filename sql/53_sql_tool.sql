@@ -21,7 +21,8 @@ BEGIN
         _room := _room OPERATOR(pg_catalog.-) pg_catalog.octet_length(_line) OPERATOR(pg_catalog.-) 1;
         IF _room OPERATOR(pg_catalog.<) 0 THEN
             RETURN pg_catalog.format(E'[%s]\nThe result was cut off after %s whole rows. Select less, or use LIMIT and OFFSET.',
-                coalesce(nullif(pg_catalog.array_to_string(_lines, ','), ''), pg_catalog.left(_line, 25000)), _count);
+                CASE WHEN _count OPERATOR(pg_catalog.=) 0 THEN pg_catalog.left(_line, 25000)
+                     ELSE pg_catalog.array_to_string(_lines, ',') END, _count);
         END IF;
         _lines := pg_catalog.array_append(_lines, _line);
         _count := _count OPERATOR(pg_catalog.+) 1;
