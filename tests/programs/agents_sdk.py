@@ -1,4 +1,4 @@
-"""Runs an agent of the OpenAI Agents SDK with no settings at all, plain and streamed, and prints each answer."""
+"""Runs an agent of the OpenAI Agents SDK with no settings, plain and streamed, and prints each answer."""
 
 import asyncio
 

@@ -8,4 +8,4 @@ who -U postgres
 who -U alice
 who -U "$OTHER_AGENT"
 who -d template1
-(PGPASSWORD=guess && who)
+(export PGPASSWORD=guess && who)

@@ -1,0 +1,53 @@
+"""Runs pgspot on the install script, after rewording the two things that pgspot cannot parse."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pglast
+from pgspot.formatters import format_function  # type: ignore[import-untyped]
+
+# They commit, or run a caller's query on the caller's path, so they can have no search_path of their own.
+# pgspot still checks that they qualify every name.
+UNPINNED = {"agents.run_agent", "agents.sql_tool_run", "agents.wait_for"}
+
+
+def as_plain_statements(function: str) -> str:
+    """A SQL-standard body is bound when it is created, just as a statement in its place would be."""
+    opening = re.search(r"\bBEGIN ATOMIC\b|\bRETURN\b", function)
+    if opening is None or "SECURITY DEFINER" in function:
+        sys.exit(f"Write this with a quoted body, so that pgspot can check it:\n{function}")
+    body = function[opening.end() :]
+    body = f"SELECT {body}" if opening[0] == "RETURN" else body.rstrip().removesuffix("END")
+    return "\n" * function.count("\n", 0, opening.end()) + body
+
+
+def without_field_targets(statement: str) -> str:
+    """Without a catalogue, the parser does not know a row variable's fields, and will not assign to them."""
+    targets = r"\b_\w+\.\w+(?=\s*:=)|\bINTO\s+_[\w.]+(?:,\s*_[\w.]+)*"
+    return re.sub(targets, lambda target: re.sub(r"\.\w+", "", target[0]), statement)
+
+
+def main() -> int:
+    script = "".join(path.read_text() for path in sorted(Path("sql").glob("*.sql")))
+    command = [str(Path(sys.executable).with_name("pgspot"))]
+    # From the end, so that the places of the others hold.
+    for place in reversed(pglast.split(script, only_slices=True)):
+        text = script[place]
+        node = pglast.parse_sql(text)[0].stmt
+        is_function = isinstance(node, pglast.ast.CreateFunctionStmt)
+        if is_function and ".".join(part.sval for part in node.funcname) in UNPINNED:
+            command += ["--proc-without-search-path", format_function(node)]
+        text = as_plain_statements(text) if is_function and node.sql_body else without_field_targets(text)
+        script = script[: place.start] + text + script[place.stop :]
+
+    with tempfile.NamedTemporaryFile("w", suffix=".sql") as file:
+        file.write(script)
+        file.flush()
+        return subprocess.run([*command, file.name]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
