@@ -19,8 +19,6 @@ use crate::loopback::Link;
 use crate::process::{End, Launcher};
 
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// EX_UNAVAILABLE.
-const WORKER_IS_GONE: i32 = 69;
 
 pub fn run() -> anyhow::Result<()> {
     ensure!(std::process::id() == 1, "init is for the worker to run, as PID 1 of a sandbox");
@@ -52,7 +50,7 @@ pub fn run() -> anyhow::Result<()> {
 /// When PID 1 exits, the kernel kills all else in the sandbox.
 async fn exit_with_the_worker(mut heartbeats: ReadHalf<Channel>, lease: Duration) {
     while let Ok(Ok(_)) = tokio::time::timeout(lease, heartbeats.read_u8()).await {}
-    std::process::exit(WORKER_IS_GONE);
+    std::process::exit(link::WORKER_IS_GONE);
 }
 
 async fn host(link: Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> anyhow::Result<Report> {

@@ -3,10 +3,10 @@
 use std::io;
 
 use pg_agents_runtime::host::{
-    Briefing, Ending, Host, Inbox, ModelCall, ModelOutcome, Stopped, ToolOutcome, ToolResult,
+    Briefing, Ending, Failure, Host, Inbox, ModelCall, ModelOutcome, Stopped, ToolOutcome, ToolResult,
 };
 use pg_agents_runtime::link::{self, Channel, HostCall};
-use pg_agents_runtime::transcript::{Entry, Event};
+use pg_agents_runtime::transcript::Event;
 use pg_agents_wire::ToolCall;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -74,11 +74,11 @@ impl Host for LinkHost {
         self.ask(HostCall::RecordResult(result)).await
     }
 
-    async fn record(&self, entry: Entry) -> Result<Event, Stopped> {
-        self.ask(HostCall::Record(entry)).await
+    async fn record_notice(&self, text: String) -> Result<Event, Stopped> {
+        self.ask(HostCall::RecordNotice(text)).await
     }
 
-    async fn offer_result(&self, result: Value) -> Result<Option<String>, Stopped> {
+    async fn offer_result(&self, result: Value) -> Result<Option<Failure>, Stopped> {
         self.ask(HostCall::OfferResult(result)).await
     }
 

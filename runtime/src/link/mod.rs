@@ -19,13 +19,14 @@ use tokio::net::UnixStream;
 pub use frame::{MAX_FRAME_BYTES, receive, receive_bytes, send, send_bytes};
 
 use crate::host::{Ending, ModelCall, ToolResult};
-use crate::transcript::Entry;
 use crate::workspace::FileChange;
 
 /// The variables that tell `agentctl init` where the link is, and its key.
 pub const ADDRESS_VARIABLE: &str = "PG_AGENTS_LINK";
 pub const KEY_VARIABLE: &str = "PG_AGENTS_LINK_KEY";
 pub const WORKSPACE: &str = "/workspace";
+/// What `agentctl init` exits with when its worker has hung up or fallen silent.
+pub const WORKER_IS_GONE: i32 = 69;
 
 pub type Channel = BufReader<UnixStream>;
 
@@ -108,7 +109,7 @@ pub enum HostCall {
     CallTool(ToolCall),
     /// Its files are those of the `Save` that came before it.
     RecordResult(ToolResult),
-    Record(Entry),
+    RecordNotice(String),
     OfferResult(Value),
     End(Ending),
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use pg_agents_runtime::link::{Launch, Report};
+use pg_agents_runtime::link::{Launch, Report, WORKER_IS_GONE};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -164,6 +164,9 @@ impl Sandboxes {
                 Ok(Death { code, ran_out_of_memory: true }) if code == i64::from(SIGKILLED) => {
                     Exit::OutOfMemory
                 }
+                Ok(Death { code, .. }) if code == i64::from(WORKER_IS_GONE) => Exit::Lost(
+                    "the sandbox stopped itself, as its worker was silent for a whole lease".to_owned(),
+                ),
                 Ok(Death { code, .. }) => {
                     Exit::Lost(format!("the sandbox was ended from outside (exit code {code})"))
                 }
