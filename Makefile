@@ -5,10 +5,12 @@ export PG_CONFIG PG_MAJOR
 PREFIX ?= /usr/local
 export PREFIX DESTDIR
 # Handed to scripts through the environment, so that no value is ever parsed by a shell.
-export T FILE
+export T FILE ROWS
 
 # Where rustup and scripts/install-tool put Rust, for a shell that does not have it on PATH yet.
 export PATH := $(shell scripts/install-tool --where rust):$(PATH):$(HOME)/.cargo/bin
+
+PG_AGENTS := "$${CARGO_TARGET_DIR:-target}/debug/pg-agents"
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
@@ -18,14 +20,15 @@ help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
 
 demo: ## Run agents on ten commits, or on the lines of FILE=, and print the results
+	@examples/demo/rows >/dev/null
 	@scripts/install-packages build docker python
 	@$(MAKE) --no-print-directory build agent-image
-	@scripts/with-docker examples/demo/run
+	@RUST_LOG="$${RUST_LOG:-warn}" scripts/with-docker $(PG_AGENTS) dev -- examples/demo/run
 
 dev: ## Start a private Postgres, a worker and a model from this checkout
 	@scripts/install-packages build docker python
 	@$(MAKE) --no-print-directory build agent-image
-	@scripts/with-docker "$${CARGO_TARGET_DIR:-target}/debug/pg-agents" dev
+	@scripts/with-docker $(PG_AGENTS) dev
 
 build: ## Build everything with the quick profile, and stage a private Postgres with the extension
 	@scripts/install-packages build
