@@ -1,0 +1,66 @@
+# The deployed form: Postgres with the extension, and a worker. docs/install.md has the steps.
+
+x-bases: &bases
+  BASE: ${BASE:-debian:bookworm-slim}
+  RUST_BASE: ${RUST_BASE:-rust:1.95-slim-bookworm}
+
+x-service: &service
+  restart: unless-stopped
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  postgres:
+    <<: *service
+    build: {context: ., dockerfile: Dockerfile.postgres, args: *bases}
+    environment:
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in .env, as docs/install.md shows}
+      WORKER_PASSWORD: ${WORKER_PASSWORD:?set it in .env, as docs/install.md shows}
+    networks: [database]
+    volumes:
+      - data:/var/lib/postgresql
+    tmpfs: [/tmp, /run/postgresql]
+    shm_size: 256m
+    stop_grace_period: 60s
+    healthcheck:
+      test: [CMD, pg_isready, --quiet, --host, 127.0.0.1]
+      interval: 5s
+      start_period: 120s
+
+  worker:
+    <<: *service
+    build: {context: ., dockerfile: Dockerfile.worker, args: *bases}
+    depends_on:
+      postgres: {condition: service_healthy}
+    environment:
+      PGHOST: postgres
+      PGDATABASE: app
+      PGUSER: worker
+      PGPASSWORD: ${WORKER_PASSWORD:?set it in .env, as docs/install.md shows}
+      PG_AGENTS_LINK_VOLUME: &link ${COMPOSE_PROJECT_NAME:-pg-agents}_link
+      # Passed on only if they are set.
+      OPENAI_API_KEY:
+      OPENAI_BASE_URL:
+      ANTHROPIC_API_KEY:
+      ANTHROPIC_BASE_URL:
+    networks: [database, providers]
+    volumes:
+      # Sandboxes are the worker's siblings, and reach it by a socket in the volume.
+      - ${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
+      - link:/var/lib/pg_agents/link
+    tmpfs: [/tmp, /var/lib/pg_agents]
+    # Longer than the worker's drain.
+    stop_grace_period: 40s
+    healthcheck:
+      test: [CMD, pg-agents, health]
+      interval: 5s
+      start_period: 30s
+
+networks:
+  database: {internal: true}
+  providers: {}
+
+volumes:
+  data: {}
+  link: {name: *link}
