@@ -21,11 +21,14 @@ EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
     RETURN to_jsonb(_text);
 END $$;
 
+-- An item that begins with chr(1) is an index: it stands for the ranges that follow.
 CREATE FUNCTION expand(_outline text) RETURNS jsonb
 LANGUAGE sql STABLE
 RETURN as_json((
     SELECT string_agg(CASE p.place % 2 WHEN 1 THEN p.part
-                      ELSE (SELECT string_agg(body, ',') FROM item_bodies(p.part) body) END, '' ORDER BY p.place)
+                      ELSE (SELECT string_agg(CASE WHEN NOT starts_with(body, chr(1)) THEN body ELSE
+                                (SELECT string_agg(listed, ',') FROM item_bodies(substr(body, 2)) listed) END, ',')
+                            FROM item_bodies(p.part) body) END, '' ORDER BY p.place)
     FROM string_to_table(_outline, chr(1)) WITH ORDINALITY p(part, place)));
 
 -- The text of a content field, which is a string or a list of blocks.

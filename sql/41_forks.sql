@@ -9,6 +9,11 @@ DECLARE
     _ids uuid[] := '{}';
     _text text;
     _held live_grants[];
+    -- Anthropic's cache lasts five minutes, and a new entry can be read once its response has begun.
+    -- So the first fork goes ahead, and writes it for the rest.
+    _is_cache_cold boolean := (SELECT e.detail ->> 'api' = 'messages' AND e.created_at < now() - interval '4 minutes'
+                               FROM events e WHERE e.agent_id = _source_id AND e.event_type = 'assistant'
+                               ORDER BY e.seq DESC LIMIT 1);
 BEGIN
     IF _caller.agent_id <> _source_id THEN
         PERFORM agent_for(_caller, _source_id, c) FROM unnest(all_capabilities()) c;
@@ -34,6 +39,7 @@ BEGIN
         INTO _fork.definition_ref, _fork.model, _fork.input_schema, _fork.output_schema,
              _fork.output_schema_type, _fork.type_config, _fork.labels, _fork.timeout_seconds;
         _fork.budget_usd := CASE WHEN _parent.id <> _source_id THEN _source.budget_usd END;
+        _fork.run_at := CASE WHEN _ids <> '{}' AND _is_cache_cold THEN clock_timestamp() + interval '3 seconds' END;
         PERFORM insert_agent(_fork);
         PERFORM deliver(_caller, _fork, write_message(_caller, _fork, gen_random_uuid(), 'plaintext',
                                                       jsonb_build_object('text', _text)));
@@ -47,7 +53,7 @@ BEGIN
     SELECT fork.id, s.* FROM unnest(_ids) fork(id), (
         SELECT f.source_id, f.event_count, f.last_item_id, f.last_file_tick FROM forks f WHERE f.agent_id = _source_id
         UNION ALL
-        SELECT _source_id, (result_of(_source_id)).message_count,
+        SELECT _source_id, event_count(_source_id),
                (SELECT coalesce(max(i.id + 0), 0) FROM items i WHERE i.agent_id = _source_id),
                (SELECT coalesce(max(c.tick), 0) FROM file_changes c WHERE c.agent_id = _source_id)) s;
     RETURN _ids;

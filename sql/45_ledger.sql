@@ -240,3 +240,9 @@ BEGIN
     SELECT r.* INTO _run FROM run_keys k JOIN live_runs r ON r.id = k.run_id WHERE k.key_hash = _key_hash;
     RETURN CASE WHEN FOUND THEN gateway_pass(_run, definition_of_run(_run.id)) END;
 END $$;
+
+CREATE FUNCTION agents_worker.item_block() RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN nextval('item_blocks');
+END $$;

@@ -4,7 +4,7 @@ use pg_agents_wire::{Api, ToolCall, ToolSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::transcript::{Entry, Event};
+use crate::transcript::Event;
 use crate::workspace::FileChange;
 
 /// The run is over: it was cancelled, or its worker or its lease is gone.
@@ -27,10 +27,11 @@ pub trait Host: Sync {
     /// Records the result of a call that the host did not run itself.
     fn record_result(&self, result: ToolResult) -> impl Future<Output = Result<Event, Stopped>> + Send;
 
-    fn record(&self, entry: Entry) -> impl Future<Output = Result<Event, Stopped>> + Send;
+    /// Records a word from the loop to the model.
+    fn record_notice(&self, text: String) -> impl Future<Output = Result<Event, Stopped>> + Send;
 
     /// Offers a reply that called no tool as the result of the oldest open task. Returns what is wrong with it.
-    fn offer_result(&self, result: Value) -> impl Future<Output = Result<Option<String>, Stopped>> + Send;
+    fn offer_result(&self, result: Value) -> impl Future<Output = Result<Option<Failure>, Stopped>> + Send;
 
     /// The loop's last call.
     fn end(&self, ending: Ending) -> impl Future<Output = Result<(), Stopped>> + Send;
@@ -53,7 +54,7 @@ pub struct Briefing {
     pub context_window: Option<u64>,
     pub model_params: Map<String, Value>,
     /// Equal across a tree, so that the provider routes forks to one cache.
-    pub cache_key: String,
+    pub cache_key: Option<String>,
     pub instructions: Option<String>,
     pub output_schema: Option<Value>,
     pub tools: Vec<ToolSpec>,
@@ -61,8 +62,9 @@ pub struct Briefing {
     pub setup: String,
     /// The transcript, from what the latest compaction kept.
     pub events: Vec<Event>,
-    /// False if the calls that have no result belong to tasks that have ended, or to a fork's source.
-    pub resumes_calls: bool,
+    /// False if the last reply was for tasks that have ended, or for a fork's source.
+    pub resumes: bool,
+    pub is_new_fork: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -73,16 +75,24 @@ pub struct Inbox {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum InboxState {
-    /// There is an open task, and the loop should take a step.
-    Work,
+    /// The loop should take a step. This message is the oldest open task.
+    Work(String),
     End(Ending),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ModelCall {
     pub body: String,
-    /// A step is recorded as an assistant event, and a summary as a compaction that keeps the events from this index.
-    pub summary_keeping: Option<i32>,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Purpose {
+    Step,
+    /// A step whose reply is a tool call written as JSON text.
+    JsonStep,
+    /// A summary of the events before this index.
+    Summary { keeps_from: i32 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! An agent's transcript: events, each of which holds provider items as the text that came.
 
+use pg_agents_wire::items::Said;
 use pg_agents_wire::{Api, ToolCall};
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +36,9 @@ pub struct Detail {
     /// The size of the context once this reply was part of it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<u64>,
+    /// The gateway's hash of the request, by which it knows that a later one begins with those tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefix: Option<String>,
     /// The reply stopped at the output cap, so its calls may be incomplete.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_cut_short: bool,
@@ -53,7 +57,14 @@ pub struct Entry {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event {
     pub seq: i32,
-    /// It shows a task that is still open, which compaction must keep.
-    pub is_open_task: bool,
     pub entry: Entry,
+}
+
+impl Entry {
+    /// What it says, with the calls that a reply in `tool_style: json` stands for.
+    pub fn said(&self) -> Said {
+        let mut said = Said::of(&self.items);
+        said.calls.extend(self.detail.calls.iter().cloned());
+        said
+    }
 }

@@ -1,5 +1,11 @@
 //! The model providers' wire formats: Responses, Chat Completions and Anthropic Messages.
 
+pub mod errors;
+pub mod items;
+pub mod json;
+pub mod reply;
+pub mod stream;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -9,6 +15,24 @@ pub enum Api {
     Responses,
     Chat,
     Messages,
+}
+
+impl Api {
+    pub const ALL: [Api; 3] = [Api::Responses, Api::Chat, Api::Messages];
+
+    /// The endpoint, under a base URL that ends in `/v1`.
+    pub fn path(self) -> &'static str {
+        match self {
+            Api::Responses => "/responses",
+            Api::Chat => "/chat/completions",
+            Api::Messages => "/messages",
+        }
+    }
+
+    /// The request field that holds the conversation.
+    pub fn conversation(self) -> &'static str {
+        if self == Api::Responses { "input" } else { "messages" }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

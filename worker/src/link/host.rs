@@ -17,7 +17,7 @@ pub async fn serve(channel: &mut Channel, host: &impl Host, files: &Files) -> an
                 let result = ToolResult { files: files.take_staged(), ..result };
                 serde_json::to_vec(&host.record_result(result).await)
             }
-            HostCall::Record(entry) => serde_json::to_vec(&host.record(entry).await),
+            HostCall::RecordNotice(text) => serde_json::to_vec(&host.record_notice(text).await),
             HostCall::OfferResult(result) => serde_json::to_vec(&host.offer_result(result).await),
             HostCall::End(ending) => serde_json::to_vec(&host.end(ending).await),
         };

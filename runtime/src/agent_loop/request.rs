@@ -1,0 +1,153 @@
+//! The loop's requests. All but the conversation is fixed for a run and comes first, so each request
+//! begins with the one before it, byte for byte, and a fork's with its source's.
+
+use pg_agents_wire::{Api, ToolSpec, items};
+use serde_json::{Map, Value, json};
+
+use super::json_style;
+use crate::host::{Briefing, ModelCall, Purpose, ToolStyle};
+
+const IN_TEXT: &str = include_str!("prompts/answer_in_text.txt");
+const WITH_SUBMIT: &str = include_str!("prompts/answer_with_submit.txt");
+const IN_JSON: &str = include_str!("prompts/answer_in_json.txt");
+const CALL_IN_JSON: &str = include_str!("prompts/call_in_json.txt");
+
+pub struct Requests {
+    api: Api,
+    model: String,
+    /// A request up to where its next item goes.
+    opening: String,
+    system_item: Option<String>,
+    how_to_answer: String,
+    calls_in_json: bool,
+}
+
+impl Requests {
+    pub fn new(briefing: &Briefing) -> Requests {
+        let (api, schema) = (briefing.api, briefing.output_schema.as_ref());
+        let tools: Vec<_> = briefing.tools.iter().map(|tool| with_result_schema(tool, schema)).collect();
+        let has_work_tools = tools.iter().any(|tool| !["submit", "report_failure"].contains(&tool.name.as_str()));
+        let calls_in_json = briefing.tool_style == ToolStyle::Json && has_work_tools;
+
+        let mut fields = Map::from_iter([("model".to_owned(), json!(briefing.model))]);
+        let how_to_answer = match (briefing.tool_style, schema) {
+            (ToolStyle::Native, _) => {
+                fields.insert("tools".into(), tools.iter().map(|tool| declare(api, tool)).collect());
+                if schema.is_some() { WITH_SUBMIT } else { IN_TEXT }.to_owned()
+            }
+            (ToolStyle::Json, _) if calls_in_json => {
+                fields.extend(json_style::format(api, &json_style::call_schema(&tools)));
+                let describe = |tool: &ToolSpec| {
+                    format!("{}: {} {}\n", tool.name, tool.description, json_style::simplified(&tool.parameters))
+                };
+                CALL_IN_JSON.to_owned() + &tools.iter().map(describe).collect::<String>()
+            }
+            (ToolStyle::Json, Some(schema)) => {
+                fields.extend(json_style::format(api, schema));
+                format!("{IN_JSON}{schema}")
+            }
+            (ToolStyle::Json, None) => String::new(),
+        };
+        let how_to_answer = how_to_answer.trim_end().to_owned();
+        let system = format!("{}\n\n{how_to_answer}", briefing.instructions.as_deref().unwrap_or_default());
+        let system = Some(system.trim()).filter(|system| !system.is_empty());
+
+        match api {
+            Api::Responses => {
+                fields.extend(system.map(|system| ("instructions".to_owned(), json!(system))));
+                fields.insert("include".into(), json!(["reasoning.encrypted_content"]));
+            }
+            Api::Chat => {}
+            Api::Messages => {
+                // One entry for all that share the system prompt, and one that moves with the conversation.
+                let cached = json!({"type": "ephemeral"});
+                let blocks = system.map(|system| json!([{"type": "text", "text": system, "cache_control": cached}]));
+                fields.extend(blocks.map(|blocks| ("system".to_owned(), blocks)));
+                fields.insert("cache_control".into(), cached);
+            }
+        }
+        if api != Api::Messages {
+            fields.extend(briefing.cache_key.as_ref().map(|key| ("prompt_cache_key".to_owned(), json!(key))));
+        }
+        fields.extend(briefing.model_params.clone());
+        Requests {
+            api,
+            model: briefing.model.clone(),
+            opening: opening(api, fields),
+            system_item: system.filter(|_| api == Api::Chat).map(|system| items::text("system", system)),
+            how_to_answer,
+            calls_in_json,
+        }
+    }
+
+    pub fn how_to_answer(&self) -> &str {
+        self.how_to_answer.lines().next().unwrap_or_default().trim_end_matches(" The tools:")
+    }
+
+    pub fn calls_in_json(&self) -> bool {
+        self.calls_in_json
+    }
+
+    pub fn step(&self, items: &[String]) -> ModelCall {
+        let items: Vec<&str> = self.system_item.iter().chain(items).map(String::as_str).collect();
+        let purpose = if self.calls_in_json { Purpose::JsonStep } else { Purpose::Step };
+        ModelCall { body: [&self.opening, &items.join(","), "]}"].concat(), purpose }
+    }
+
+    pub fn summary(&self, prompt: &str) -> String {
+        let fields = Map::from_iter([("model".to_owned(), json!(self.model))]);
+        [&opening(self.api, fields), &items::text("user", prompt), "]}"].concat()
+    }
+}
+
+fn opening(api: Api, fields: Map<String, Value>) -> String {
+    let mut text = Value::Object(fields).to_string();
+    text.pop();
+    format!(r#"{text},"{}":["#, api.conversation())
+}
+
+/// Strict schemas are a subset, which users' schemas need not be in. Postgres validates the call instead.
+fn declare(api: Api, tool: &ToolSpec) -> Value {
+    let ToolSpec { name, description, parameters } = tool;
+    let mut function = json!({"name": name, "description": description, "parameters": parameters, "strict": false});
+    match api {
+        Api::Responses => {
+            function["type"] = "function".into();
+            function
+        }
+        Api::Chat => json!({"type": "function", "function": function}),
+        Api::Messages => json!({"name": name, "description": description, "input_schema": parameters}),
+    }
+}
+
+fn with_result_schema(tool: &ToolSpec, schema: Option<&Value>) -> ToolSpec {
+    let mut tool = tool.clone();
+    if tool.name == "submit" {
+        let mut result = match schema {
+            None => json!({"type": "string"}),
+            Some(schema) if schema.is_object() => schema.clone(),
+            Some(_) => json!({}),
+        };
+        if move_references(&mut result) {
+            tool.parameters["$defs"] = json!({"result": result});
+            result = json!({"$ref": "#/$defs/result"});
+        }
+        tool.parameters["properties"]["result"] = result;
+    }
+    tool
+}
+
+/// Points a schema's references at its place under `$defs`. Returns whether it has any.
+fn move_references(schema: &mut Value) -> bool {
+    match schema {
+        Value::Object(fields) => fields.iter_mut().fold(false, |found, (name, value)| match value {
+            Value::String(target) if name == "$ref" && target.starts_with('#') => {
+                target.insert_str(1, "/$defs/result");
+                true
+            }
+            _ => move_references(value) | found,
+        }),
+        Value::Array(values) => values.iter_mut().fold(false, |found, value| move_references(value) | found),
+        _ => false,
+    }
+}

@@ -1,0 +1,163 @@
+//! The items that a conversation is made of: writing them, reading them, and sending them back.
+
+use std::borrow::Cow;
+
+use serde_json::{Value, json};
+
+use crate::json::{Fields, elements, quote};
+use crate::{Api, ToolCall};
+
+/// All three APIs take plain text in this form.
+pub fn text(role: &str, text: &str) -> String {
+    json!({"role": role, "content": text}).to_string()
+}
+
+pub fn tool_result(api: Api, call_id: &str, text: &str) -> String {
+    match api {
+        Api::Responses => json!({"type": "function_call_output", "call_id": call_id, "output": text}),
+        Api::Chat => json!({"role": "tool", "tool_call_id": call_id, "content": text}),
+        Api::Messages => {
+            json!({"role": "user", "content": [{"type": "tool_result", "tool_use_id": call_id, "content": text}]})
+        }
+    }
+    .to_string()
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Speaker {
+    System,
+    #[default]
+    User,
+    Assistant,
+    Tool,
+}
+
+/// What some items say, whichever API they are of.
+#[derive(Debug, Default)]
+pub struct Said {
+    pub speaker: Speaker,
+    pub text: String,
+    pub calls: Vec<ToolCall>,
+    /// The calls that they are results of.
+    pub answered: Vec<String>,
+}
+
+impl Said {
+    pub fn of<T: AsRef<str>>(items: &[T]) -> Said {
+        let mut said = Said::default();
+        for item in items {
+            said.add(&serde_json::from_str(&crate::json::clean(item.as_ref())).unwrap_or_default());
+        }
+        said
+    }
+
+    fn add(&mut self, item: &Value) {
+        let kind = string(&item["type"]);
+        self.speaker = match string(&item["role"]) {
+            "system" | "developer" => Speaker::System,
+            "assistant" => Speaker::Assistant,
+            "tool" | "function" => Speaker::Tool,
+            _ if kind.ends_with("_output") => Speaker::Tool,
+            _ if kind == "reasoning" || kind.ends_with("_call") => Speaker::Assistant,
+            _ => Speaker::User,
+        };
+        match kind {
+            "reasoning" => {}
+            "function_call" => self.call(&item["call_id"], item),
+            "function_call_output" => self.result(&item["call_id"], &item["output"]),
+            _ if item["tool_call_id"].is_string() => self.result(&item["tool_call_id"], &item["content"]),
+            _ => self.content(&item["content"]),
+        }
+        for call in item["tool_calls"].as_array().into_iter().flatten() {
+            self.call(&call["id"], &call["function"]);
+        }
+    }
+
+    fn content(&mut self, content: &Value) {
+        self.say(content);
+        for block in content.as_array().into_iter().flatten() {
+            match string(&block["type"]) {
+                "tool_use" => self.call(&block["id"], block),
+                "tool_result" => self.result(&block["tool_use_id"], &block["content"]),
+                _ => self.say(&block["text"]),
+            }
+        }
+    }
+
+    fn say(&mut self, text: &Value) {
+        if !string(text).is_empty() {
+            self.text += if self.text.is_empty() { "" } else { "\n" };
+            self.text += string(text);
+        }
+    }
+
+    fn call(&mut self, id: &Value, function: &Value) {
+        let arguments = match function.get("arguments").unwrap_or(&function["input"]) {
+            Value::String(text) => text.clone(),
+            Value::Null => String::new(),
+            other => other.to_string(),
+        };
+        self.calls.push(ToolCall { id: string(id).into(), name: string(&function["name"]).into(), arguments });
+    }
+
+    fn result(&mut self, id: &Value, content: &Value) {
+        self.speaker = Speaker::Tool;
+        self.answered.push(string(id).into());
+        self.content(content);
+    }
+}
+
+pub(crate) fn string(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// A reply's items as the API takes them back: as they came, less what it is known to reject.
+pub fn sendable(api: Api, items: &[String], keeps_thinking: bool) -> Vec<Cow<'_, str>> {
+    let said = Said::of(items);
+    if said.text.trim().is_empty() && said.calls.is_empty() {
+        return Vec::new();
+    }
+    let kind = |item: &str| Fields::parse(item).ok().and_then(|item| item.read::<String>("type")).unwrap_or_default();
+    match api {
+        Api::Responses => {
+            // Reasoning must be followed by what it led to.
+            let end = items.iter().rposition(|item| kind(item) != "reasoning").map_or(0, |last| last + 1);
+            items[..end].iter().map(Cow::from).collect()
+        }
+        Api::Chat if said.calls.is_empty() && items.iter().any(|item| item.contains(r#""tool_calls""#)) => {
+            vec![text("assistant", &said.text).into()]
+        }
+        Api::Chat => items.iter().map(Cow::from).collect(),
+        Api::Messages => {
+            let is_wanted = |block: &&str| match kind(block).as_str() {
+                "thinking" | "redacted_thinking" => keeps_thinking,
+                "text" => serde_json::from_str::<Value>(block).is_ok_and(|block| !string(&block["text"]).trim().is_empty()),
+                _ => true,
+            };
+            let blocks: Vec<_> = items.iter().flat_map(|item| blocks(item)).collect();
+            let wanted: Vec<_> = blocks.iter().map(Cow::as_ref).filter(is_wanted).collect();
+            vec![with_blocks("assistant", &wanted).into()]
+        }
+    }
+}
+
+/// One of Anthropic's messages.
+pub fn with_blocks(role: &str, blocks: &[&str]) -> String {
+    format!(r#"{{"role":{},"content":[{}]}}"#, quote(role), blocks.join(","))
+}
+
+/// Anthropic wants all the results of a turn in one message.
+pub fn joined_user_messages(first: &str, second: &str) -> String {
+    let blocks = [blocks(first), blocks(second)].concat();
+    with_blocks("user", &blocks.iter().map(Cow::as_ref).collect::<Vec<_>>())
+}
+
+fn blocks(message: &str) -> Vec<Cow<'_, str>> {
+    let Some(content) = Fields::parse(message).ok().and_then(|message| message.get("content")) else {
+        return Vec::new();
+    };
+    match elements(content) {
+        Some(blocks) => blocks.into_iter().map(Cow::from).collect(),
+        None => vec![format!(r#"{{"type":"text","text":{content}}}"#).into()],
+    }
+}
