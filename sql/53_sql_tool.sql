@@ -16,17 +16,21 @@ BEGIN
         GET DIAGNOSTICS _count = ROW_COUNT;
         RETURN pg_catalog.format('{"rows_affected":%s}', _count);
     END IF;
+    -- Every row is fetched, shown or not, since fetching it may be what has an effect.
     FOR _row IN EXECUTE query LOOP
+        _count := _count OPERATOR(pg_catalog.+) 1;
+        CONTINUE WHEN _room OPERATOR(pg_catalog.<) 0;
         _line := pg_catalog.row_to_json(_row);
         _room := _room OPERATOR(pg_catalog.-) pg_catalog.octet_length(_line) OPERATOR(pg_catalog.-) 1;
-        IF _room OPERATOR(pg_catalog.<) 0 THEN
-            RETURN pg_catalog.format(E'[%s]\nThe result was cut off after %s whole rows. Select less, or use LIMIT and OFFSET.',
-                CASE WHEN _count OPERATOR(pg_catalog.=) 0 THEN pg_catalog.left(_line, 25000)
-                     ELSE pg_catalog.array_to_string(_lines, ',') END, _count);
+        IF _room OPERATOR(pg_catalog.>=) 0 THEN
+            _lines := pg_catalog.array_append(_lines, _line);
         END IF;
-        _lines := pg_catalog.array_append(_lines, _line);
-        _count := _count OPERATOR(pg_catalog.+) 1;
     END LOOP;
+    IF _room OPERATOR(pg_catalog.<) 0 THEN
+        RETURN pg_catalog.format(E'[%s]\nThe result was cut off after %s of %s rows. Select less, or use LIMIT and OFFSET.',
+            coalesce(nullif(pg_catalog.array_to_string(_lines, ','), ''), pg_catalog.left(_line, 25000)),
+            pg_catalog.cardinality(_lines), _count);
+    END IF;
     RETURN pg_catalog.format('[%s]', pg_catalog.array_to_string(_lines, ','));
 END $$;
 COMMENT ON FUNCTION agents.sql_tool_run IS 'For the worker: runs the statement of an agent''s sql tool, with the caller''s rights.';

@@ -92,7 +92,9 @@ pub enum Purpose {
     /// A step whose reply is a tool call written as JSON text.
     JsonStep,
     /// A summary of the events before this index.
-    Summary { keeps_from: i32 },
+    Summary {
+        keeps_from: i32,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -49,7 +49,12 @@ impl ProviderError {
     }
 
     pub fn is_overflow(&self) -> bool {
-        self.shows(&["context_length_exceeded", "exceed_context_size", "prompt is too long", "maximum context length"])
+        self.shows(&[
+            "context_length_exceeded",
+            "exceed_context_size",
+            "prompt is too long",
+            "maximum context length",
+        ])
     }
 
     pub fn is_out_of_credit(&self) -> bool {

@@ -97,7 +97,11 @@ impl Said {
             Value::Null => String::new(),
             other => other.to_string(),
         };
-        self.calls.push(ToolCall { id: string(id).into(), name: string(&function["name"]).into(), arguments });
+        self.calls.push(ToolCall {
+            id: string(id).into(),
+            name: string(&function["name"]).into(),
+            arguments,
+        });
     }
 
     fn result(&mut self, id: &Value, content: &Value) {
@@ -117,7 +121,9 @@ pub fn sendable(api: Api, items: &[String], keeps_thinking: bool) -> Vec<Cow<'_,
     if said.text.trim().is_empty() && said.calls.is_empty() {
         return Vec::new();
     }
-    let kind = |item: &str| Fields::parse(item).ok().and_then(|item| item.read::<String>("type")).unwrap_or_default();
+    let kind = |item: &str| {
+        Fields::parse(item).ok().and_then(|item| item.read::<String>("type")).unwrap_or_default()
+    };
     match api {
         Api::Responses => {
             // Reasoning must be followed by what it led to.
@@ -131,7 +137,8 @@ pub fn sendable(api: Api, items: &[String], keeps_thinking: bool) -> Vec<Cow<'_,
         Api::Messages => {
             let is_wanted = |block: &&str| match kind(block).as_str() {
                 "thinking" | "redacted_thinking" => keeps_thinking,
-                "text" => serde_json::from_str::<Value>(block).is_ok_and(|block| !string(&block["text"]).trim().is_empty()),
+                "text" => serde_json::from_str::<Value>(block)
+                    .is_ok_and(|block| !string(&block["text"]).trim().is_empty()),
                 _ => true,
             };
             let blocks: Vec<_> = items.iter().flat_map(|item| blocks(item)).collect();

@@ -157,7 +157,10 @@ mod tests {
 
     #[test]
     fn only_nul_and_lone_surrogates_are_replaced() {
-        assert_eq!(clean(r#""a\u0000b\ud83d\ude00\ud83dc\\u0000\u00e9é\ude00""#), r#""a�b\ud83d\ude00�c\\u0000\u00e9é�""#);
+        assert_eq!(
+            clean(r#""a\u0000b\ud83d\ude00\ud83dc\\u0000\u00e9é\ude00""#),
+            r#""a�b\ud83d\ude00�c\\u0000\u00e9é�""#
+        );
         assert_eq!(clean("\\u12é\\é\0\\"), "\\u12é\\é�\\");
     }
 

@@ -37,7 +37,8 @@ impl<'a> Reply<'a> {
         let fields = Fields::parse(text).ok()?;
         let (output, reason): (_, Option<String>) = match api {
             Api::Responses => {
-                let details = fields.get("incomplete_details").and_then(|details| Fields::parse(details).ok());
+                let details =
+                    fields.get("incomplete_details").and_then(|details| Fields::parse(details).ok());
                 (elements(fields.get("output")?)?, details.and_then(|details| details.read("reason")))
             }
             Api::Chat => {

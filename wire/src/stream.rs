@@ -8,7 +8,8 @@ use crate::json::{Fields, clean};
 
 /// The length of the first whole event in `bytes`, looking for its end from `from` on.
 pub fn event_length(bytes: &[u8], from: usize) -> Option<usize> {
-    (from..bytes.len()).find(|&at| bytes[at] == b'\n' && (bytes[..at].ends_with(b"\n") || bytes[..at].ends_with(b"\n\r")))
+    (from..bytes.len())
+        .find(|&at| bytes[at] == b'\n' && (bytes[..at].ends_with(b"\n") || bytes[..at].ends_with(b"\n\r")))
         .map(|at| at + 1)
 }
 
@@ -66,7 +67,8 @@ impl Assembly {
     fn add_to_response(&mut self, kind: &str, data: &str, mut event: Map<String, Value>) -> Piece {
         match kind {
             "response.completed" | "response.incomplete" | "response.failed" => {
-                self.verbatim = Fields::parse(data).ok().and_then(|event| event.get("response")).map(Into::into);
+                self.verbatim =
+                    Fields::parse(data).ok().and_then(|event| event.get("response")).map(Into::into);
                 self.has_stopped = true;
                 return Piece::Last;
             }
@@ -77,7 +79,8 @@ impl Assembly {
     }
 
     fn add_to_completion(&mut self, mut chunk: Map<String, Value>) -> Piece {
-        let choice = chunk.shift_remove("choices").and_then(|mut choices| choices.get_mut(0).map(Value::take));
+        let choice =
+            chunk.shift_remove("choices").and_then(|mut choices| choices.get_mut(0).map(Value::take));
         let has_usage = chunk.get("usage").is_some_and(Value::is_object);
         self.response.extend(chunk.into_iter().filter(|(_, value)| !value.is_null()));
         let Some(Value::Object(mut choice)) = choice else {
@@ -171,7 +174,10 @@ fn append(whole: &mut Value, delta: Value) {
         (Value::Array(entries), Value::Array(more)) => {
             for entry in more {
                 let index = entry.get("index").cloned();
-                match entries.iter_mut().find(|earlier| index.is_some() && earlier.get("index") == index.as_ref()) {
+                match entries
+                    .iter_mut()
+                    .find(|earlier| index.is_some() && earlier.get("index") == index.as_ref())
+                {
                     Some(earlier) => append(earlier, entry),
                     None => entries.push(entry),
                 }

@@ -1,9 +1,86 @@
 //! The `pg-agents` program.
-#![allow(dead_code)]
 
+mod callbacks;
+mod clock;
+mod config;
 mod db;
+mod dev;
+mod gateway;
+mod health;
 mod ids;
+mod link;
+mod locking;
 mod prices;
+mod relay;
+mod run;
+mod sandbox;
+mod scheduler;
 mod secret;
+mod worker;
 
-fn main() {}
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches};
+use tracing_subscriber::EnvFilter;
+
+/// Durable, sandboxed LLM agents, run from Postgres. DATABASE_URL, or the PG* variables, name the database
+#[derive(clap::Parser)]
+#[command(version)]
+enum Command {
+    /// Run agents, and serve the model gateway
+    Worker(Box<config::Settings>),
+    /// Start a private Postgres, a worker and a model, in the foreground
+    Dev(dev::Args),
+    /// Keep the shipped models' prices current
+    Prices(prices::Args),
+    /// Exit with 0 if a worker is healthy
+    Health(health::Args),
+}
+
+fn main() -> ExitCode {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,tokio_postgres=warn".into());
+    let is_terminal = std::io::stderr().is_terminal();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(is_terminal)
+        .init();
+    #[allow(deprecated, reason = "ring needs no C toolchain beyond cc, unlike its successor")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("pg-agents: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> anyhow::Result<()> {
+    // The command line names the config file, and is then read again with the file's values as defaults.
+    let file = match parse(&toml::Table::new())? {
+        Command::Worker(settings) => config::read_file(settings.config.as_deref())?,
+        _ => toml::Table::new(),
+    };
+    let command = parse(&file)?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Worker(settings) => worker::serve(*settings, config::providers(&file)?).await,
+            Command::Dev(args) => dev::run(args).await,
+            Command::Prices(args) => prices::run(args).await,
+            Command::Health(args) => health::check(args).await,
+        }
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+fn parse(file: &toml::Table) -> anyhow::Result<Command> {
+    let program = Command::command();
+    let worker = program.find_subcommand("worker").cloned().unwrap_or_default();
+    let worker = config::with_sources(worker, file)?;
+    Ok(Command::from_arg_matches(&program.mut_subcommand("worker", |_| worker).get_matches())?)
+}

@@ -86,8 +86,10 @@ impl Conversation {
         self.has_native_calls = is_native && !said.calls.is_empty();
         if is_native {
             // Thinking is signed over all that came before it.
-            let keeps_thinking = event.seq > self.summary_seq && entry.detail.setup.as_ref() == Some(&self.setup);
-            self.items.extend(items::sendable(self.api, &entry.items, keeps_thinking).into_iter().map(Into::into));
+            let keeps_thinking =
+                event.seq > self.summary_seq && entry.detail.setup.as_ref() == Some(&self.setup);
+            self.items
+                .extend(items::sendable(self.api, &entry.items, keeps_thinking).into_iter().map(Into::into));
         } else if !as_prose(&said).is_empty() {
             self.items.push(items::text("assistant", &as_prose(&said)));
         }
@@ -113,7 +115,8 @@ impl Conversation {
         let (reply, since) = self.last_reply()?;
         let Said { text, mut calls, .. } = reply.entry.said();
         for result in since {
-            let answered = calls.iter().position(|call| Some(&call.id) == result.entry.detail.call_id.as_ref());
+            let answered =
+                calls.iter().position(|call| Some(&call.id) == result.entry.detail.call_id.as_ref());
             calls.remove(answered?);
         }
         let is_cut_short = reply.entry.detail.is_cut_short;

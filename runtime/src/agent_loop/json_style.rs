@@ -43,7 +43,9 @@ pub(super) fn simplified(schema: &Value) -> Value {
             ("properties" | "$defs" | "definitions", Value::Object(schemas)) => {
                 schemas.iter().map(|(name, schema)| (name, simplified(schema))).collect()
             }
-            ("minLength" | "maxLength" | "minItems" | "maxItems", _) if value.as_u64()? <= LONGEST_REPETITION => {
+            ("minLength" | "maxLength" | "minItems" | "maxItems", _)
+                if value.as_u64()? <= LONGEST_REPETITION =>
+            {
                 value.clone()
             }
             _ => return None,

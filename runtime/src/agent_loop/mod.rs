@@ -11,8 +11,8 @@ use pg_agents_wire::json::clean;
 use serde_json::Value;
 
 use crate::host::{
-    Briefing, Ending, ErrorCode, Failure, Host, InboxState, ModelCall, ModelOutcome, Purpose, Stopped, ToolOutcome,
-    ToolResult,
+    Briefing, Ending, ErrorCode, Failure, Host, InboxState, ModelCall, ModelOutcome, Purpose, Stopped,
+    ToolOutcome, ToolResult,
 };
 use compaction::Plan;
 use conversation::{Conversation, Turn};
@@ -98,7 +98,8 @@ impl<H: Host> Agent<'_, H> {
                 let turn = self.conversation.unfinished_turn().unwrap_or_default();
                 self.act_on(turn).await
             }
-            ModelOutcome::Overflow(words) => match Plan::of(&self.conversation, self.briefing.context_window) {
+            ModelOutcome::Overflow(words) => match Plan::of(&self.conversation, self.briefing.context_window)
+            {
                 Some(plan) => self.compact(plan).await,
                 None => Ok(overflowed(&words)),
             },
@@ -166,7 +167,8 @@ impl<H: Host> Agent<'_, H> {
         let mut calls = turn.calls.into_iter().peekable();
         while let Some(call) = calls.next() {
             let is_last = calls.peek().is_none();
-            let starts_next = call.name == "run_subagent" && calls.peek().is_some_and(|next| next.name == call.name);
+            let starts_next =
+                call.name == "run_subagent" && calls.peek().is_some_and(|next| next.name == call.name);
             match self.problem_with(&call) {
                 _ if turn.is_cut_short && is_last => self.tell(&call, CUT_SHORT, true).await?,
                 Some(problem) => self.tell(&call, &problem, true).await?,

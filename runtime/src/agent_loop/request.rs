@@ -26,7 +26,8 @@ impl Requests {
     pub fn new(briefing: &Briefing) -> Requests {
         let (api, schema) = (briefing.api, briefing.output_schema.as_ref());
         let tools: Vec<_> = briefing.tools.iter().map(|tool| with_result_schema(tool, schema)).collect();
-        let has_work_tools = tools.iter().any(|tool| !["submit", "report_failure"].contains(&tool.name.as_str()));
+        let has_work_tools =
+            tools.iter().any(|tool| !["submit", "report_failure"].contains(&tool.name.as_str()));
         let calls_in_json = briefing.tool_style == ToolStyle::Json && has_work_tools;
 
         let mut fields = Map::from_iter([("model".to_owned(), json!(briefing.model))]);
@@ -38,7 +39,12 @@ impl Requests {
             (ToolStyle::Json, _) if calls_in_json => {
                 fields.extend(json_style::format(api, &json_style::call_schema(&tools)));
                 let describe = |tool: &ToolSpec| {
-                    format!("{}: {} {}\n", tool.name, tool.description, json_style::simplified(&tool.parameters))
+                    format!(
+                        "{}: {} {}\n",
+                        tool.name,
+                        tool.description,
+                        json_style::simplified(&tool.parameters)
+                    )
                 };
                 CALL_IN_JSON.to_owned() + &tools.iter().map(describe).collect::<String>()
             }
@@ -61,7 +67,8 @@ impl Requests {
             Api::Messages => {
                 // One entry for all that share the system prompt, and one that moves with the conversation.
                 let cached = json!({"type": "ephemeral"});
-                let blocks = system.map(|system| json!([{"type": "text", "text": system, "cache_control": cached}]));
+                let blocks =
+                    system.map(|system| json!([{"type": "text", "text": system, "cache_control": cached}]));
                 fields.extend(blocks.map(|blocks| ("system".to_owned(), blocks)));
                 fields.insert("cache_control".into(), cached);
             }
@@ -109,7 +116,8 @@ fn opening(api: Api, fields: Map<String, Value>) -> String {
 /// Strict schemas are a subset, which users' schemas need not be in. Postgres validates the call instead.
 fn declare(api: Api, tool: &ToolSpec) -> Value {
     let ToolSpec { name, description, parameters } = tool;
-    let mut function = json!({"name": name, "description": description, "parameters": parameters, "strict": false});
+    let mut function =
+        json!({"name": name, "description": description, "parameters": parameters, "strict": false});
     match api {
         Api::Responses => {
             function["type"] = "function".into();

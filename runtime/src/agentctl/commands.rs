@@ -55,7 +55,7 @@ fn text_of(argument: &str) -> anyhow::Result<String> {
     }
     let mut bytes = Vec::new();
     std::io::stdin().read_to_end(&mut bytes).context("could not read stdin")?;
-    Ok(crate::excerpt::as_text(&bytes))
+    Ok(pg_agents_wire::json::storable_text(&bytes))
 }
 
 fn with_client(work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>) -> anyhow::Result<()> {

@@ -7,9 +7,10 @@ use anyhow::{Context, ensure};
 use pg_agents_runtime::link::WORKSPACE;
 use serde::Deserialize;
 
-use crate::excerpt::Excerpt;
 use crate::process::{End, Launcher};
+use pg_agents_runtime::excerpt::Excerpt;
 
+const KEPT_BYTES: usize = 150_000;
 const DEFAULT_TIMEOUT_MS: u64 = 120_000;
 const MAX_TIMEOUT_MS: u64 = 300_000;
 
@@ -35,7 +36,7 @@ async fn try_run(launcher: &mut Launcher, arguments: &str) -> anyhow::Result<(St
     ensure!((1..=MAX_TIMEOUT_MS).contains(&timeout_ms), "timeout_ms must be from 1 to {MAX_TIMEOUT_MS}");
 
     let running = launcher.start(&command, &Path::new(WORKSPACE).join(cwd.unwrap_or_default()))?;
-    let (mut stdout, mut stderr) = (Excerpt::default(), Excerpt::default());
+    let (mut stdout, mut stderr) = (Excerpt::keeping(KEPT_BYTES), Excerpt::keeping(KEPT_BYTES));
     let end = launcher.finish(running, Duration::from_millis(timeout_ms), &mut stdout, &mut stderr).await?;
 
     let mut text = match end {

@@ -12,10 +12,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use crate::excerpt::as_text;
 use crate::exec;
 use crate::files::Files;
 use crate::process::Launcher;
+use pg_agents_wire::json::storable_text;
 
 pub struct LinkHost {
     channel: Mutex<Channel>,
@@ -45,7 +45,7 @@ impl LinkHost {
         if let Some(warning) = files.save(true).await.map_err(broken)? {
             (text, is_error) = (format!("{text}\n[{warning}]"), true);
         }
-        let text = as_text(text.as_bytes());
+        let text = storable_text(text.as_bytes());
         self.record_result(ToolResult { call_id: call.id, text, is_error, files: Vec::new() }).await
     }
 }

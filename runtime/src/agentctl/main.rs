@@ -1,7 +1,6 @@
 //! `agentctl`: PID 1 of every sandbox, and the commands that it offers to the programs in one.
 
 mod commands;
-mod excerpt;
 mod exec;
 mod files;
 mod init;

@@ -24,7 +24,6 @@ pub struct Connection {
     client: Client,
     _keeps_open: oneshot::Sender<()>,
     notifications: mpsc::Receiver<Notification>,
-    canceller: Canceller,
 }
 
 /// A session that has logged in, and whose protocol is left to the caller.
@@ -65,8 +64,7 @@ impl Target {
             tokio::spawn(async {
                 tokio::select! { biased; () = drive => {}, _ = dropped => {} }
             });
-            let canceller = Canceller { token: client.cancel_token(), route };
-            Ok(Connection { client, _keeps_open: keeps_open, notifications, canceller })
+            Ok(Connection { client, _keeps_open: keeps_open, notifications })
         })
         .await
     }
@@ -149,10 +147,6 @@ impl Connection {
     /// The next notification, or `None` once the connection is gone.
     pub async fn notification(&mut self) -> Option<Notification> {
         self.notifications.recv().await
-    }
-
-    pub fn canceller(&self) -> Canceller {
-        self.canceller.clone()
     }
 }
 

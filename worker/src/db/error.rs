@@ -19,7 +19,7 @@ fn is_passing(code: &str) -> bool {
 }
 
 impl DbError {
-    pub(super) fn of_login(error: anyhow::Error) -> DbError {
+    pub fn of_login(error: anyhow::Error) -> DbError {
         let message = format!("{error:#}");
         match error.downcast_ref::<tokio_postgres::Error>().and_then(|error| error.code()) {
             Some(state) if !is_passing(state.code()) => {

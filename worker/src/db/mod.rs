@@ -3,6 +3,7 @@
 mod connection;
 mod conninfo;
 mod error;
+mod params;
 mod pool;
 mod target;
 mod tls;
@@ -10,6 +11,8 @@ mod transport;
 
 pub use connection::{Canceller, Connection, Session};
 pub use error::DbError;
+pub(crate) use params::params;
+pub use params::typed;
 pub use pool::Pool;
 pub use target::Target;
 

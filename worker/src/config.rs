@@ -1,0 +1,162 @@
+//! The worker's settings. A flag beats its variable, which beats the config file.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use clap::value_parser;
+
+use crate::gateway::ProviderSettings;
+use crate::sandbox::Choice;
+
+pub const DEFAULT_LISTEN: &str = "127.0.0.1:5052";
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// A TOML file with any of these settings, and [providers.NAME] tables
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where the gateway and /healthz are served
+    #[arg(long, value_name = "ADDRESS", default_value = DEFAULT_LISTEN)]
+    pub listen: SocketAddr,
+    /// For the sandboxes' links [default: ~/.local/state/pg_agents]
+    #[arg(long, value_name = "FOLDER")]
+    state_dir: Option<PathBuf>,
+    /// A direct connection for LISTEN and agents' logins, when DATABASE_URL is a pooler
+    #[arg(long, value_name = "URL", hide_env_values = true, hide_default_value = true)]
+    pub session_database_url: Option<String>,
+
+    /// How many agents run at once [default: 1024]
+    #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..=100_000))]
+    max_running: Option<i32>,
+    /// How many of them may have a sandbox [default: --max-running if that is given, else 16]
+    #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(0..=100_000))]
+    max_sandboxes: Option<i32>,
+    /// How many database connections agents may have at once
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u16).range(1..))]
+    pub max_agent_connections: u16,
+    /// How many model calls one run may have in flight
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..))]
+    pub max_calls_per_run: u16,
+
+    /// What isolates agents that run commands
+    #[arg(long, value_enum, default_value = "auto")]
+    pub sandbox: Choice,
+    /// The static agentctl that is put into sandboxes [default: the one beside this program]
+    #[arg(long, value_name = "FILE")]
+    pub agentctl: Option<PathBuf>,
+    /// The Docker volume that is mounted at STATE_DIR/link, when the worker is in a container
+    #[arg(long, value_name = "NAME")]
+    pub link_volume: Option<String>,
+    /// The most memory_mb that a definition gets
+    #[arg(long, value_name = "MB", default_value_t = 8192, value_parser = value_parser!(u64).range(8..))]
+    pub max_memory_mb: u64,
+    /// The most cpus that a definition gets
+    #[arg(long, value_name = "CPUS", default_value = "4", value_parser = positive)]
+    pub max_cpus: f64,
+    /// The most disk_mb that a definition gets
+    #[arg(long, value_name = "MB", default_value_t = 8192, value_parser = value_parser!(u64).range(1..))]
+    pub max_disk_mb: u64,
+    /// The largest /workspace that is saved
+    #[arg(long, value_name = "MB", default_value_t = 100, value_parser = value_parser!(u64).range(1..=1 << 20))]
+    pub max_workspace_mb: u64,
+
+    /// How long a worker may be silent before others take over its agents
+    #[arg(long, value_name = "SECONDS", default_value_t = 15, value_parser = value_parser!(u32).range(1..=86_400))]
+    lease_seconds: u32,
+    /// How long an agent's or a callback's statement, or an idle transaction, may last
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
+    sql_timeout_seconds: u32,
+    /// How long running agents get to reach a stopping point after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value_t = 20)]
+    drain_seconds: u32,
+    /// Purge the trees that have been at rest for this long [default: keep all]
+    #[arg(long, value_name = "DAYS", value_parser = positive)]
+    retention_days: Option<f64>,
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number| *number > 0.0 && *number <= 100_000.0)
+        .ok_or("give a number above 0, up to 100,000")
+}
+
+impl Settings {
+    pub fn state_dir(&self) -> anyhow::Result<PathBuf> {
+        let home = || std::env::home_dir().map(|home| home.join(".local/state"));
+        let usual = || {
+            std::env::var_os("XDG_STATE_HOME")
+                .map(PathBuf::from)
+                .or_else(home)
+                .map(|state| state.join("pg_agents"))
+        };
+        Ok(std::path::absolute(
+            self.state_dir.clone().or_else(usual).context("there is no home folder; pass --state-dir")?,
+        )?)
+    }
+
+    pub fn max_running(&self) -> i32 {
+        self.max_running.unwrap_or(1024)
+    }
+
+    pub fn max_sandboxes(&self) -> i32 {
+        self.max_sandboxes.or(self.max_running).unwrap_or(16)
+    }
+
+    pub fn lease(&self) -> Duration {
+        Duration::from_secs(self.lease_seconds.into())
+    }
+
+    pub fn sql_timeout(&self) -> Duration {
+        Duration::from_secs(self.sql_timeout_seconds.into())
+    }
+
+    pub fn drain(&self) -> Duration {
+        Duration::from_secs(self.drain_seconds.into())
+    }
+
+    pub fn retention(&self) -> Option<Duration> {
+        self.retention_days.map(|days| Duration::from_secs_f64(days * 86_400.0))
+    }
+}
+
+/// Gives each of the command's flags its `PG_AGENTS_*` variable, and the file's value as its default.
+pub fn with_sources(command: clap::Command, file: &toml::Table) -> anyhow::Result<clap::Command> {
+    let mut command = command.mut_args(|flag| {
+        let variable = format!("PG_AGENTS_{}", flag.get_id().as_str().to_uppercase());
+        flag.env(variable)
+    });
+    let mut keys: Vec<_> = command.get_arguments().map(|flag| flag.get_id().to_string()).collect();
+    keys.retain(|key| key != "config");
+    for (key, value) in file.iter().filter(|(key, _)| *key != "providers") {
+        let id = key.replace('-', "_");
+        if !keys.contains(&id) {
+            bail!(
+                "the config file has the unknown key {key:?}. The keys are: {}, providers",
+                keys.join(", ")
+            );
+        }
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        command = command.mut_arg(id, |flag| flag.default_value(text));
+    }
+    Ok(command)
+}
+
+pub fn read_file(path: Option<&Path>) -> anyhow::Result<toml::Table> {
+    let Some(path) = path else { return Ok(toml::Table::new()) };
+    let text = std::fs::read_to_string(path).with_context(|| format!("could not read {}", path.display()))?;
+    // The whole error quotes the line, which may hold a key.
+    text.parse().map_err(|error: toml::de::Error| {
+        let line =
+            error.span().map_or(0, |span| text[..text.floor_char_boundary(span.start)].matches('\n').count());
+        anyhow!("line {} of {} is not TOML: {}", line + 1, path.display(), error.message())
+    })
+}
+
+pub fn providers(file: &toml::Table) -> anyhow::Result<BTreeMap<String, ProviderSettings>> {
+    let tables = file.get("providers").cloned().map_or_else(|| Ok(BTreeMap::new()), toml::Value::try_into);
+    tables.context("a [providers.NAME] table of the config file is wrong")
+}

@@ -1,0 +1,79 @@
+//! What the gateway keeps for one run.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use serde::Deserialize;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use uuid::Uuid;
+
+use super::store::Store;
+use super::turns::History;
+use crate::clock::Clock;
+use crate::ids::RunId;
+use crate::locking::lock;
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Pass {
+    pub run_id: RunId,
+    /// The owner's first.
+    pub account_ids: Vec<Uuid>,
+    /// The run's own first.
+    pub models: Vec<String>,
+    pub item_block: i64,
+    /// A program's transcript is made from its calls. The built-in loop keeps its own.
+    pub keeps_transcript: bool,
+    pub has_transcript: bool,
+}
+
+pub struct Client {
+    pub pass: Pass,
+    pub clock: Clock,
+    /// The run is over, or the worker is.
+    pub stop: CancellationToken,
+    pub(super) calls: TaskTracker,
+    pub(super) in_flight: Arc<Semaphore>,
+    pub(super) store: Arc<Mutex<Store>>,
+    pub(super) history: Mutex<History>,
+    spent_budget: Mutex<Option<String>>,
+    was_used: AtomicBool,
+}
+
+impl Client {
+    pub(super) fn new(pass: Pass, calls_at_once: usize, stop: CancellationToken) -> Client {
+        Client {
+            clock: Clock::default(),
+            stop,
+            calls: TaskTracker::new(),
+            in_flight: Arc::new(Semaphore::new(calls_at_once)),
+            store: Arc::new(Mutex::new(Store::in_block(pass.item_block))),
+            history: Mutex::new(History::new(pass.has_transcript)),
+            spent_budget: Mutex::default(),
+            was_used: AtomicBool::new(true),
+            pass,
+        }
+    }
+
+    /// Ends the run's calls, and waits until each is in the ledger.
+    pub async fn close(&self) {
+        self.stop.cancel();
+        self.calls.close();
+        self.calls.wait().await;
+    }
+
+    /// Whose budget refused the run's latest call, if one did.
+    pub fn spent_budget(&self) -> Option<String> {
+        lock(&self.spent_budget).clone()
+    }
+
+    pub(super) fn note_bid(&self, refusal: Option<String>) {
+        *lock(&self.spent_budget) = refusal;
+        self.was_used.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn was_used(&self) -> bool {
+        self.was_used.swap(false, Ordering::Relaxed)
+    }
+}

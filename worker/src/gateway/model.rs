@@ -1,0 +1,135 @@
+//! A registered model, and exact prices for its calls.
+
+use pg_agents_runtime::host::ToolStyle;
+use pg_agents_wire::Api;
+use pg_agents_wire::reply::Usage;
+use rust_decimal::Decimal;
+use serde::{Deserialize, Serialize};
+
+/// More than any current model bills for one picture.
+const IMAGE_TOKENS: u64 = 25_000;
+
+#[derive(Debug, Deserialize)]
+pub struct Model {
+    pub name: String,
+    pub revision: i64,
+    pub api: Api,
+    pub provider: String,
+    pub upstream_model: String,
+    pub tool_style: ToolStyle,
+    #[serde(default, deserialize_with = "count")]
+    pub context_window: Option<u64>,
+    #[serde(default, deserialize_with = "count")]
+    pub max_output_tokens: Option<u64>,
+    #[serde(default, deserialize_with = "count")]
+    image_tokens: Option<u64>,
+    #[serde(default)]
+    allow: Vec<String>,
+    /// The plain prices are the tier above 0.
+    tiers: Vec<Tier>,
+}
+
+/// JSON Schema takes 5.0 for an integer.
+fn count<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    Ok(Option::<f64>::deserialize(deserializer)?.map(|count| count as u64))
+}
+
+#[derive(Debug, Deserialize)]
+struct Tier {
+    above_input_tokens: Decimal,
+    input_usd_per_mtok: Decimal,
+    output_usd_per_mtok: Decimal,
+    cached_input_usd_per_mtok: Option<Decimal>,
+    cache_write_usd_per_mtok: Option<Decimal>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Usd(Decimal);
+
+impl Usd {
+    fn of(tokens: u64, per_million: Decimal) -> Usd {
+        Usd(Decimal::new(tokens as i64, 6) * per_million)
+    }
+}
+
+impl Tier {
+    fn cached(&self) -> Decimal {
+        self.cached_input_usd_per_mtok.unwrap_or(self.input_usd_per_mtok)
+    }
+
+    fn written(&self) -> Decimal {
+        self.cache_write_usd_per_mtok.unwrap_or(self.input_usd_per_mtok)
+    }
+}
+
+impl Model {
+    pub fn image_tokens(&self) -> u64 {
+        self.image_tokens.unwrap_or(IMAGE_TOKENS)
+    }
+
+    /// A name also covers its variants, as `web_search` does `web_search_call`.
+    pub fn allows(&self, name: &str) -> bool {
+        let covers = |allowed: &String| {
+            name.strip_prefix(allowed).is_some_and(|rest| rest.is_empty() || rest.starts_with('_'))
+        };
+        self.allow.iter().any(covers)
+    }
+
+    fn tiers_up_to(&self, input_tokens: u64) -> impl Iterator<Item = &Tier> {
+        self.tiers.iter().filter(move |tier| tier.above_input_tokens < Decimal::from(input_tokens.max(1)))
+    }
+
+    /// What the input and the output cost. The highest tier that the input reaches prices both.
+    pub fn cost(&self, usage: Usage) -> (Usd, Usd) {
+        let Some(tier) = self.tiers_up_to(usage.input).max_by_key(|tier| tier.above_input_tokens) else {
+            return Default::default();
+        };
+        let input = Usd::of(usage.input - usage.cache_read - usage.cache_write, tier.input_usd_per_mtok).0
+            + Usd::of(usage.cache_read, tier.cached()).0
+            + Usd::of(usage.cache_write, tier.written()).0;
+        (Usd(input), Usd::of(usage.output, tier.output_usd_per_mtok))
+    }
+
+    /// The most that so many input tokens can cost, and one token of output after them.
+    pub fn worst_case(&self, input_tokens: u64) -> (Usd, Usd) {
+        let dearest =
+            |price: fn(&Tier) -> Decimal| self.tiers_up_to(input_tokens).map(price).max().unwrap_or_default();
+        let input = dearest(|tier| tier.input_usd_per_mtok.max(tier.cached()).max(tier.written()));
+        (Usd::of(input_tokens, input), Usd::of(1, dearest(|tier| tier.output_usd_per_mtok)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn no_usage_within_the_bounds_costs_more_than_the_worst_case() {
+        let mut random = StdRng::seed_from_u64(1);
+        for _ in 0..2_000 {
+            let tiers = [0, random.random_range(1..500), random.random_range(1..1_000)].map(|above| {
+                let mut price = || Decimal::new(random.random_range(0..50_000), 3).to_string();
+                json!({"above_input_tokens": above.to_string(), "input_usd_per_mtok": price(), "output_usd_per_mtok": price(),
+                       "cached_input_usd_per_mtok": price(), "cache_write_usd_per_mtok": price()})
+            });
+            let model = json!({"name": "m", "revision": 1, "api": "chat", "provider": "p", "upstream_model": "m",
+                               "tool_style": "native", "tiers": tiers});
+            let model: Model = serde_json::from_value(model).unwrap();
+            let (bound, cap) = (random.random_range(1..1_500), random.random_range(1..100));
+            let input = random.random_range(0..=bound);
+            let cache_read = random.random_range(0..=input);
+            let cache_write = random.random_range(0..=input - cache_read);
+            let usage = Usage { input, cache_read, cache_write, output: random.random_range(0..=cap) };
+
+            let (cost, worst) = (model.cost(usage), model.worst_case(bound));
+            assert!(
+                cost.0.0 <= worst.0.0 && cost.1.0 <= worst.1.0 * Decimal::from(cap),
+                "{model:?} {usage:?}"
+            );
+        }
+    }
+}

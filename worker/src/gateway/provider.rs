@@ -1,0 +1,182 @@
+//! The providers that the operator set up. Their keys exist nowhere else.
+
+use std::collections::{BTreeMap, HashMap};
+use std::num::{NonZeroU32, NonZeroU64};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use pg_agents_wire::Api;
+use reqwest::header::HeaderValue;
+use reqwest::{RequestBuilder, Url};
+use serde::Deserialize;
+use tokio::sync::Semaphore;
+
+use super::refusal::{Refusal, RefusalKind};
+use crate::secret::Secret;
+
+/// The providers that need only variables: name, prefix of the variables, and the usual address.
+const WELL_KNOWN: [(&str, &str, &str); 2] = [
+    ("openai", "OPENAI", "https://api.openai.com/v1"),
+    ("anthropic", "ANTHROPIC", "https://api.anthropic.com"),
+];
+const ANTHROPIC_VERSION: &str = "2023-06-01";
+
+/// A `[providers.NAME]` table of the config file.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ProviderSettings {
+    base_url: Option<String>,
+    api_key: Option<Secret>,
+    api_key_env: Option<String>,
+    max_in_flight: Option<NonZeroU32>,
+    connect_timeout_seconds: Option<NonZeroU64>,
+    silence_timeout_seconds: Option<NonZeroU64>,
+    max_retries: Option<u32>,
+}
+
+pub struct Provider {
+    pub name: String,
+    pub in_flight: Arc<Semaphore>,
+    pub silence_timeout: Duration,
+    pub max_retries: u32,
+    /// Where the key comes from, for when it is wrong.
+    pub key_source: String,
+    key: Option<Secret>,
+    /// One for each of `Api::ALL`.
+    endpoints: Vec<Url>,
+    http: reqwest::Client,
+}
+
+pub struct Providers(HashMap<String, Arc<Provider>>);
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+impl Providers {
+    pub fn new(mut settings: BTreeMap<String, ProviderSettings>) -> anyhow::Result<Providers> {
+        for (name, prefix, usual_url) in WELL_KNOWN {
+            let (key, url) = (format!("{prefix}_API_KEY"), variable(&format!("{prefix}_BASE_URL")));
+            if variable(&key).is_some() || url.is_some() || settings.contains_key(name) {
+                let provider = settings.entry(name.to_owned()).or_default();
+                provider.base_url = url.or(provider.base_url.take()).or(Some(usual_url.to_owned()));
+                if variable(&key).is_some() && provider.api_key.is_none() {
+                    provider.api_key_env.get_or_insert(key);
+                }
+            }
+        }
+        let build = |(name, settings): (String, ProviderSettings)| {
+            let provider = Provider::new(&name, settings)
+                .with_context(|| format!("the provider {name:?} is set up wrongly"))?;
+            anyhow::Ok((name, Arc::new(provider)))
+        };
+        settings.into_iter().map(build).collect::<Result<_, _>>().map(Providers)
+    }
+
+    /// The well-known providers whose keys this worker has.
+    pub fn with_keys(&self) -> impl Iterator<Item = &'static str> {
+        let has_key = |name: &&str| self.0.get(*name).is_some_and(|provider| provider.key.is_some());
+        WELL_KNOWN.into_iter().map(|(name, ..)| name).filter(has_key)
+    }
+
+    pub fn get(&self, name: &str) -> Result<Arc<Provider>, Refusal> {
+        self.0.get(name).cloned().ok_or_else(|| {
+            let way_out =
+                format!("Set {} where the worker runs, and restart it.", usual_key_source(name, ""));
+            RefusalKind::Misconfigured.because(format!("the worker has no provider {name:?}. {way_out}"))
+        })
+    }
+}
+
+fn usual_key_source(name: &str, key_in_file: &str) -> String {
+    match WELL_KNOWN.iter().find(|(known, ..)| *known == name) {
+        Some((_, prefix, _)) => format!("{prefix}_API_KEY"),
+        None => format!("{key_in_file}[providers.{name}] in the config file"),
+    }
+}
+
+impl Provider {
+    fn new(name: &str, settings: ProviderSettings) -> anyhow::Result<Provider> {
+        let expected = "base_url must be an http or https URL, such as http://localhost:11434/v1";
+        let base = settings.base_url.and_then(|url| Url::parse(&url).ok()).context(expected)?;
+        ensure!(["http", "https"].contains(&base.scheme()), expected);
+        let endpoint = |api: Api| {
+            // OpenAI's SDK takes a base with its version, and Anthropic's one without.
+            let path = base.path().trim_end_matches('/');
+            let lacks_version = path.is_empty() || api == Api::Messages && !path.ends_with("/v1");
+            let mut url = base.clone();
+            url.set_path(&[path, if lacks_version { "/v1" } else { "" }, api.path()].concat());
+            url
+        };
+
+        ensure!(
+            settings.api_key.is_none() || settings.api_key_env.is_none(),
+            "give api_key or api_key_env, not both"
+        );
+        let from_variable = settings.api_key_env.as_ref().map(|name| {
+            variable(name)
+                .map(Secret::new)
+                .with_context(|| format!("api_key_env names {name}, which is not set"))
+        });
+        let key = from_variable.transpose()?.or(settings.api_key);
+        let key_source = settings.api_key_env.unwrap_or_else(|| usual_key_source(name, "api_key_env under "));
+        let is_fit = |key: &Secret| {
+            !key.expose().is_empty() && key.expose().bytes().all(|byte| byte.is_ascii_graphic())
+        };
+        ensure!(
+            key.as_ref().is_none_or(is_fit),
+            "its key ({key_source}) is empty, or has spaces or odd characters"
+        );
+
+        let seconds = |given: Option<NonZeroU64>, default| {
+            Duration::from_secs(given.map_or(default, u64::from).min(1 << 24))
+        };
+        let http = reqwest::Client::builder()
+            .redirect(reqwest::redirect::Policy::none())
+            .retry(reqwest::retry::never())
+            .connect_timeout(seconds(settings.connect_timeout_seconds, 10))
+            // A call on a connection that the server has just closed is charged in full, so none is kept for long.
+            .pool_idle_timeout(Duration::from_secs(if base.scheme() == "https" { 30 } else { 2 }))
+            .user_agent(concat!("pg-agents/", env!("CARGO_PKG_VERSION")));
+        // Loading the system's certificates takes time and memory, and a plain server needs none.
+        let http = if base.scheme() == "http" { http.tls_certs_only([]) } else { http };
+        Ok(Provider {
+            name: name.to_owned(),
+            in_flight: Arc::new(Semaphore::new(settings.max_in_flight.map_or(64, u32::from) as usize)),
+            silence_timeout: seconds(settings.silence_timeout_seconds, 600),
+            max_retries: settings.max_retries.unwrap_or(4),
+            key_source,
+            key,
+            endpoints: Api::ALL.map(endpoint).into(),
+            http: http.build()?,
+        })
+    }
+
+    /// `headers` are those of the client's that are passed on.
+    pub fn post(&self, api: Api, headers: &reqwest::header::HeaderMap, body: String) -> RequestBuilder {
+        let mut post =
+            self.http.post(self.endpoints[api as usize].clone()).header("content-type", "application/json");
+        if api == Api::Messages && !headers.contains_key("anthropic-version") {
+            post = post.header("anthropic-version", ANTHROPIC_VERSION);
+        }
+        if let Some(key) = &self.key {
+            post = match HeaderValue::from_str(key.expose()) {
+                Ok(mut value) if api == Api::Messages => {
+                    value.set_sensitive(true);
+                    post.header("x-api-key", value)
+                }
+                _ => post.bearer_auth(key.expose()),
+            };
+        }
+        post.headers(headers.clone()).body(body)
+    }
+
+    /// An error page may quote the request's headers.
+    pub fn without_key(&self, text: &str) -> String {
+        match &self.key {
+            Some(key) if key.expose().len() >= 8 => text.replace(key.expose(), "[key]"),
+            _ => text.to_owned(),
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! A client's request: checked, bounded, and rewritten only where the budget needs it.
+
+use std::borrow::Cow;
+
+use pg_agents_wire::Api;
+use pg_agents_wire::json::{Fields, elements, parse_unambiguous, quote};
+use serde_json::{Value, json};
+
+use super::model::Model;
+use super::refusal::Refusal;
+use super::screen::Findings;
+use super::store::{Hash, NewItems, Store};
+
+/// So that one call with no cap does not reserve a whole tree's budget.
+const DEFAULT_CAP: u64 = 8_192;
+/// Responses takes no lower cap.
+const LEAST_CAP: u64 = 16;
+const MOST_ITEMS: usize = 100_000;
+/// What a provider's template may add to any request, and what Anthropic adds for tools.
+const HIDDEN_TOKENS: u64 = 256;
+const HIDDEN_TOOL_TOKENS: u64 = 800;
+const ENCRYPTED_REASONING: &str = "reasoning.encrypted_content";
+/// Stands for the cap in an outline, until the ledger has chosen it.
+const CAP: char = '\u{2}';
+
+pub struct Request<'a> {
+    pub api: Api,
+    pub model: String,
+    pub is_streamed: bool,
+    pub wants_usage: bool,
+    pub fields: Fields<'a>,
+    /// `None` where Responses' `input` is a string, which stays among the fields.
+    pub items: Option<Vec<(&'a str, Hash)>>,
+    cap: Option<(&'static str, u64)>,
+    thinking_budget: u64,
+    findings: Findings,
+}
+
+/// A request as it will go to one model's provider.
+pub struct Plan<'a> {
+    fields: Vec<(&'a str, Cow<'a, str>)>,
+    cap_field: &'static str,
+    pub wanted_cap: u64,
+    pub least_cap: u64,
+    /// No provider counts more input than this.
+    pub input_tokens: u64,
+    pub prefix: Hash,
+}
+
+fn cap_fields(api: Api) -> &'static [&'static str] {
+    match api {
+        Api::Responses => &["max_output_tokens"],
+        Api::Chat => &["max_completion_tokens", "max_tokens"],
+        Api::Messages => &["max_tokens"],
+    }
+}
+
+fn unreadable(error: serde_json::Error) -> Refusal {
+    Refusal::bad(format!("the body is not a JSON request: {error}"))
+}
+
+impl<'a> Request<'a> {
+    pub fn parse(api: Api, body: &'a str) -> Result<Request<'a>, Refusal> {
+        let mut fields = Fields::parse(body).map_err(unreadable)?;
+        let model =
+            fields.read("model").ok_or_else(|| Refusal::bad("model is missing. Use the value of $MODEL."))?;
+        let mut cap = None;
+        for &name in cap_fields(api).iter().filter(|name| fields.get(name).is_some()) {
+            let tokens = fields.read::<u64>(name).filter(|&tokens| tokens > 0);
+            let tokens =
+                tokens.ok_or_else(|| Refusal::bad(format!("{name} must be a whole number above 0")))?;
+            cap = cap.or(Some((name, tokens.min(1 << 30))));
+        }
+        let conversation = fields.get(api.conversation()).unwrap_or_default();
+        let items = match elements(conversation) {
+            Some(items) if items.len() <= MOST_ITEMS => {
+                Some(items.into_iter().map(|item| (item, Hash::of(item))).collect())
+            }
+            None if api == Api::Responses && conversation.starts_with('"') => None,
+            _ => {
+                return Err(Refusal::bad(format!(
+                    "{} must be a list of at most {MOST_ITEMS} items",
+                    api.conversation()
+                )));
+            }
+        };
+        fields.0.retain(|(name, value)| {
+            let is_ours = name == "model" || cap_fields(api).contains(&name.as_str());
+            *value != "null" && !is_ours && (name != api.conversation() || items.is_none())
+        });
+
+        let mut findings = Findings::default();
+        let (mut is_streamed, mut wants_usage, mut thinking_budget) = (false, false, 0);
+        for (name, text) in &fields.0 {
+            let value = parse_unambiguous(text).map_err(unreadable)?;
+            findings.field(api, name, &value);
+            match name.as_str() {
+                "stream" => {
+                    is_streamed =
+                        value.as_bool().ok_or_else(|| Refusal::bad("stream must be true or false"))?
+                }
+                "stream_options" => wants_usage = value["include_usage"] == true,
+                "thinking" => thinking_budget = value["budget_tokens"].as_u64().unwrap_or(0).min(1 << 29),
+                _ => {}
+            }
+        }
+        Ok(Request { api, model, is_streamed, wants_usage, fields, items, cap, thinking_budget, findings })
+    }
+
+    pub fn note_special(&mut self, name: &str) {
+        self.findings.note(name);
+    }
+
+    pub fn plan(&self, model: &Model, store: &mut Store) -> Result<Plan<'_>, Refusal> {
+        let fields = self.forwarded_fields(model);
+        let bound = |bytes: usize, found: &Findings| {
+            (bytes as u64).saturating_sub(found.image_bytes) + found.images * model.image_tokens()
+        };
+        // A token is at least a byte, and a request that begins with one that was counted has that count.
+        let prompt = fields.iter().filter(|(name, _)| !name.starts_with("stream"));
+        let mut prefix = prompt.clone().fold(Hash::of(self.api.path()), |hash, (name, value)| {
+            hash.then(Hash::of(name)).then(Hash::of(value))
+        });
+        let mut tokens = bound(prompt.map(|(_, value)| value.len()).sum(), &self.findings);
+        if self.api == Api::Messages && self.fields.get("tools").is_some() {
+            tokens += HIDDEN_TOOL_TOKENS;
+        }
+        let mut findings = self.findings.clone();
+        for &(item, hash) in self.items.iter().flatten() {
+            let found = store.screen(item, hash).map_err(unreadable)?;
+            findings.add(found);
+            tokens += bound(item.len(), found);
+            prefix = prefix.then(hash);
+            tokens = store.tokens_of(prefix).unwrap_or(tokens);
+        }
+        if let Some(name) = findings.special.iter().find(|name| !model.allows(name)) {
+            return Err(Refusal::bad(format!(
+                "{name} is refused: it may cost more than the budget can bound, or reach state kept at the provider. \
+                 Leave it out, or have an admin add it to this model's option \"allow\"."
+            )));
+        }
+
+        let wanted_cap = self.cap.map_or(DEFAULT_CAP + self.thinking_budget, |(_, tokens)| tokens);
+        let wanted_cap = wanted_cap.min(model.max_output_tokens.unwrap_or(u64::MAX));
+        // Some compatible servers pass over max_completion_tokens in silence.
+        let cap_field = match self.cap {
+            _ if self.api == Api::Chat && model.provider != "openai" => "max_tokens",
+            Some((name, _)) => name,
+            None => cap_fields(self.api)[0],
+        };
+        let least_cap = wanted_cap.min(self.thinking_budget + LEAST_CAP);
+        Ok(Plan { fields, cap_field, wanted_cap, least_cap, input_tokens: tokens + HIDDEN_TOKENS, prefix })
+    }
+
+    fn forwarded_fields(&self, model: &Model) -> Vec<(&str, Cow<'_, str>)> {
+        let mut fields = vec![("model", quote(&model.upstream_model).into())];
+        fields.extend(self.fields.0.iter().map(|(name, value)| (name.as_str(), Cow::from(*value))));
+        let mut set =
+            |name: &'static str, value: Value| match fields.iter_mut().find(|(field, _)| *field == name) {
+                Some((_, old)) => *old = value.to_string().into(),
+                None => fields.push((name, value.to_string().into())),
+            };
+        let is_pinned = |name| !(model.allows(name) && self.fields.get(name).is_some());
+        if self.api == Api::Responses && is_pinned("store") {
+            set("store", json!(false));
+            // With nothing stored, reasoning can come back only in this form.
+            let mut include: Vec<String> = self.fields.read("include").unwrap_or_default();
+            include.retain(|name| name != ENCRYPTED_REASONING);
+            include.push(ENCRYPTED_REASONING.into());
+            set("include", json!(include));
+        }
+        if self.api != Api::Messages && model.provider == "openai" && is_pinned("service_tier") {
+            set("service_tier", json!("default"));
+        }
+        if self.api == Api::Chat && self.is_streamed {
+            let mut options: serde_json::Map<_, _> = self.fields.read("stream_options").unwrap_or_default();
+            options.insert("include_usage".into(), true.into());
+            set("stream_options", options.into());
+        }
+        fields
+    }
+
+    /// What is sent. The conversation comes last, so that a request begins with the one before it.
+    pub fn body(&self, plan: &Plan, cap: u64) -> String {
+        let items = self
+            .items
+            .as_ref()
+            .map(|items| items.iter().map(|(item, _)| *item).collect::<Vec<_>>().join(","));
+        self.write(plan, &cap.to_string(), items, |body, value| body.push_str(value))
+    }
+
+    /// What is stored of it.
+    pub fn outline(&self, plan: &Plan, store: &mut Store, new: &mut NewItems) -> String {
+        let hole = self.items.as_ref().map(|items| store.hole(items.iter().copied(), new));
+        self.write(plan, &CAP.to_string(), hole, |outline, value| store.write_value(outline, value, new))
+    }
+
+    fn write(
+        &self,
+        plan: &Plan,
+        cap: &str,
+        items: Option<String>,
+        mut value: impl FnMut(&mut String, &str),
+    ) -> String {
+        let mut text = String::from("{");
+        for (name, field) in &plan.fields {
+            text.extend([&quote(name), ":"]);
+            value(&mut text, field);
+            text.push(',');
+        }
+        text.extend(["\"", plan.cap_field, "\":", cap]);
+        if let Some(items) = &items {
+            text.extend([",\"", self.api.conversation(), "\":[", items, "]"]);
+        }
+        text + "}"
+    }
+}

@@ -1,0 +1,51 @@
+//! A sandbox's stdout and stderr: bounded, and saved while the run goes on.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use pg_agents_runtime::excerpt::Excerpt;
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use crate::db::{Pool, params};
+use crate::ids::RunId;
+use crate::locking::lock;
+use crate::sandbox::Stream;
+
+const KEPT_BYTES: usize = 512 << 10;
+const PAUSE: Duration = Duration::from_millis(250);
+/// Each save rewrites the whole, so a long log is saved less often.
+const PAUSE_A_KILOBYTE: Duration = Duration::from_millis(10);
+
+pub struct Logs {
+    streams: Mutex<[Excerpt; 2]>,
+    changed: Notify,
+}
+
+impl Logs {
+    pub fn new() -> Logs {
+        Logs { streams: Mutex::new([KEPT_BYTES; 2].map(Excerpt::keeping)), changed: Notify::new() }
+    }
+
+    pub fn push(&self, stream: Stream, bytes: &[u8]) {
+        lock(&self.streams)[stream as usize].push(bytes);
+        self.changed.notify_one();
+    }
+
+    pub fn texts(&self) -> (String, String) {
+        lock(&self.streams).each_ref().map(Excerpt::text).into()
+    }
+
+    pub async fn keep_saving(&self, pool: &Pool, run: RunId) {
+        loop {
+            self.changed.notified().await;
+            sleep(PAUSE).await;
+            let (stdout, stderr) = self.texts();
+            let sql = "SELECT agents_worker.save_logs($1, $2, $3)";
+            if let Err(error) = pool.call_patiently::<bool>(sql, params![run.0, stdout, stderr]).await {
+                tracing::warn!(%run, "could not save a run's output: {error}");
+            }
+            sleep(PAUSE_A_KILOBYTE * ((stdout.len() + stderr.len()) >> 10) as u32).await;
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! One run, from its ticket to the record of how it ended.
+
+mod host;
+mod judge;
+mod logins;
+mod logs;
+mod model_calls;
+mod tools;
+
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use pg_agents_runtime::agent_loop;
+use pg_agents_runtime::host::Ending;
+use serde::Deserialize;
+use tokio::sync::OnceCell;
+use tokio_postgres::types::Json;
+use tokio_util::sync::CancellationToken;
+
+use crate::db::{DbError, Pool, params};
+use crate::gateway::{Client, Pass};
+use crate::ids::{AgentId, RunId};
+use crate::locking::lock;
+use crate::sandbox::{Exit, Program, Spec, Stream, Tenant};
+use crate::secret::Secret;
+use crate::worker::Worker;
+use judge::{Facts, Interruption, Status, Verdict};
+pub use logins::Logins;
+use logs::Logs;
+
+#[derive(Deserialize)]
+pub struct Ticket {
+    agent_id: AgentId,
+    owner: String,
+    key: Secret,
+    /// Lets the sql tool record its step from the agent's own session. The sandbox never has it.
+    recorder: Secret,
+    kind: Kind,
+    pass: Pass,
+    timeout_seconds: u64,
+    has_check: bool,
+    has_callback: bool,
+    /// The nearest running ancestor, which may be blocked on this run.
+    waiter_id: Option<AgentId>,
+    sandbox: Option<SandboxSpec>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    Loop,
+    SandboxedLoop,
+    Program,
+}
+
+#[derive(Deserialize)]
+struct SandboxSpec {
+    image: String,
+    command: Option<Vec<String>>,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
+    memory_mb: u64,
+    cpus: f64,
+    disk_mb: u64,
+}
+
+pub struct Run {
+    worker: Arc<Worker>,
+    ticket: Ticket,
+    client: Arc<Client>,
+    logs: Logs,
+    role: OnceCell<()>,
+    /// The built-in loop's state, once it has opened. Its calls take turns.
+    desk: tokio::sync::Mutex<Option<host::Desk>>,
+    ending: Mutex<Option<Ending>>,
+}
+
+/// Ends a run that never began, so that it is claimed again.
+pub async fn hand_back(pool: &Pool, run: RunId) -> Result<bool, DbError> {
+    pool.call(END_RUN, params![run.0, Json(Verdict::of(Status::Moved))]).await
+}
+
+const END_RUN: &str = "SELECT agents_worker.end_run($1, $2)";
+
+impl Run {
+    pub fn new(worker: Arc<Worker>, ticket: Ticket) -> Arc<Run> {
+        let client = worker.gateway.admit(&ticket.key, ticket.pass.clone());
+        let (desk, ending) = Default::default();
+        Arc::new(Run { worker, ticket, client, logs: Logs::new(), role: OnceCell::new(), desk, ending })
+    }
+
+    pub fn id(&self) -> RunId {
+        self.ticket.pass.run_id
+    }
+
+    pub fn stop_token(&self) -> CancellationToken {
+        self.client.stop.clone()
+    }
+
+    pub fn has_sandbox(&self) -> bool {
+        self.ticket.sandbox.is_some()
+    }
+
+    pub async fn see_through(self: Arc<Self>) -> RunId {
+        let (id, worker) = (self.id(), &self.worker);
+        let crashed = |_| (Exit::Lost("the worker hit a bug; see its log".into()), None);
+        let (exit, interruption) =
+            AssertUnwindSafe(self.supervise()).catch_unwind().await.unwrap_or_else(crashed);
+        self.client.close().await;
+        worker.gateway.dismiss(&self.ticket.key);
+        worker.logins.unpark(id);
+
+        let (stdout, stderr) = self.has_sandbox().then(|| self.logs.texts()).unzip();
+        let facts = Facts {
+            is_loop: self.ticket.kind != Kind::Program,
+            has_sandbox: self.has_sandbox(),
+            exit,
+            interruption,
+            ending: lock(&self.ending).take(),
+            spent_budget: self.client.spent_budget(),
+            stderr: stderr.as_deref().unwrap_or_default(),
+        };
+        let verdict = facts.judge();
+        if self.ticket.has_check && self.ticket.kind == Kind::Program && verdict.status == Status::Completed {
+            let sql = "SELECT agents_worker.call_back_on_answers($1, $2)";
+            // An answer that is left without a verdict fails the check.
+            let _ = worker.callbacks.call::<bool>(&self.ticket.owner, sql, params![id.0, stdout]).await;
+        }
+        tracing::debug!(run = %id, agent = %self.ticket.agent_id, status = ?verdict.status, "a run ended");
+        let verdict = Json(Verdict { stdout, stderr, ..verdict });
+        if let Err(error) = worker.pool.call_patiently::<bool>(END_RUN, params![id.0, verdict]).await {
+            tracing::error!(run = %id, "could not record the end of a run: {error}");
+        }
+        if self.ticket.has_callback {
+            worker.callbacks.look();
+        }
+        id
+    }
+
+    async fn supervise(self: &Arc<Self>) -> (Exit, Option<Interruption>) {
+        let out_of_time = async {
+            match self.ticket.timeout_seconds {
+                0 => pending().await,
+                seconds => self.client.clock.run_out(Duration::from_secs(seconds)).await,
+            }
+        };
+        let mut work = Box::pin(self.work());
+        let interruption = tokio::select! {
+            biased;
+            () = self.worker.stopping.cancelled() => Interruption::Shutdown,
+            exit = &mut work => return (exit, None),
+            () = out_of_time => Interruption::Timeout(self.ticket.timeout_seconds),
+        };
+        self.client.stop.cancel();
+        (work.await, Some(interruption))
+    }
+
+    async fn work(self: &Arc<Self>) -> Exit {
+        let Some(sandbox) = &self.ticket.sandbox else {
+            self.client.clock.start();
+            return match self.client.stop.run_until_cancelled(agent_loop::run(&**self)).await {
+                Some(Ok(())) => Exit::Code(0),
+                Some(Err(stopped)) => Exit::Lost(stopped.0),
+                None => Exit::Stopped,
+            };
+        };
+        let settings = &self.worker.settings;
+        let spec = Spec {
+            run: self.id(),
+            agent: self.ticket.agent_id,
+            key: self.ticket.key.clone(),
+            model: self.ticket.pass.models.first().cloned(),
+            image: sandbox.image.clone(),
+            program: match self.ticket.kind {
+                Kind::Program => sandbox.command.clone().map_or(Program::Image, Program::Command),
+                _ => Program::Loop,
+            },
+            env: sandbox.env.clone(),
+            memory_mb: sandbox.memory_mb.min(settings.max_memory_mb),
+            cpus: sandbox.cpus.min(settings.max_cpus),
+            disk_mb: sandbox.disk_mb.min(settings.max_disk_mb),
+        };
+        let saving = tokio::spawn({
+            let run = self.clone();
+            async move { run.logs.keep_saving(&run.worker.pool, run.id()).await }
+        });
+        let _saving = tokio_util::task::AbortOnDropHandle::new(saving);
+        Box::pin(self.worker.sandboxes.run(spec, self.clone(), self.stop_token())).await
+    }
+
+    /// A run that never uses SQL costs no role.
+    async fn make_role(&self) -> Result<(), DbError> {
+        let make = async || {
+            self.worker
+                .pool
+                .call_patiently::<bool>("SELECT agents_worker.make_role($1)", params![self.id().0])
+                .await
+                .map(drop)
+        };
+        self.role.get_or_try_init(make).await.map(drop)
+    }
+}
+
+impl Tenant for Run {
+    fn gateway(&self) -> axum::Router {
+        self.worker.routes.clone()
+    }
+
+    async fn admit_sql(&self) -> anyhow::Result<Box<dyn Send + Sync>> {
+        self.make_role().await?;
+        Ok(Box::new(self.worker.logins.slot(self.ticket.waiter_id).await))
+    }
+
+    fn started(&self) {
+        self.client.clock.start();
+    }
+
+    fn output(&self, stream: Stream, bytes: &[u8]) {
+        self.logs.push(stream, bytes);
+    }
+}

@@ -1,0 +1,120 @@
+//! The built-in loop's model calls, and what each reply adds to its transcript.
+
+use pg_agents_runtime::agent_loop::json_style;
+use pg_agents_runtime::host::{Ending, ErrorCode, Failure, ModelCall, ModelOutcome, Purpose, Stopped};
+use pg_agents_runtime::transcript::{Detail, Entry, Event, EventType};
+use pg_agents_wire::errors::ProviderError;
+use pg_agents_wire::items::{self, Said};
+use pg_agents_wire::reply::{Reply, Stop};
+
+use super::Run;
+use super::host::{Desk, stopped};
+use crate::db::params;
+use crate::gateway::{Answer, Call, Outcome, RefusalKind, Witness};
+
+impl Run {
+    pub(super) async fn ask_model(
+        &self,
+        desk: &mut Desk,
+        ModelCall { body, purpose }: ModelCall,
+    ) -> Result<ModelOutcome, Stopped> {
+        let call = Call {
+            client: self.client.clone(),
+            store: desk.store.clone(),
+            api: desk.api,
+            body,
+            headers: Default::default(),
+            witness: Some(self.witness(desk, purpose).await?),
+            unwanted: self.worker.draining.clone(),
+        };
+        let failed = |code, message: String| Ok(ModelOutcome::Failed(Failure::new(code, message)));
+        let (status, body) = match self.worker.gateway.call(call, None).await {
+            Answer::Reply { mut entries, body, was_cap_lowered } => {
+                if let Some(entry) = entries.pop() {
+                    desk.steps += u32::from(entry.event_type == EventType::Assistant);
+                    desk.next_seq += 1;
+                    return Ok(ModelOutcome::Recorded(Event { seq: desk.next_seq - 1, entry }));
+                }
+                let body = String::from_utf8_lossy(&body).into_owned();
+                match Reply::parse(desk.api, &body).map(|reply| reply.stop) {
+                    Some(Stop::ContextFull) => {
+                        return Ok(ModelOutcome::Overflow("it filled up during the reply".into()));
+                    }
+                    Some(Stop::OutputCap) if was_cap_lowered => {
+                        let words = "the budget ran out in the middle of a reply. Raise it with set_budget \
+                                     (agent_costs shows whose) or set_owner_limits, then call resume_agent.";
+                        return failed(ErrorCode::BudgetExceeded, words.into());
+                    }
+                    _ => (200, body),
+                }
+            }
+            Answer::Error { status, body, .. } => (status, body),
+            Answer::Stream(_) => return Err(stopped("the built-in loop does not stream")),
+            Answer::Refused(refusal) => {
+                return match refusal.kind {
+                    RefusalKind::BudgetExceeded => failed(ErrorCode::BudgetExceeded, refusal.message),
+                    RefusalKind::Unavailable if self.worker.draining.is_cancelled() => {
+                        Err(self.cut_off(Ending::Moved))
+                    }
+                    RefusalKind::Unavailable | RefusalKind::DeadKey => Err(stopped(refusal)),
+                    _ => failed(ErrorCode::ModelError, refusal.message),
+                };
+            }
+        };
+        match ProviderError::parse(&body) {
+            Some(error) if error.is_overflow() => Ok(ModelOutcome::Overflow(error.message)),
+            Some(error) => {
+                failed(ErrorCode::ModelError, format!("the provider answered {status}: {}", error.message))
+            }
+            None => {
+                failed(ErrorCode::ModelError, format!("the provider answered {status}; see llm_requests"))
+            }
+        }
+    }
+
+    async fn witness(&self, desk: &Desk, purpose: Purpose) -> Result<Witness, Stopped> {
+        // A summary may garble the open tasks, so they follow it word for word.
+        let mut open_tasks: Vec<String> = Vec::new();
+        if let Purpose::Summary { .. } = purpose {
+            let sql = "SELECT agents_worker.open_task_texts($1)";
+            open_tasks = self.worker.pool.call_patiently(sql, params![self.id().0]).await.map_err(stopped)?;
+        }
+        let (api, setup, seq) = (desk.api, desk.setup.clone(), desk.next_seq);
+        Ok(Box::new(move |Outcome { reply, was_cap_lowered, prefix }| {
+            // What is cut short for want of money or room is asked for again, and not built on.
+            if reply.stop == Stop::ContextFull || reply.stop == Stop::OutputCap && *was_cap_lowered {
+                return None;
+            }
+            let items = reply.items();
+            let text = || Said::of(&items).text;
+            let calls = match purpose {
+                Purpose::Step => Vec::new(),
+                Purpose::JsonStep => {
+                    json_style::call_in(&text(), format!("call_{seq}")).into_iter().collect()
+                }
+                Purpose::Summary { keeps_from } => {
+                    let (summary, tasks) = (text(), open_tasks.join("\n\n"));
+                    let text = format!(
+                        "A summary of the conversation so far:\n{summary}\n\nYour open tasks:\n{tasks}"
+                    );
+                    let detail = Detail { keeps_from: Some(keeps_from), ..Detail::default() };
+                    return Some(Entry {
+                        event_type: EventType::Compaction,
+                        items: vec![items::text("user", &text)],
+                        detail,
+                    });
+                }
+            };
+            let detail = Detail {
+                api: Some(api),
+                calls,
+                setup: Some(setup.clone()),
+                tokens: reply.usage.map(|usage| usage.input + usage.output),
+                prefix: Some(prefix.clone()),
+                is_cut_short: reply.stop == Stop::OutputCap,
+                ..Detail::default()
+            };
+            Some(Entry { event_type: EventType::Assistant, items, detail })
+        }))
+    }
+}

@@ -1,0 +1,134 @@
+//! The worker's one lease, which covers all its runs and reservations.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+use uuid::Uuid;
+
+use crate::config::Settings;
+use crate::db::{DbError, Pool, params};
+use crate::ids::WorkerId;
+use crate::locking::lock;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub struct Lease {
+    pool: Pool,
+    length: Duration,
+    max_running: i32,
+    /// A worker that lost its lease goes on under a new id, since the old one's runs are others' by then.
+    id: watch::Sender<WorkerId>,
+    renewed: Mutex<Instant>,
+}
+
+fn check_version(installed: &str) -> anyhow::Result<()> {
+    if installed != VERSION {
+        bail!(
+            "this worker is for version {VERSION} of the extension, and the database has {installed}. \
+             Run the worker of that version, or ALTER EXTENSION pg_agents UPDATE if the database is behind"
+        );
+    }
+    Ok(())
+}
+
+impl Lease {
+    /// Also returns the name of this database among all that may share a machine.
+    pub async fn take(pool: Pool, settings: &Settings) -> anyhow::Result<(Lease, String)> {
+        let sql = "SELECT (SELECT extversion FROM pg_catalog.pg_extension WHERE extname = 'pg_agents')";
+        let installed: Option<String> = pool.call(sql, params![]).await?;
+        check_version(&installed.context(
+            "this database lacks the extension. As a superuser, run: CREATE EXTENSION pg_agents;",
+        )?)?;
+
+        let id = watch::Sender::new(WorkerId(Uuid::nil()));
+        let lease = Lease {
+            pool,
+            length: settings.lease(),
+            max_running: settings.max_running(),
+            id,
+            renewed: Mutex::new(Instant::now()),
+        };
+        match lease.register().await {
+            Ok(install) => Ok((lease, install)),
+            Err(DbError::Refused { code, .. }) if code == "42501" => {
+                let role: String =
+                    lease.pool.call("SELECT pg_catalog.quote_ident(current_user)", params![]).await?;
+                Err(anyhow!(
+                    "the role {role} may not be a worker. As a superuser, run: GRANT agents_worker TO {role};"
+                ))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn register(&self) -> Result<String, DbError> {
+        let (id, seconds) = (Uuid::new_v4(), self.length.as_secs_f64());
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let sql = "SELECT agents_worker.register($1, $2, $3, $4, $5)";
+        let install =
+            self.pool.call(sql, params![id, host.trim(), VERSION, self.max_running, seconds]).await?;
+        self.id.send_replace(WorkerId(id));
+        Ok(install)
+    }
+
+    pub fn id(&self) -> WorkerId {
+        *self.id.borrow()
+    }
+
+    pub fn ids(&self) -> watch::Receiver<WorkerId> {
+        self.id.subscribe()
+    }
+
+    pub fn is_held(&self) -> bool {
+        lock(&self.renewed).elapsed() < self.length
+    }
+
+    /// Returns only when the extension has become one that this worker does not know.
+    pub async fn keep(&self) -> anyhow::Error {
+        let mut is_failing = false;
+        loop {
+            sleep(if is_failing {
+                Duration::from_millis(200)
+            } else {
+                (self.length / 4).min(Duration::from_secs(5))
+            })
+            .await;
+            let late = |_| Err(DbError::Unavailable("it did not answer".into()));
+            match timeout(self.length, self.renew()).await.unwrap_or_else(late) {
+                Ok(installed) => {
+                    if let Some(Err(error)) = installed.as_deref().map(check_version) {
+                        return error;
+                    } else if std::mem::take(&mut is_failing) {
+                        tracing::info!("the database is back");
+                    }
+                    *lock(&self.renewed) = Instant::now();
+                }
+                Err(error) if !std::mem::replace(&mut is_failing, true) => {
+                    tracing::warn!("cannot renew the lease: {error}")
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    async fn renew(&self) -> Result<Option<String>, DbError> {
+        let installed: Option<String> =
+            self.pool.call("SELECT agents_worker.renew_lease($1)", params![self.id().0]).await?;
+        if installed.is_none() {
+            tracing::warn!("the lease ran out, so this worker's runs are others' now");
+            self.register().await?;
+        }
+        Ok(installed)
+    }
+
+    pub async fn give_up(&self) {
+        let retire =
+            async { self.pool.call::<bool>("SELECT agents_worker.retire($1)", params![self.id().0]).await };
+        if !matches!(timeout(Duration::from_secs(5), retire).await, Ok(Ok(_))) {
+            tracing::warn!("could not give up the lease, which will run out by itself");
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Hearing that there may be work, or something to stop.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use crate::db::Target;
+
+#[derive(Default)]
+pub struct Hints {
+    pub work: Notify,
+    pub stop: Notify,
+}
+
+pub async fn listen(target: Target, hints: Arc<Hints>) {
+    loop {
+        if let Err(error) = listen_until_cut_off(&target, &hints).await {
+            tracing::debug!("not listening, so only polling: {error:#}");
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn listen_until_cut_off(target: &Target, hints: &Hints) -> anyhow::Result<()> {
+    let mut connection = target.connect().await?;
+    connection.batch_execute("LISTEN agents_work; LISTEN agents_stop").await?;
+    // Something may have come while nobody listened.
+    hints.stop.notify_one();
+    while let Some(notification) = connection.notification().await {
+        if notification.channel() == "agents_stop" { &hints.stop } else { &hints.work }.notify_one();
+    }
+    Ok(())
+}

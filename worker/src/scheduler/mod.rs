@@ -1,0 +1,134 @@
+//! Claiming agents, and stopping the runs that may not go on. Notifications only make it look sooner.
+
+mod chores;
+mod lease;
+mod listener;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Deserialize;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+use tokio_postgres::types::Json;
+use tokio_util::sync::CancellationToken;
+
+use crate::db::{DbError, Pool, params};
+use crate::ids::RunId;
+use crate::run::{self, Run, Ticket};
+use crate::worker::Worker;
+pub use lease::Lease;
+use listener::Hints;
+
+const POLL: Duration = Duration::from_secs(1);
+/// A claim is one transaction, and its first agent starts only when it ends.
+const CLAIMED_AT_ONCE: i32 = 64;
+
+#[derive(Deserialize)]
+struct Claim {
+    tickets: Vec<Ticket>,
+    /// Seconds until something more may be due.
+    again_in: f64,
+}
+
+struct Scheduler {
+    worker: Arc<Worker>,
+    pool: Pool,
+    tasks: JoinSet<RunId>,
+    running: HashMap<RunId, Running>,
+}
+
+struct Running {
+    stop: CancellationToken,
+    has_sandbox: bool,
+}
+
+/// Returns once the worker is draining and its last run has ended.
+pub async fn run(worker: Arc<Worker>, pool: Pool) {
+    let hints = Arc::new(Hints::default());
+    let mut background = JoinSet::new();
+    background.spawn(listener::listen(worker.sessions.clone(), hints.clone()));
+    chores::start(&worker, &mut background);
+
+    let mut scheduler =
+        Scheduler { worker: worker.clone(), pool, tasks: JoinSet::new(), running: HashMap::new() };
+    let mut next_tending = Instant::now();
+    loop {
+        while let Some(ended) = scheduler.tasks.try_join_next() {
+            scheduler.forget(ended.ok());
+        }
+        let is_draining = worker.draining.is_cancelled();
+        if is_draining && scheduler.tasks.is_empty() {
+            return;
+        }
+        if next_tending <= Instant::now() {
+            report("tending", scheduler.tend().await);
+            next_tending = Instant::now() + POLL;
+        }
+        let pause = if is_draining { None } else { report("claiming", scheduler.claim().await) };
+        if pause == Some(Duration::ZERO) {
+            continue;
+        }
+        tokio::select! {
+            () = sleep_until(next_tending.min(Instant::now() + pause.unwrap_or(POLL))) => {}
+            () = hints.work.notified() => {}
+            () = hints.stop.notified() => next_tending = Instant::now(),
+            Some(ended) = scheduler.tasks.join_next() => scheduler.forget(ended.ok()),
+            () = worker.draining.cancelled(), if !is_draining => {}
+        }
+    }
+}
+
+/// The lease already says when the database is away.
+fn report<T>(what: &str, outcome: Result<T, DbError>) -> Option<T> {
+    match &outcome {
+        Err(error @ DbError::Refused { .. }) => tracing::error!("{what} failed: {error}"),
+        Err(error) => tracing::debug!("{what} failed: {error}"),
+        Ok(_) => {}
+    }
+    outcome.ok()
+}
+
+impl Scheduler {
+    fn forget(&mut self, run: Option<RunId>) {
+        run.and_then(|run| self.running.remove(&run));
+    }
+
+    async fn claim(&mut self) -> Result<Duration, DbError> {
+        let settings = &self.worker.settings;
+        let slots = (settings.max_running() - self.running.len() as i32).clamp(0, CLAIMED_AT_ONCE);
+        let sandboxes = self.running.values().filter(|run| run.has_sandbox).count() as i32;
+        let (sandboxes, id) = ((settings.max_sandboxes() - sandboxes).max(0), self.worker.lease.id().0);
+        let Json::<Claim>(claim) =
+            self.pool.call("SELECT agents_worker.claim($1, $2, $3)", params![id, slots, sandboxes]).await?;
+        for ticket in claim.tickets {
+            let run = Run::new(self.worker.clone(), ticket);
+            self.running.insert(run.id(), Running { stop: run.stop_token(), has_sandbox: run.has_sandbox() });
+            self.tasks.spawn(run.see_through());
+        }
+        // What is overdue and was not claimed is another worker's for the moment.
+        Ok(if claim.again_in == 0.0 {
+            Duration::ZERO
+        } else {
+            Duration::from_secs_f64(claim.again_in.clamp(0.002, 1.0))
+        })
+    }
+
+    async fn tend(&mut self) -> Result<(), DbError> {
+        let id = self.worker.lease.id().0;
+        let Json::<HashMap<RunId, bool>>(may_go_on) =
+            self.pool.call("SELECT agents_worker.tend($1)", params![id]).await?;
+        for (run, running) in &self.running {
+            if may_go_on.get(run) != Some(&true) {
+                running.stop.cancel();
+            }
+        }
+        // These were claimed, but the answer was lost with its connection.
+        for &run in may_go_on.keys().filter(|run| !self.running.contains_key(run)) {
+            run::hand_back(&self.pool, run).await?;
+        }
+        self.worker.callbacks.look();
+        Ok(())
+    }
+}

@@ -1,0 +1,163 @@
+//! `pg-agents worker`: puts the parts together, starts them, and drains on a signal.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::callbacks::Callbacks;
+use crate::config::Settings;
+use crate::db::{Pool, Target, params};
+use crate::gateway::{Gateway, ProviderSettings, Providers};
+use crate::run::Logins;
+use crate::sandbox::{self, Sandboxes};
+use crate::scheduler::{self, Lease};
+
+const POOL_SIZE: usize = 6;
+/// How long stopped runs get to be written down, before they are left to another worker's recovery.
+const LAST_WRITES: Duration = Duration::from_secs(15);
+
+pub struct Worker {
+    pub settings: Settings,
+    pub pool: Pool,
+    /// Reaches the server directly, and never through a pooler.
+    pub sessions: Target,
+    pub lease: Lease,
+    pub gateway: Arc<Gateway>,
+    pub routes: axum::Router,
+    pub sandboxes: Sandboxes,
+    pub logins: Logins,
+    pub callbacks: Arc<Callbacks>,
+    /// No run begins, and loops leave at their next step.
+    pub draining: CancellationToken,
+    /// The time for that is up.
+    pub stopping: CancellationToken,
+}
+
+pub async fn serve(settings: Settings, providers: BTreeMap<String, ProviderSettings>) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let providers = Providers::new(providers)?;
+    let listener = TcpListener::bind(settings.listen).await;
+    let listener = listener
+        .with_context(|| format!("could not listen on {}; pass another --listen", settings.listen))?;
+    let target = Target::parse(None)?.named("pg-agents");
+    let worker = Arc::new(Worker::new(settings, &target, providers).await?);
+
+    tracing::info!("listening on {}", listener.local_addr()?);
+    let routes = worker.routes.clone().route("/healthz", get(health).with_state(worker.clone()));
+    tokio::spawn(axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes).into_future());
+    tokio::spawn(worker.callbacks.clone().serve());
+    let mut lease = tokio::spawn({
+        let worker = worker.clone();
+        async move { worker.lease.keep().await }
+    });
+    let scheduler = tokio::spawn(scheduler::run(worker.clone(), Pool::new(&target, 1)?));
+
+    let outcome = tokio::select! {
+        () = signalled() => Ok(()),
+        error = &mut lease => Err(error?),
+    };
+    tracing::info!("draining; a second signal stops at once");
+    worker.draining.cancel();
+    let mut drained = std::pin::pin!(async {
+        let _ = scheduler.await;
+        worker.gateway.until_idle().await;
+        worker.callbacks.until_idle().await;
+    });
+    tokio::select! {
+        () = &mut drained => {}
+        _ = timeout(worker.settings.drain(), signalled()) => {
+            worker.stopping.cancel();
+            worker.gateway.abandon_calls();
+            worker.callbacks.abandon();
+            tokio::select! { () = drained => {}, () = sleep(LAST_WRITES) => {} }
+        }
+    }
+    lease.abort();
+    worker.lease.give_up().await;
+    outcome
+}
+
+async fn health(
+    axum::extract::State(worker): axum::extract::State<Arc<Worker>>,
+) -> (StatusCode, &'static str) {
+    if worker.draining.is_cancelled() {
+        (StatusCode::SERVICE_UNAVAILABLE, "the worker is draining\n")
+    } else if !worker.lease.is_held() {
+        (StatusCode::SERVICE_UNAVAILABLE, "the worker cannot renew its lease; see its log\n")
+    } else {
+        (StatusCode::OK, "ok\n")
+    }
+}
+
+impl Worker {
+    async fn new(settings: Settings, target: &Target, providers: Providers) -> anyhow::Result<Worker> {
+        let pool = Pool::new(target, POOL_SIZE)?;
+        let sessions = match &settings.session_database_url {
+            Some(url) => {
+                Target::parse(Some(url)).context("--session-database-url is wrong")?.named("pg-agents")
+            }
+            None => target.clone(),
+        };
+        let (lease, install) = Lease::take(Pool::new(target, 1)?, &settings).await?;
+        let offers: Vec<_> = providers.with_keys().filter_map(crate::prices::default_model).collect();
+        match pool
+            .call::<Option<String>>("SELECT agents_worker.offer_default_model($1)", params![offers])
+            .await?
+        {
+            Some(model) => tracing::info!("the default model is {model}"),
+            None => tracing::warn!(
+                "there is no default model; set OPENAI_API_KEY or ANTHROPIC_API_KEY, or register one"
+            ),
+        }
+
+        let sandboxes = Sandboxes::new(sandbox::Options {
+            backend: settings.sandbox,
+            state_dir: settings.state_dir()?,
+            link_volume: settings.link_volume.clone(),
+            agentctl: settings.agentctl.clone(),
+            install,
+            sessions: sessions.clone(),
+            pool: pool.clone(),
+            max_workspace_bytes: settings.max_workspace_mb << 20,
+            lease: settings.lease(),
+        });
+        let sandboxes = match sandboxes.await {
+            Ok(sandboxes) => sandboxes,
+            Err(error) => {
+                lease.give_up().await;
+                return Err(error);
+            }
+        };
+        let calls_per_run = settings.max_calls_per_run.into();
+        let gateway = Arc::new(Gateway::new(
+            pool.clone(),
+            Pool::new(target, 1)?,
+            lease.ids(),
+            providers,
+            calls_per_run,
+        ));
+        Ok(Worker {
+            routes: gateway.router(),
+            logins: Logins::new(settings.max_agent_connections.into()),
+            callbacks: Arc::new(Callbacks::new(pool.clone(), target)?),
+            draining: CancellationToken::new(),
+            stopping: CancellationToken::new(),
+            settings,
+            pool,
+            sessions,
+            lease,
+            gateway,
+            sandboxes,
+        })
+    }
+}
