@@ -43,7 +43,7 @@ CREATE INDEX ON agents (owner, user_id, tick);
 CREATE INDEX ON agents (parent_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX ON agents (created_at) WHERE parent_id IS NULL;
 CREATE INDEX ON agents (origin_id, tick) WHERE origin_id IS NOT NULL;
-CREATE UNIQUE INDEX ON agents (owner, idempotency_key, user_id, spawner_id) NULLS NOT DISTINCT
+CREATE UNIQUE INDEX ON agents (owner, idempotency_key, user_id, spawner_id, (seal_id = id)) NULLS NOT DISTINCT
     WHERE idempotency_key IS NOT NULL;
 
 -- How much of each agent that it descends from by forking a fork shares.
@@ -95,10 +95,10 @@ CREATE TABLE tasks (
     created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     closed_at timestamptz
 );
-CREATE INDEX ON tasks (agent_id, id);
+CREATE INDEX ON tasks (agent_id, closed_at, id);
 CREATE INDEX ON tasks (message_id);
 CREATE INDEX ON tasks (owner, user_id);
-CREATE INDEX ON tasks ((path[1])) WHERE outcome IS NULL;
+CREATE INDEX ON tasks ((path[1])) WHERE closed_at IS NULL;
 CREATE INDEX ON tasks (owner) WHERE is_foreign;
 CREATE INDEX ON tasks (sender_agent_id, is_reply_seen) WHERE sender_agent_id IS NOT NULL;
 CREATE INDEX ON tasks (origin_id) WHERE sender_agent_id IS NOT NULL;

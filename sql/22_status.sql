@@ -21,8 +21,9 @@ SELECT t.*,
 FROM tasks t;
 
 CREATE VIEW open_tasks WITH (security_invoker) AS
-SELECT t.* FROM tasks t WHERE t.outcome IS NULL AND NOT EXISTS (SELECT FROM stops_of(t.path, t.id));
+SELECT t.* FROM tasks t WHERE t.closed_at IS NULL AND NOT EXISTS (SELECT FROM stops_of(t.path, t.id));
 
+-- The last task is the one that closed last, since a task that commits late has an early id.
 -- OFFSET 0 keeps each lookup to one evaluation a row.
 CREATE VIEW agent_states WITH (security_invoker) AS
 SELECT a.*, s.status, s.last_task_id,
@@ -47,7 +48,7 @@ LEFT JOIN LATERAL (
         END AS status
     FROM (SELECT) one
     LEFT JOIN LATERAL (SELECT t.id, t.outcome FROM tasks t WHERE t.agent_id = a.id
-                       ORDER BY t.id DESC LIMIT 1) last ON true
+                       ORDER BY t.closed_at DESC, t.id DESC LIMIT 1) last ON true
     OFFSET 0) s ON true;
 
 CREATE VIEW results WITH (security_invoker) AS

@@ -20,8 +20,10 @@ LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _task tasks;
 BEGIN
-    SELECT * INTO _task FROM tasks t WHERE t.agent_id = _agent_id
-    ORDER BY CASE WHEN t.outcome IS NULL THEN t.id END, t.id DESC LIMIT 1;
+    SELECT * INTO _task FROM open_tasks t WHERE t.agent_id = _agent_id ORDER BY t.id LIMIT 1;
+    IF NOT FOUND THEN
+        SELECT * INTO _task FROM tasks t WHERE t.agent_id = _agent_id ORDER BY t.closed_at DESC, t.id DESC LIMIT 1;
+    END IF;
     RETURN _task;
 END $$;
 

@@ -159,7 +159,8 @@ LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 BEGIN
     RETURN (SELECT a.id FROM agents a
             WHERE a.owner = _agent.owner AND a.idempotency_key = _agent.idempotency_key
-              AND (a.user_id, a.spawner_id) IS NOT DISTINCT FROM (_agent.user_id, _agent.spawner_id));
+              AND (a.user_id, a.spawner_id, a.seal_id = a.id)
+                  IS NOT DISTINCT FROM (_agent.user_id, _agent.spawner_id, _agent.seal_id = _agent.id));
 END $$;
 
 CREATE FUNCTION spawn_agent(_caller caller, _prompt text, _definition_name text, _input jsonb, _model text,

@@ -26,9 +26,8 @@ DECLARE
     _task tasks;
 BEGIN
     UPDATE tasks t
-    SET outcome = _outcome, reply_id = _reply_id, error_code = _error_code, error = _error,
-        closed_at = clock_timestamp()
-    WHERE t.id = _task_id AND t.outcome IS NULL RETURNING * INTO _task;
+    SET outcome = _outcome, reply_id = _reply_id, error_code = _error_code, error = _error, closed_at = now()
+    WHERE t.id = _task_id AND t.closed_at IS NULL RETURNING * INTO _task;
     IF NOT FOUND THEN
         RETURN;
     END IF;
@@ -102,7 +101,7 @@ BEGIN
     PERFORM close_answered(_run, CASE WHEN _status <> 'completed' AND NOT _is_loop THEN _run.task_ids ELSE '{}' END);
 
     FOR _task IN SELECT t.id, t.state, t.lost_runs, t.is_shown OR t.id = ANY (_run.task_ids) AS is_ours
-                 FROM task_states t WHERE t.agent_id = _run.agent_id AND t.outcome IS NULL ORDER BY t.id LOOP
+                 FROM task_states t WHERE t.agent_id = _run.agent_id AND t.closed_at IS NULL ORDER BY t.id LOOP
         IF _task.state = 'cancelled' THEN
             PERFORM close_task(_task.id, 'cancelled');
         ELSIF NOT _task.is_ours THEN
@@ -155,7 +154,7 @@ BEGIN
     DELETE FROM run_keys k WHERE k.run_id = _run_id;
     PERFORM nudge_waiters(_run.path);
     PERFORM enqueue(a) FROM agents a
-    WHERE a.id = _run.agent_id AND EXISTS (SELECT FROM tasks t WHERE t.agent_id = _run.agent_id AND t.outcome IS NULL);
+    WHERE a.id = _run.agent_id AND EXISTS (SELECT FROM tasks t WHERE t.agent_id = _run.agent_id AND t.closed_at IS NULL);
 END $$;
 
 CREATE FUNCTION agents_worker.end_run(_run_id uuid, _ending jsonb) RETURNS boolean

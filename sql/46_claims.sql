@@ -105,7 +105,7 @@ DECLARE
     _task record;
     _ids bigint[];
 BEGIN
-    FOR _task IN SELECT t.id, t.state FROM task_states t WHERE t.agent_id = _agent_id AND t.outcome IS NULL ORDER BY t.id LOOP
+    FOR _task IN SELECT t.id, t.state FROM task_states t WHERE t.agent_id = _agent_id AND t.closed_at IS NULL ORDER BY t.id LOOP
         IF _task.state IS NULL THEN
             _ids := _ids || _task.id;
         ELSE

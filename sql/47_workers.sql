@@ -63,7 +63,7 @@ DECLARE
 BEGIN
     PERFORM close_task(covered.id, 'cancelled')
     FROM (SELECT t.id FROM tasks t
-          WHERE t.path[1] = _root_id AND t.outcome IS NULL AND _stop.agent_id = ANY (t.path)
+          WHERE t.path[1] = _root_id AND t.closed_at IS NULL AND _stop.agent_id = ANY (t.path)
             AND (_stop.kind = 'terminate' OR t.id < _stop.id) LIMIT 1000) covered;
     GET DIAGNOSTICS _closed = ROW_COUNT;
     IF _closed = 1000 THEN
@@ -98,9 +98,10 @@ BEGIN
             FROM runs r WHERE r.ended_at IS NULL AND r.worker_id = _worker_id);
 END $$;
 
--- Which of these runs have ended or were never known, so that their sandboxes are orphans.
+-- Which of these runs have ended, so that their sandboxes are orphans. A run that is not known here
+-- may be one of a copy of this cluster, which has the same identifier.
 CREATE FUNCTION agents_worker.dead_runs(_run_ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    RETURN ARRAY(SELECT unnest(_run_ids) EXCEPT SELECT r.id FROM runs r WHERE r.id = ANY (_run_ids) AND r.ended_at IS NULL);
+    RETURN ARRAY(SELECT r.id FROM runs r WHERE r.id = ANY (_run_ids) AND r.ended_at IS NOT NULL);
 END $$;

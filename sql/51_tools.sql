@@ -65,7 +65,7 @@ CREATE FUNCTION tell_result(_caller caller, _result agents.agent_result) RETURNS
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     UPDATE tasks t SET is_reply_seen = true
-    WHERE t.id = (SELECT max(last.id) FROM tasks last WHERE last.agent_id = _result.agent_id)
+    WHERE t.id = (SELECT a.last_task_id FROM agent_states a WHERE a.id = _result.agent_id)
       AND t.sender_agent_id = _caller.agent_id AND _result.status NOT IN ('pending', 'running', 'waiting');
     RETURN to_jsonb(_result) - 'input' - 'labels';
 END $$;

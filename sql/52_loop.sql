@@ -146,14 +146,14 @@ DECLARE
     _oldest tasks;
     _news record;
 BEGIN
-    IF EXISTS (SELECT FROM tasks t JOIN answers w ON w.task_id = t.id WHERE t.agent_id = _agent_id AND t.outcome IS NULL) THEN
+    IF EXISTS (SELECT FROM tasks t JOIN answers w ON w.task_id = t.id WHERE t.agent_id = _agent_id AND t.closed_at IS NULL) THEN
         PERFORM close_answered(lock_live_run(_run_id));
     END IF;
     SELECT * INTO _oldest FROM open_tasks t WHERE t.agent_id = _agent_id ORDER BY t.id LIMIT 1;
     IF NOT FOUND THEN
         RETURN '{"events": []}';
     END IF;
-    SELECT (SELECT true FROM tasks t WHERE t.agent_id = _agent_id AND t.outcome IS NULL AND NOT t.is_shown LIMIT 1)
+    SELECT (SELECT true FROM tasks t WHERE t.agent_id = _agent_id AND t.closed_at IS NULL AND NOT t.is_shown LIMIT 1)
            OR (SELECT true FROM tasks t
                WHERE t.sender_agent_id = _agent_id AND NOT t.is_reply_seen AND t.outcome IS NOT NULL LIMIT 1) AS has_news,
            (SELECT true FROM events e WHERE e.agent_id = _agent_id AND e.seq = _seq) AS was_recorded

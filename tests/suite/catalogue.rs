@@ -73,11 +73,36 @@ const CALLS_ON_ONESELF: &[&str] = &[
     "define_agent",
     "register_message_schema",
     "report_failure",
+    "sql_tool_record",
+    "sql_tool_run",
     "submit",
 ];
 
 /// Private functions that views and policies call, with their reader's rights.
-const CALLED_BY_VIEWS: &[&str] = &[];
+const CALLED_BY_VIEWS: &[&str] = &[
+    "all_capabilities",
+    "as_json",
+    "default_model",
+    "definition_label",
+    "expand",
+    "foreign_messages",
+    "holds",
+    "item_bodies",
+    "my_definitions",
+    "my_grants",
+    "my_inbox",
+    "my_owner",
+    "owners_of",
+    "read_event",
+    "readable_agents",
+    "readable_lineage",
+    "received_messages",
+    "run_of_role",
+    "spent_in",
+    "stops_of",
+    "text_of",
+    "utc_today",
+];
 
 async fn names(session: &Session, sql: &str) -> Vec<String> {
     serde_json::from_value(session.column(sql, &[]).await).unwrap()
