@@ -44,6 +44,9 @@ pub struct Settings {
     /// What isolates agents that run commands
     #[arg(long, value_enum, default_value = "auto")]
     pub sandbox: Choice,
+    /// Where bubblewrap's images are [default: where `make agent-image` and `make install` put them]
+    #[arg(long, value_name = "FOLDER")]
+    pub images_dir: Option<PathBuf>,
     /// The static agentctl that is put into sandboxes [default: the one beside this program]
     #[arg(long, value_name = "FILE")]
     pub agentctl: Option<PathBuf>,

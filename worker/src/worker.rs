@@ -125,6 +125,7 @@ impl Worker {
             state_dir: settings.state_dir()?,
             link_volume: settings.link_volume.clone(),
             agentctl: settings.agentctl.clone(),
+            images_dir: settings.images_dir.clone(),
             install,
             sessions: sessions.clone(),
             pool: pool.clone(),

@@ -54,6 +54,7 @@ async fn exit_with_the_worker(mut heartbeats: ReadHalf<Channel>, lease: Duration
 }
 
 async fn host(link: Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> anyhow::Result<Report> {
+    launch.confinement.as_ref().map(crate::confine::apply).transpose()?;
     let (mut stdout, mut stderr) = (link.open(Service::Stdout).await?, link.open(Service::Stderr).await?);
     let mut launcher = Launcher::new(environment(launch.env, link.forward_ports().await?)?)?;
     let mut files = match Files::restore(link.open(Service::Files).await?, launch.max_workspace_bytes).await {

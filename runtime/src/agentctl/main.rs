@@ -1,6 +1,8 @@
 //! `agentctl`: PID 1 of every sandbox, and the commands that it offers to the programs in one.
 
 mod commands;
+mod confine;
+mod enter;
 mod exec;
 mod files;
 mod init;
@@ -9,6 +11,8 @@ mod loopback;
 mod process;
 
 use std::process::ExitCode;
+
+use pg_agents_runtime::entry::ENTER;
 
 const USAGE: &str = "\
 usage: agentctl task            print the oldest open task, as JSON
@@ -22,6 +26,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["init"] => init::run(),
         [process::BECOME, program, ref rest @ ..] => process::become_program(program, rest),
+        [ENTER, entry, program, ref rest @ ..] => enter::run(entry, program, rest),
         ["task"] => commands::task(),
         ["sql", query] => commands::sql(query),
         ["submit", result] => commands::submit(result),

@@ -86,6 +86,15 @@ pub struct Launch {
     /// The sandbox stops when the worker has been silent for this long.
     pub lease: Duration,
     pub max_workspace_bytes: u64,
+    /// For a back end that has no seccomp filter of its own.
+    pub confinement: Option<Confinement>,
+}
+
+/// Asks `agentctl` for a seccomp filter, and for the rlimits that stand in for missing cgroups.
+#[derive(Serialize, Deserialize)]
+pub struct Confinement {
+    pub processes: Option<u64>,
+    pub memory_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,19 +1,34 @@
 //! What a kind of sandbox must do. All else goes over the link, and is the same for each kind.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use pg_agents_runtime::link::Confinement;
 use tokio_util::sync::CancellationToken;
 
 use super::Spec;
 use super::folder::LinkFolder;
 use crate::ids::RunId;
 
+/// What `agentctl` has yet to be told.
+#[derive(Default)]
+pub struct Started {
+    /// The image's own entry point and command.
+    pub command: Vec<String>,
+    /// The image's variables, unless PID 1 has them already.
+    pub env: BTreeMap<String, String>,
+    pub confinement: Option<Confinement>,
+}
+
 /// How a sandbox's PID 1 ended, as seen from outside.
+#[derive(Clone)]
 pub struct Death {
     pub code: i64,
     /// Some process in it was killed for want of memory, at some time.
     pub ran_out_of_memory: bool,
+    /// What it, or the back end, said as it went. It may be empty.
+    pub complaint: String,
 }
 
 /// Errors are shown to the agent's owner, so they say what to do.
@@ -21,14 +36,13 @@ pub trait Backend: Send + Sync {
     /// Whether a sandbox could be started now.
     fn check(&self) -> BoxFuture<'_, anyhow::Result<()>>;
 
-    /// Starts `agentctl init` as PID 1, and returns the image's own command. `stop` cuts it short only where
-    /// that leaves nothing half made.
+    /// Starts `agentctl init` as PID 1. `stop` cuts it short only where that leaves nothing half made.
     fn start<'a>(
         &'a self,
         spec: &'a Spec,
         folder: &'a LinkFolder,
         stop: &'a CancellationToken,
-    ) -> BoxFuture<'a, anyhow::Result<Vec<String>>>;
+    ) -> BoxFuture<'a, anyhow::Result<Started>>;
 
     /// `None` while the sandbox runs.
     fn death(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<Option<Death>>>;

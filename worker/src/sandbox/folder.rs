@@ -45,6 +45,11 @@ impl LinkFolders {
         Ok(LinkFolders { root, install: install.to_owned() })
     }
 
+    /// For a sandbox that has no run, and that other workers would otherwise remove as an orphan.
+    pub fn for_trials(&self) -> LinkFolders {
+        LinkFolders { install: "trial".to_owned(), ..self.clone() }
+    }
+
     pub fn make(&self, run: RunId, key: &Secret, agentctl: &Path) -> io::Result<(LinkFolder, UnixListener)> {
         let path = self.root.join(run.to_string());
         for folder in [&path, &path.join("bin")] {

@@ -1,6 +1,8 @@
 //! Sandboxes: one a run, with no network, and one link to the worker.
 
+mod auto;
 mod backend;
+mod bubblewrap;
 mod docker;
 mod folder;
 mod spec;
@@ -19,7 +21,7 @@ use crate::db;
 use crate::ids::RunId;
 use crate::link::{Files, Link, News, Services};
 use crate::relay::Relay;
-use backend::{Backend, Death};
+use backend::{Backend, Death, Started};
 use folder::LinkFolders;
 pub use spec::{Exit, Program, Spec, Stream, Tenant};
 
@@ -36,6 +38,7 @@ pub enum Choice {
     #[default]
     Auto,
     Docker,
+    Bubblewrap,
 }
 
 pub struct Options {
@@ -45,6 +48,8 @@ pub struct Options {
     pub link_volume: Option<String>,
     /// By default it lies beside the worker.
     pub agentctl: Option<PathBuf>,
+    /// Where bubblewrap's images are, if not in the usual places.
+    pub images_dir: Option<PathBuf>,
     /// Says whose sandboxes these are, where several databases share a machine.
     pub install: String,
     pub sessions: db::Target,
@@ -62,16 +67,22 @@ pub struct Sandboxes {
 
 impl Sandboxes {
     pub async fn new(options: Options) -> anyhow::Result<Sandboxes> {
-        let sandboxes = Sandboxes {
-            agentctl: match &options.agentctl {
-                Some(path) => path.clone(),
-                None => std::env::current_exe()?.with_file_name("agentctl"),
-            },
-            backend: Box::new(docker::Docker::new(options.install.clone(), options.link_volume.clone())),
-            folders: LinkFolders::new(&options.state_dir, &options.install)?,
-            options,
+        let Options { install, link_volume, images_dir, .. } = &options;
+        let agentctl = match &options.agentctl {
+            Some(path) => std::path::absolute(path)?,
+            None => std::env::current_exe()?.with_file_name("agentctl"),
         };
-        match sandboxes.backend.check().await.and_then(|()| sandboxes.check_agentctl()) {
+        let folders = LinkFolders::new(&options.state_dir, install)?;
+        let docker = || docker::Docker::new(install.clone(), link_volume.clone());
+        let bubblewrap =
+            || bubblewrap::Bubblewrap::new(install, agentctl.clone(), folders.clone(), images_dir.clone());
+        let backend: Box<dyn Backend> = match options.backend {
+            Choice::Auto => Box::new(auto::Auto::new(docker(), bubblewrap())),
+            Choice::Docker => Box::new(docker()),
+            Choice::Bubblewrap => Box::new(bubblewrap()),
+        };
+        let sandboxes = Sandboxes { options, agentctl, backend, folders };
+        match sandboxes.check_agentctl().and(sandboxes.backend.check().await) {
             Err(error) if sandboxes.options.backend == Choice::Auto => {
                 tracing::warn!("agents that need a sandbox will fail for now: {error:#}");
             }
@@ -114,7 +125,8 @@ impl Sandboxes {
         let made = tokio::task::spawn_blocking(move || folders.make(run, &key, &agentctl)).await?;
         let (folder, listener) =
             made.context("could not make the sandbox's link; check the worker's --state-dir")?;
-        let image_command = self.backend.start(spec, &folder, stop).await?;
+        let Started { command: image_command, mut env, confinement } =
+            self.backend.start(spec, &folder, stop).await?;
         let command = match &spec.program {
             Program::Loop => None,
             Program::Command(command) => Some(command.clone()),
@@ -128,15 +140,11 @@ impl Sandboxes {
         let Options { sessions, pool, lease, .. } = &self.options;
         // Holes and hard links take no room until they are restored, and what is saved must fit then.
         let max_workspace_bytes = self.options.max_workspace_bytes.min(spec.disk_mb.saturating_mul(1 << 20));
+        env.extend(spec.environment(sessions.database()));
         let services = Services {
             tenant,
             key: spec.key.clone(),
-            launch: Launch {
-                command,
-                env: spec.environment(sessions.database()),
-                lease: *lease,
-                max_workspace_bytes,
-            },
+            launch: Launch { command, env, confinement, lease: *lease, max_workspace_bytes },
             relay: Relay::new(sessions, run, &spec.key),
             files: Files::new(pool.clone(), run, max_workspace_bytes),
         };
@@ -161,7 +169,7 @@ impl Sandboxes {
             Some(News::Ended(Report::StartFailed(words))) => Exit::StartFailed(words.replace('\0', "")),
             Some(News::Ended(Report::Broken(words))) => Exit::Lost(words.replace('\0', "")),
             _ => match self.death(run).await {
-                Ok(Death { code, ran_out_of_memory: true }) if code == i64::from(SIGKILLED) => {
+                Ok(Death { code, ran_out_of_memory: true, .. }) if code == i64::from(SIGKILLED) => {
                     Exit::OutOfMemory
                 }
                 Ok(Death { code, .. }) if code == i64::from(WORKER_IS_GONE) => Exit::Lost(
@@ -206,6 +214,9 @@ fn never_connected(death: Option<anyhow::Result<Death>>) -> Exit {
     match death {
         Some(Ok(Death { ran_out_of_memory: true, .. })) => Exit::OutOfMemory,
         Some(Ok(Death { code: 137, .. })) => Exit::Lost("the sandbox was killed as it started".to_owned()),
+        Some(Ok(Death { complaint, .. })) if !complaint.is_empty() => {
+            Exit::StartFailed(format!("the sandbox did not start: {complaint}"))
+        }
         Some(Ok(Death { code, .. })) => Exit::StartFailed(format!(
             "agentctl exited with code {code} before it reached the worker; {ADVICE}"
         )),

@@ -2,10 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::ensure;
 use pg_agents_runtime::host::Host;
 
 use crate::ids::{AgentId, RunId};
 use crate::secret::Secret;
+
+/// Where a sandbox sees its link's folder.
+pub(super) const MOUNT_POINT: &str = "/.pg_agents";
+pub(super) const MAX_PROCESSES: u32 = 512;
 
 pub struct Spec {
     pub run: RunId,
@@ -18,6 +23,13 @@ pub struct Spec {
     pub memory_mb: u64,
     pub cpus: f64,
     pub disk_mb: u64,
+}
+
+/// A spec's limits, as a kernel takes them.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub memory_bytes: i64,
+    pub cpus: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -59,7 +71,24 @@ pub trait Tenant: Host + Send + Sync + 'static {
     fn output(&self, stream: Stream, bytes: &[u8]);
 }
 
+/// The name becomes part of a URL on Docker's API, or of a path.
+pub(super) fn check_image_name(name: &str) -> anyhow::Result<()> {
+    let is_a_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@".contains(&byte))
+        && name.split('/').all(|part| part.starts_with(|first: char| first.is_ascii_alphanumeric()));
+    ensure!(is_a_name, "{name:?} is not the name of an image; use one such as python:3.13-slim");
+    Ok(())
+}
+
 impl Spec {
+    pub(super) fn limits(&self) -> Limits {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from) as f64;
+        Limits {
+            memory_bytes: i64::try_from(self.memory_mb.saturating_mul(1 << 20)).unwrap_or(i64::MAX),
+            // Docker refuses more than the machine has, and the kernel less than a hundredth.
+            cpus: self.cpus.clamp(0.01, cores),
+        }
+    }
+
     /// The program's variables, but for the addresses and keys, which `agentctl` adds.
     pub(super) fn environment(&self, database: &str) -> BTreeMap<String, String> {
         let mut env = BTreeMap::from([("OPENAI_AGENTS_DISABLE_TRACING".to_owned(), "1".to_owned())]);

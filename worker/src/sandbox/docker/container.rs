@@ -6,21 +6,18 @@ use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType, MountVolumeOptions,
     ResourcesUlimits,
 };
+use pg_agents_runtime::entry::NOBODY;
 use pg_agents_runtime::link::{ADDRESS_VARIABLE, KEY_VARIABLE, WORKSPACE};
 
 use super::image::Image;
 use super::{AGENT_LABEL, Docker, INSTALL_LABEL, RUN_LABEL};
 use crate::sandbox::Spec;
 use crate::sandbox::folder::LinkFolder;
-
-const MOUNT_POINT: &str = "/.pg_agents";
-const NOBODY: u32 = 65534;
-const MAX_PROCESSES: i64 = 512;
+use crate::sandbox::spec::{Limits, MAX_PROCESSES, MOUNT_POINT};
 
 pub fn describe(docker: &Docker, spec: &Spec, image: &Image, folder: &LinkFolder) -> ContainerCreateBody {
     let (mount, inside) = link_mount(docker, spec, folder);
-    let memory = i64::try_from(spec.memory_mb.saturating_mul(1 << 20)).unwrap_or(i64::MAX);
-    let cores = std::thread::available_parallelism().map_or(1, usize::from) as f64;
+    let Limits { memory_bytes, cpus } = spec.limits();
     let labels = [
         (RUN_LABEL, spec.run.to_string()),
         (AGENT_LABEL, spec.agent.to_string()),
@@ -46,11 +43,10 @@ pub fn describe(docker: &Docker, spec: &Spec, image: &Image, folder: &LinkFolder
             readonly_rootfs: Some(true),
             init: Some(false),
             ipc_mode: Some("private".to_owned()),
-            pids_limit: Some(MAX_PROCESSES),
-            memory: Some(memory),
-            memory_swap: Some(memory),
-            // Docker refuses more than the machine has, and the kernel less than a hundredth.
-            nano_cpus: Some((spec.cpus.clamp(0.01, cores) * 1e9) as i64),
+            pids_limit: Some(MAX_PROCESSES.into()),
+            memory: Some(memory_bytes),
+            memory_swap: Some(memory_bytes),
+            nano_cpus: Some((cpus * 1e9) as i64),
             ulimits: Some(vec![ResourcesUlimits {
                 name: Some("core".to_owned()),
                 soft: Some(0),

@@ -1,10 +1,11 @@
 //! Finding an image, and pulling it if it is missing.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use bollard::query_parameters::CreateImageOptions;
 use futures_util::TryStreamExt;
 
 use super::{explain, status_of};
+use crate::sandbox::spec::check_image_name;
 
 /// Images under this name are built from this project. Whatever a registry has under it is not ours.
 const OWN_PREFIX: &str = "pg-agents/";
@@ -17,11 +18,7 @@ pub struct Image {
 }
 
 pub async fn find(client: &bollard::Docker, name: &str) -> anyhow::Result<Image> {
-    // The name becomes part of a URL on Docker's API.
-    let is_a_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@".contains(&byte))
-        && name.split('/').all(|part| part.starts_with(|first: char| first.is_ascii_alphanumeric()));
-    ensure!(is_a_name, "{name:?} is not the name of an image; use one such as python:3.13-slim");
-
+    check_image_name(name)?;
     let found = match client.inspect_image(name).await {
         Err(error) if status_of(&error) == Some(404) => {
             pull(client, name).await?;

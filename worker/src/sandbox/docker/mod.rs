@@ -15,8 +15,9 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Spec;
-use super::backend::{Backend, Death};
+use super::backend::{Backend, Death, Started};
 use super::folder::LinkFolder;
+use super::spec::check_image_name;
 use crate::ids::RunId;
 
 const RUN_LABEL: &str = "pg_agents.run";
@@ -57,6 +58,12 @@ impl Docker {
         Docker { client: OnceCell::new(), install, link_volume }
     }
 
+    /// Whether it answers, and has the image without pulling it.
+    pub async fn has(&self, image: &str) -> bool {
+        let Ok(client) = self.client().await else { return false };
+        check_image_name(image).is_ok() && client.inspect_image(image).await.is_ok()
+    }
+
     /// Tries anew each time, until Docker has answered once.
     async fn client(&self) -> anyhow::Result<&bollard::Docker> {
         let connect = async || bollard::Docker::connect_with_defaults()?.negotiate_version().await;
@@ -77,7 +84,7 @@ impl Backend for Docker {
         spec: &'a Spec,
         folder: &'a LinkFolder,
         stop: &'a CancellationToken,
-    ) -> BoxFuture<'a, anyhow::Result<Vec<String>>> {
+    ) -> BoxFuture<'a, anyhow::Result<Started>> {
         Box::pin(async {
             let client = self.client().await?;
             let image =
@@ -90,7 +97,7 @@ impl Backend for Docker {
             client.start_container(&name, None).await.map_err(explain).context(
                 "could not start the container; Docker must be able to see and run files in the worker's --state-dir",
             )?;
-            Ok(image.command)
+            Ok(Started { command: image.command, ..Default::default() })
         })
     }
 
@@ -101,6 +108,7 @@ impl Backend for Docker {
             Ok(container.state.filter(|state| state.running == Some(false)).map(|state| Death {
                 code: state.exit_code.unwrap_or(-1),
                 ran_out_of_memory: state.oom_killed == Some(true),
+                complaint: state.error.unwrap_or_default(),
             }))
         })
     }

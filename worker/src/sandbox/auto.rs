@@ -1,0 +1,93 @@
+//! `--sandbox auto`: Docker, but bubblewrap for an image that it has and Docker can't offer at once.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+
+use anyhow::anyhow;
+use futures_util::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+
+use super::Spec;
+use super::backend::{Backend, Death, Started};
+use super::bubblewrap::Bubblewrap;
+use super::docker::Docker;
+use super::folder::LinkFolder;
+use crate::ids::RunId;
+use crate::locking::lock;
+
+pub struct Auto {
+    docker: Docker,
+    bubblewrap: Bubblewrap,
+    in_bubblewrap: Mutex<HashSet<RunId>>,
+}
+
+impl Auto {
+    pub fn new(docker: Docker, bubblewrap: Bubblewrap) -> Auto {
+        Auto { docker, bubblewrap, in_bubblewrap: Mutex::default() }
+    }
+
+    async fn prefers_bubblewrap(&self, image: &str) -> bool {
+        self.bubblewrap.has(image) && !self.docker.has(image).await && self.bubblewrap.check().await.is_ok()
+    }
+}
+
+fn neither(docker: &anyhow::Error, bubblewrap: &anyhow::Error) -> anyhow::Error {
+    anyhow!("{docker:#}. Nor can it use bubblewrap: {bubblewrap:#}")
+}
+
+impl Backend for Auto {
+    fn check(&self) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async {
+            // Even beside Docker, so that what it can't enforce is said at the start.
+            let bubblewrap = self.bubblewrap.check().await;
+            let Err(no_docker) = self.docker.check().await else { return Ok(()) };
+            bubblewrap.map_err(|error| neither(&no_docker, &error))?;
+            tracing::info!("Docker does not answer, so sandboxes run in bubblewrap");
+            Ok(())
+        })
+    }
+
+    fn start<'a>(
+        &'a self,
+        spec: &'a Spec,
+        folder: &'a LinkFolder,
+        stop: &'a CancellationToken,
+    ) -> BoxFuture<'a, anyhow::Result<Started>> {
+        Box::pin(async {
+            let no_docker = self.docker.check().await.err();
+            if no_docker.is_none() && !self.prefers_bubblewrap(&spec.image).await {
+                return self.docker.start(spec, folder, stop).await;
+            }
+            lock(&self.in_bubblewrap).insert(spec.run);
+            self.bubblewrap.start(spec, folder, stop).await.map_err(|error| match &no_docker {
+                Some(no_docker) => neither(no_docker, &error),
+                None => error,
+            })
+        })
+    }
+
+    fn death(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<Option<Death>>> {
+        if lock(&self.in_bubblewrap).contains(&run) {
+            self.bubblewrap.death(run)
+        } else {
+            self.docker.death(run)
+        }
+    }
+
+    fn stop(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async move {
+            let was_in_bubblewrap = lock(&self.in_bubblewrap).remove(&run);
+            // An orphan may be of either kind.
+            let stopped = self.bubblewrap.stop(run).await;
+            if was_in_bubblewrap { stopped } else { self.docker.stop(run).await.and(stopped) }
+        })
+    }
+
+    fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>> {
+        Box::pin(async {
+            let mut runs = self.bubblewrap.list().await?;
+            runs.extend(self.docker.list().await.unwrap_or_default());
+            Ok(runs)
+        })
+    }
+}

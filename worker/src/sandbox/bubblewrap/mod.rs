@@ -1,0 +1,132 @@
+//! The bubblewrap back end, which needs no daemon and no root.
+
+mod cgroup;
+mod command;
+mod hierarchy;
+mod image;
+mod machine;
+mod process;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::future::BoxFuture;
+use pg_agents_runtime::link::{ADDRESS_VARIABLE, Confinement, KEY_VARIABLE};
+use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
+
+use super::Spec;
+use super::backend::{Backend, Death, Started};
+use super::folder::{LinkFolder, LinkFolders};
+use super::spec::{MAX_PROCESSES, MOUNT_POINT};
+use crate::ids::RunId;
+use crate::locking::lock;
+use cgroup::Cgroups;
+use command::Layout;
+use hierarchy::Controller;
+use image::Images;
+use machine::Machine;
+use process::Process;
+
+/// `agentctl` exits when its link closes. Letting it do so leaves no process for the host's init to reap.
+const GRACE: Duration = Duration::from_millis(250);
+
+pub struct Bubblewrap {
+    agentctl: PathBuf,
+    folders: LinkFolders,
+    images: Images,
+    cgroups: Cgroups,
+    machine: OnceCell<Machine>,
+    running: Mutex<HashMap<RunId, Process>>,
+}
+
+impl Bubblewrap {
+    pub fn new(
+        install: &str,
+        agentctl: PathBuf,
+        folders: LinkFolders,
+        images: Option<PathBuf>,
+    ) -> Bubblewrap {
+        let (images, cgroups) = (Images::new(images), Cgroups::find(install));
+        Bubblewrap { agentctl, folders, images, cgroups, machine: OnceCell::new(), running: Mutex::default() }
+    }
+
+    pub fn has(&self, image: &str) -> bool {
+        self.images.locate(image).is_ok()
+    }
+
+    /// Tries anew each time, until bubblewrap has worked once.
+    async fn machine(&self) -> anyhow::Result<&Machine> {
+        self.machine.get_or_try_init(|| Machine::examine(&self.agentctl, &self.folders, &self.cgroups)).await
+    }
+}
+
+impl Backend for Bubblewrap {
+    fn check(&self) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async {
+            self.images.check_any()?;
+            self.machine().await.map(drop)
+        })
+    }
+
+    fn start<'a>(
+        &'a self,
+        spec: &'a Spec,
+        folder: &'a LinkFolder,
+        _stop: &'a CancellationToken,
+    ) -> BoxFuture<'a, anyhow::Result<Started>> {
+        Box::pin(async {
+            let image = self.images.find(&spec.image)?;
+            let Machine { bwrap, cgroups } = self.machine().await?;
+            let (cgroup, limits) = (cgroups.of(spec.run), spec.limits());
+            cgroup.make(limits)?;
+
+            let mut layout = Layout::new(&folder.path, spec.disk_mb);
+            layout
+                .add_image(&image, spec.disk_mb)
+                .with_context(|| format!("could not read {}", spec.image))?;
+            layout.add_cgroup(&cgroup);
+            let agentctl = format!("{MOUNT_POINT}/{}", LinkFolder::AGENTCTL);
+            let mut command = layout.command(&self.agentctl, bwrap, [&agentctl, "init"])?;
+            // Not as arguments, which any user of the host can read.
+            command.env(ADDRESS_VARIABLE, format!("{MOUNT_POINT}/{}", folder.socket_name));
+            command.env(KEY_VARIABLE, spec.key.expose());
+            let process = Process::start(command, cgroup)?;
+            lock(&self.running).insert(spec.run, process);
+
+            let confinement = Some(Confinement {
+                processes: (!cgroups.has(Controller::Pids)).then_some(MAX_PROCESSES.into()),
+                memory_bytes: (!cgroups.has(Controller::Memory))
+                    .then_some(limits.memory_bytes.cast_unsigned()),
+            });
+            // The image's variables go over the link, since such as LD_PRELOAD must not reach bubblewrap.
+            Ok(Started { command: image.command, env: image.env, confinement })
+        })
+    }
+
+    fn death(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<Option<Death>>> {
+        Box::pin(async move { Ok(lock(&self.running).get(&run).context("it has been removed")?.death()) })
+    }
+
+    fn stop(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async move {
+            let process = lock(&self.running).get(&run).cloned();
+            if let Some(process) = process {
+                process.end(GRACE).await?;
+                lock(&self.running).remove(&run);
+            }
+            self.cgroups.of(run).remove().await
+        })
+    }
+
+    fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>> {
+        Box::pin(async {
+            let mut runs = self.cgroups.list();
+            runs.extend(lock(&self.running).keys());
+            Ok(runs)
+        })
+    }
+}
