@@ -5,7 +5,7 @@ export PG_CONFIG PG_MAJOR
 PREFIX ?= /usr/local
 export PREFIX DESTDIR
 # Handed to scripts through the environment, so that no value is ever parsed by a shell.
-export T FILE ROWS
+export B T FILE ROWS
 
 # Where rustup and scripts/install-tool put Rust, for a shell that does not have it on PATH yet.
 export PATH := $(shell scripts/install-tool --where rust):$(PATH):$(HOME)/.cargo/bin
@@ -21,24 +21,25 @@ help: ## List these commands
 
 demo: ## Run agents on ten commits, or on the lines of FILE=, and print the results
 	@examples/demo/rows >/dev/null
-	@scripts/install-packages build docker python
-	@$(MAKE) --no-print-directory build agent-image
-	@RUST_LOG="$${RUST_LOG:-warn}" scripts/with-docker $(PG_AGENTS) dev -- examples/demo/run
+	@scripts/install-packages build python
+	@$(MAKE) --no-print-directory build
+	@RUST_LOG="$${RUST_LOG:-warn}" scripts/with-sandbox $(PG_AGENTS) dev -- examples/demo/run
 
 dev: ## Start a private Postgres, a worker and a model from this checkout
-	@scripts/install-packages build docker python
-	@$(MAKE) --no-print-directory build agent-image
-	@scripts/with-docker $(PG_AGENTS) dev
+	@scripts/install-packages build python
+	@$(MAKE) --no-print-directory build
+	@scripts/with-sandbox $(PG_AGENTS) dev
 
 build: ## Build everything with the quick profile, and stage a private Postgres with the extension
 	@scripts/install-packages build
 	@scripts/build dev >/dev/null
 
 agent-image: ## Build the default sandbox image, pg-agents/agent
-	@scripts/install-packages docker
-	@scripts/with-docker scripts/build-image agent
+	@scripts/with-sandbox
 
-test-image: agent-image
+test-image:
+	@scripts/install-packages docker bubblewrap
+	@scripts/with-docker scripts/with-sandbox
 	@scripts/with-docker scripts/build-image test
 
 lint: ## Check the Rust, shell, Python and SQL
@@ -50,7 +51,7 @@ check: test-image ## Run the tests without lint; T=name runs those whose name ho
 	@scripts/with-docker scripts/test
 
 test: ## Install what is missing, then lint and run the tests
-	@scripts/install-packages build docker python lint
+	@scripts/install-packages build docker bubblewrap python lint
 	@$(MAKE) --no-print-directory lint check
 
 test-full: test ## Also the slow tests, Postgres 18, the demo and Compose
@@ -60,10 +61,11 @@ test-full: test ## Also the slow tests, Postgres 18, the demo and Compose
 	@scripts/with-docker scripts/check-dev
 	@scripts/with-docker scripts/check-demo
 	@scripts/with-docker scripts/check-compose
+	@scripts/with-docker bench/check
 
-bench: ## Run the benchmarks beside their peers, on a release build
+bench: agent-image ## Run the benchmarks beside their peers, on a release build; B="name ..." runs those
 	@scripts/install-packages build python
-	@scripts/with-build release bench/run
+	@scripts/with-docker scripts/with-build release bench/run
 
 install: ## Install a release build: the extension for PG_CONFIG's server, the programs under PREFIX/bin
 	@scripts/install-packages build
