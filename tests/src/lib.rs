@@ -13,6 +13,7 @@
 mod agents;
 mod cells;
 pub mod docker;
+mod images;
 mod install;
 mod llama;
 mod pooler;
@@ -24,6 +25,7 @@ mod worker;
 
 pub use agents::{ExternalRun, uuid};
 pub use cells::Param;
+pub use images::{Backend, Image};
 pub use install::Install;
 pub use llama::Llama;
 pub use pooler::Pooler;

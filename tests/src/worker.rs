@@ -1,6 +1,7 @@
 //! A `pg-agents worker` process, with a folder, a port and a log of its own.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
+use crate::images::DEFAULT_IMAGE;
 use crate::postgres::{read_log, send_signal, show_on_failure};
 use crate::{Postgres, docker, eventually, exported};
 
@@ -57,8 +59,34 @@ impl WorkerOptions {
         self.env("ANTHROPIC_BASE_URL", base_url).env("ANTHROPIC_API_KEY", key)
     }
 
-    /// Points the worker at a Docker socket that nothing listens on.
+    /// Leaves the worker no sandbox at all: no Docker, and no image for bubblewrap.
     pub fn without_docker(self) -> Self {
+        let nowhere = self.folder.path().join("no-images");
+        self.docker_stopped().env("PG_AGENTS_IMAGES_DIR", nowhere.display())
+    }
+
+    /// Where the tests run as root, runs the worker as a user with no rights.
+    pub fn unprivileged(mut self) -> Self {
+        const USER: u32 = 65533;
+        if !nix::unistd::geteuid().is_root() {
+            return self;
+        }
+        // That user may not be able to reach the checkout.
+        let (built, folder) = (PathBuf::from(self.command.get_program()), self.folder.path());
+        for name in ["pg-agents", "agentctl"] {
+            let (from, to) = (built.with_file_name(name), folder.join(name));
+            fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)).expect("a program");
+        }
+        std::os::unix::fs::chown(folder, Some(USER), Some(USER)).expect("a folder for that user");
+        let mut command = Command::new(folder.join("pg-agents"));
+        command.args(self.command.get_args()).uid(USER).gid(USER).current_dir(folder).env_clear();
+        command.envs(self.command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        self.command = command;
+        self
+    }
+
+    /// Points the worker at a Docker socket that nothing listens on.
+    pub fn docker_stopped(self) -> Self {
         let socket = format!("unix://{}/docker.sock", self.folder.path().display());
         self.env("DOCKER_HOST", socket)
     }
@@ -106,6 +134,7 @@ impl Worker {
         let mut command = Worker::program();
         command.arg("worker").env("DATABASE_URL", db.worker_url()).env("PG_AGENTS_LISTEN", "127.0.0.1:0");
         command.env("PG_AGENTS_STATE_DIR", folder.path().join("state")).env("HOME", folder.path());
+        command.env("PG_AGENTS_IMAGES_DIR", DEFAULT_IMAGE.with_file_name(""));
         WorkerOptions { command, folder }
     }
 

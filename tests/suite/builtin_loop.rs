@@ -10,23 +10,19 @@ fn sql(query: &str) -> Reply {
     Reply::tool("sql", json!({"query": query}))
 }
 
-fn shell(script: &str) -> Reply {
-    Reply::tool("exec", json!({"command": ["sh", "-c", script]}))
-}
-
 fn submit(result: Value) -> Reply {
     Reply::tool("submit", json!({"result": result}))
 }
 
 /// What the model was told of each tool call, as of its last request.
-fn tool_results<const N: usize>(provider: &Provider) -> [String; N] {
+pub fn tool_results<const N: usize>(provider: &Provider) -> [String; N] {
     assert_eq!(provider.rejections(), [""; 0]);
     let results = provider.calls().last().expect("a call").tool_results();
     results.into_iter().map(|result| result.text).collect::<Vec<_>>().try_into().expect("one result a call")
 }
 
 #[track_caller]
-fn assert_says(text: &str, words: &str) {
+pub fn assert_says(text: &str, words: &str) {
     assert!(text.contains(words), "no {words:?} in {text:.2000}");
 }
 
@@ -181,44 +177,6 @@ async fn the_sql_tool_runs_one_statement_on_the_agents_own_login() {
     assert_says(&read, r#"{"text":"kept"}"#);
     let failed = alice.column("SELECT error IS NOT NULL FROM tool_calls ORDER BY created_at", &[]).await;
     assert_eq!(failed, json!([false, true, true, true, false, true, false]));
-}
-
-#[tokio::test]
-async fn exec_survives_whatever_a_command_does() {
-    let db = Postgres::start().await;
-    let provider = Provider::play([
-        shell("mkdir pen; echo dolly > pen/sheep; echo baa >&2; exit 37"),
-        Reply::tool("exec", json!({"command": ["cat", "sheep"], "cwd": "/workspace/pen"})),
-        shell("sleep 600 & echo ok"),
-        shell("yes | head -c 1000000000"),
-        shell(r"printf 'a\000b\377c'"),
-        Reply::tool("exec", json!({"command": ["sh", "-c", "echo dozing; sleep 600"], "timeout_ms": 1000})),
-        shell("kill -KILL $$"),
-        Reply::tool("exec", json!({"command": ["pyhton3"]})),
-        Reply::text("Survived"),
-    ])
-    .await;
-    let _worker = scripted::worker(&db, &provider, "responses").await.start().await;
-    let alice = db.owner("alice").await;
-    // The loop shares this memory with its commands, so it cannot be holding their gigabyte.
-    alice.define("shepherd", json!({"tools": ["exec"], "memory_mb": 64})).await;
-
-    let shepherd = alice.spawn(json!({"definition": "shepherd", "prompt": "Try things"})).await;
-
-    assert_eq!(alice.completed(shepherd).await, json!({"text": "Survived"}));
-    let [failing, reading, forking, flood, binary, slow, killed, missing] = tool_results(&provider);
-    for words in ["exited", "37", "baa"] {
-        assert_says(&failing, words);
-    }
-    assert_says(&reading, "dolly");
-    assert_says(&forking, "ok");
-    assert!((70_000..=75_100).contains(&flood.matches('y').count()), "{} bytes were kept", flood.len());
-    assert_says(&binary, "a\u{FFFD}b\u{FFFD}c");
-    assert_says(&slow, "dozing");
-    assert_says(&slow.replace('_', " "), "timed out");
-    assert_says(&killed, "killed");
-    assert_says(&missing, "pyhton3");
-    assert_eq!(alice.value("SELECT count(*) FROM tool_calls", &[]).await, 8);
 }
 
 #[tokio::test]

@@ -1,0 +1,99 @@
+//! Images of a test's own, for each back end.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use uuid::Uuid;
+
+use crate::docker::docker;
+use crate::postgres::succeed;
+use crate::{Postgres, Worker, WorkerOptions};
+
+const IMPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/import-image");
+
+/// Where `make agent-image` put bubblewrap's default image.
+pub(crate) static DEFAULT_IMAGE: LazyLock<PathBuf> =
+    LazyLock::new(|| succeed(Command::new(IMPORT).args(["--where", "pg-agents/agent"])).trim().into());
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Docker,
+    Bubblewrap,
+}
+
+impl Backend {
+    pub fn choose(self, worker: WorkerOptions) -> WorkerOptions {
+        worker.flag("--sandbox", format!("{self:?}").to_lowercase())
+    }
+
+    pub fn worker(self, db: &Postgres) -> WorkerOptions {
+        self.choose(Worker::on(db))
+    }
+}
+
+/// Only its own back end has it. It is removed on drop.
+pub struct Image {
+    pub name: String,
+    backend: Backend,
+    folder: TempDir,
+}
+
+impl Image {
+    fn new(backend: Backend) -> Image {
+        let folder = TempDir::with_prefix("pg-agents-test-").expect("a temporary folder");
+        Image { name: format!("pg-agents/custom:{}", Uuid::new_v4()), backend, folder }
+    }
+
+    /// The default image's files, with this `Entrypoint`, `Cmd`, one variable and one volume.
+    pub fn derived(backend: Backend, entrypoint: Value, cmd: Value, variable: &str, volume: &str) -> Image {
+        let image = Image::new(backend);
+        let folder = image.folder.path();
+        if backend == Backend::Docker {
+            let steps = format!("ENV {variable}\nVOLUME {volume}\nENTRYPOINT {entrypoint}\nCMD {cmd}");
+            fs::write(folder.join("Dockerfile"), format!("FROM pg-agents/agent\n{steps}")).expect("a file");
+            docker(&["build", "--force-rm", "--tag", &image.name, &folder.to_string_lossy()]);
+        } else {
+            let folder = folder.join(image.name.replace('/', "+"));
+            let config =
+                json!({"Entrypoint": entrypoint, "Cmd": cmd, "Env": [variable], "Volumes": {volume: {}}});
+            fs::create_dir(&folder).expect("a folder");
+            fs::write(folder.join("config.json"), config.to_string()).expect("a file");
+            symlink(DEFAULT_IMAGE.join("rootfs"), folder.join("rootfs")).expect("a link");
+        }
+        image
+    }
+
+    /// It holds one empty file.
+    pub fn bare(backend: Backend) -> Image {
+        let image = Image::new(backend);
+        let folder = image.folder.path();
+        let archive = folder.join("root.tar").display().to_string();
+        fs::write(folder.join("nothing"), "").expect("a file");
+        succeed(Command::new("tar").args(["--create", "--file", &archive, "nothing"]).current_dir(folder));
+        match backend {
+            Backend::Docker => docker(&["import", &archive, &image.name]),
+            Backend::Bubblewrap => succeed(
+                Command::new(IMPORT).args([&image.name, &archive]).env("PG_AGENTS_IMAGES_DIR", folder),
+            ),
+        };
+        image
+    }
+
+    /// The worker's `--images-dir`.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+}
+
+impl Drop for Image {
+    fn drop(&mut self) {
+        if self.backend == Backend::Docker {
+            let _ = Command::new("docker").args(["rmi", "--force", &self.name]).output();
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! What every kind of sandbox must do. Each test is run once for each back end.
+
+mod choosing;
+mod exec;
+mod images;
+mod isolation;
+mod link;
+mod programs;
+
+use pg_agents_tests::Worker;
+
+macro_rules! on_every_backend {
+    ($($topic:ident::$test:ident,)*) => {
+        on_every_backend!(docker is Docker: $($topic::$test)*);
+        on_every_backend!(bubblewrap is Bubblewrap: $($topic::$test)*);
+    };
+    ($module:ident is $backend:ident: $($topic:ident::$test:ident)*) => {
+        mod $module {
+            $(
+                #[tokio::test]
+                async fn $test() {
+                    super::$topic::$test(pg_agents_tests::Backend::$backend).await;
+                }
+            )*
+        }
+    };
+}
+
+on_every_backend! {
+    exec::exec_survives_whatever_a_command_does,
+    images::the_official_sdk_and_psql_work_unchanged_in_a_custom_image,
+    images::agentctl_needs_nothing_from_the_image,
+    images::a_missing_image_or_command_is_reported_in_words_that_say_what_to_do,
+    isolation::a_sandbox_has_its_limits_no_network_no_privileges_and_none_of_the_workers_secrets,
+    isolation::a_sandbox_dies_with_its_worker_and_the_next_one_removes_what_is_left,
+    link::a_sandbox_logs_in_only_as_itself_even_when_the_server_trusts_everyone,
+    link::a_drivers_cancel_request_reaches_the_server,
+    programs::each_way_of_ending_gets_the_right_status,
+    programs::logs_are_readable_during_the_run_bounded_and_cleaned_of_bytes_that_are_no_text,
+    programs::an_exit_settles_only_the_tasks_that_were_open_when_the_run_began,
+}
+
+/// A worker is held to each limit that it did not say it lacks a cgroup for.
+fn has_cgroup(worker: &Worker, controller: &str) -> bool {
+    !worker.log().contains(&format!("for want of a {controller} cgroup"))
+}
