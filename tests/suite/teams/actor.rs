@@ -85,8 +85,13 @@ impl Actor {
     }
 
     /// Waits for the agent's next step, and returns the latest tool result that it is shown.
+    pub async fn is_told(&self) -> String {
+        self.model.peek().await.last_tool_result().expect("a tool result")
+    }
+
+    /// The same for a tool that answers in JSON, as all but `exec` do.
     pub async fn outcome(&self) -> Value {
-        let text = self.model.peek().await.last_tool_result().expect("a tool result");
+        let text = self.is_told().await;
         serde_json::from_str(&text).unwrap_or_else(|_| panic!("a tool result is no JSON: {text}"))
     }
 
@@ -115,9 +120,10 @@ impl Actor {
 
     /// Runs a script that must succeed, and returns what it printed.
     pub async fn runs(&self, script: &str) -> String {
-        let result = self.uses("exec", shell(script)).await;
-        assert_eq!(result["exit_code"], 0, "{script}: {result}");
-        result["stdout"].as_str().expect("stdout").to_owned()
+        self.begins("exec", shell(script)).await;
+        let result = self.is_told().await;
+        assert!(result.starts_with("exited with code 0"), "{script}: {result}");
+        result.split_once("[stdout]\n").map_or("", |(_, printed)| printed).to_owned()
     }
 }
 

@@ -88,31 +88,39 @@ async fn a_fork_has_its_sources_transcript_tools_and_grants_as_they_were() {
     team.assert_provider_accepted_all();
 }
 
-#[tokio::test]
-async fn forking_a_long_transcript_copies_none_of_it() {
-    let team = Team::new(Api::Responses).await;
-    let _worker = team.worker().start().await;
+/// Has an agent read this many pages, forks it, and returns the bytes that each fork's task added to the tables.
+async fn storage_for_a_fork(team: &Team, pages: usize) -> usize {
     let scholar = team.hire("member", "scholar").await;
-    for page in 0..20 {
+    team.alice.rows("SELECT set_budget($1, 20)", &[&scholar.id]).await;
+    for page in 0..pages {
         scholar.queries(&format!("SELECT repeat('Page {page}. ', 1500)")).await;
     }
     scholar.says("Read it all").await;
     team.alice.completed(scholar.id).await;
     let before = team.stored().await.len();
 
-    let fork = "SELECT fork_agent($1, array_fill($2::text, '{10}'))";
+    let fork = "SELECT fork_agent($1, array_fill($2::text, '{4}'))";
     let forks = team.alice.value(fork, &[&scholar.id, &order("sql", json!({"query": "SELECT 1"}))]).await;
 
     let ends = team.alice.column("SELECT DISTINCT status FROM await_many($1, 80)", &[&forks]).await;
     assert_eq!(ends, json!(["completed"]));
-    let context = team.provider.calls().pop().expect("a call").raw.len();
-    let for_each = (team.stored().await.len() - before) / 10;
-    assert!(context > 250_000 && for_each < 15_000, "{for_each} bytes for a context of {context}");
     let whole =
         "SELECT count(*) FROM llm_requests WHERE agent_id = ANY ($1) AND request_body::text LIKE '%Page 0.%'";
-    assert_eq!(team.alice.value(whole, &[&forks]).await, 20);
+    assert_eq!(team.alice.value(whole, &[&forks]).await, 8);
+    (team.stored().await.len() - before) / 4
+}
 
-    team.alice.refused("SELECT fork_agent($1, '{}')", &[&scholar.id]).await.is("22023");
+#[tokio::test]
+async fn a_fork_takes_the_same_storage_however_long_its_sources_transcript_is() {
+    let team = Team::new(Api::Responses).await;
+    let _worker = team.worker().start().await;
+
+    let (short, long) = (storage_for_a_fork(&team, 1).await, storage_for_a_fork(&team, 20).await);
+
+    assert!(team.provider.calls().pop().expect("a call").raw.len() > 250_000);
+    assert!(long < short + 300, "{long} bytes a fork, and {short} for a short transcript");
+    let idle = team.alice.spawn(json!({})).await;
+    team.alice.refused("SELECT fork_agent($1, '{}')", &[&idle]).await.is("22023");
     let program = team.alice.live_agent(&team.db, json!({}), json!({})).await;
     team.alice.refused("SELECT fork_agent($1, '{Go on}')", &[&program.agent_id]).await.is("55000");
 }

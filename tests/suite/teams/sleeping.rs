@@ -49,7 +49,8 @@ async fn a_sleep_lasts_its_time_which_does_not_count_against_the_time_out() {
     let agent =
         team.alice.spawn(json!({"definition": "member", "prompt": prompt, "timeout_seconds": 4})).await;
 
-    assert_eq!(team.alice.completed(agent).await["text"], json!({"slept": true}).to_string());
+    let told = team.alice.completed(agent).await;
+    assert_eq!(told["text"].as_str().and_then(|text| text.parse().ok()), Some(json!({"slept": true})));
     let calls = team.provider.calls();
     assert!((calls[1].arrived - calls[0].arrived).as_secs() >= 5);
     assert_eq!(team.runs(agent).await, json!(["waiting", "completed"]));

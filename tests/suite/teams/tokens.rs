@@ -50,6 +50,7 @@ async fn a_token_passed_in_prompts_lets_its_bearers_read_until_it_is_revoked() {
     assert_eq!(
         team.alice.column(log, &[&b.id, &bearers[1].id]).await,
         json!([
+            ["grant", a.id, a.id],
             ["create_token", a.id, null],
             ["redeem", c.id, c.id],
             ["revoke_token", a.id, null],

@@ -68,7 +68,8 @@ async fn a_workspace_is_stored_by_content_and_up_to_a_stated_size() {
     assert!(growth < 50_000, "two copies took {growth} bytes");
 
     mason.begins("exec", shell("head -c 3000000 /dev/urandom > heap")).await;
-    assert_says(mason.outcome().await, "max-workspace-mb");
+    assert_says(mason.is_told().await, "not saved");
+    assert_says(mason.is_told().await, 2 << 20);
     assert!(team.stored().await.len() - stored < 100_000, "what is past the limit was stored");
 
     mason.runs("rm -f heap; echo tidy > note").await;
