@@ -95,6 +95,7 @@ pub struct PostgresOptions {
     settings: String,
     tls: bool,
     extension: bool,
+    durable: bool,
     program: PathBuf,
 }
 
@@ -109,6 +110,12 @@ impl PostgresOptions {
     pub fn setting(mut self, name: &str, value: &str) -> Self {
         self.settings += &format!("{name} = '{value}'\n");
         self
+    }
+
+    /// Postgres's own defaults, which the other tests trade for a quick start: `fsync`, buffers and WAL segments.
+    pub fn durable(mut self) -> Self {
+        self.durable = true;
+        self.setting("fsync", "on").setting("shared_buffers", "128MB")
     }
 
     /// Requires TLS and SCRAM over TCP. The certificate is for `localhost`, signed by `ca_file()`.
@@ -135,6 +142,9 @@ impl PostgresOptions {
         succeed(Command::new("cp").arg("-a").arg(&*TEMPLATE).arg(&data));
         fs::write(data.join("pg_hba.conf"), format!("local all all trust\n{}\n", self.hba)).expect("pg_hba");
         fs::write(data.join("postgresql.conf"), self.settings).expect("postgresql.conf");
+        if self.durable {
+            succeed(as_server(BIN.join("pg_resetwal"), folder.path()).arg("--wal-segsize=16").arg(&data));
+        }
         if self.tls {
             succeed(as_server("sh", &data).args(["-c", include_str!("../programs/certificates.sh")]));
         }
@@ -179,6 +189,7 @@ impl Postgres {
             settings: "listen_addresses = '127.0.0.1'\nfsync = off\nshared_buffers = 32MB\n".to_owned(),
             tls: false,
             extension: true,
+            durable: false,
             program: BIN.join("postgres"),
         }
     }

@@ -7,14 +7,15 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::TEAM;
+use crate::Size;
+use crate::figure::{Figure, Findings, Target};
 
 const GOODS: [&str; 8] = ["wool", "salt", "iron", "tea", "glass", "rope", "paper", "grain"];
 
-pub struct Tokens {
-    pub source: u64,
-    pub forks: u64,
-    pub separate: u64,
+struct Tokens {
+    source: u64,
+    forks: u64,
+    separate: u64,
 }
 
 async fn count_tokens(llama: &Llama, text: &str) -> usize {
@@ -51,7 +52,7 @@ async fn evaluated(owner: &Session, agent: Uuid) -> u64 {
     owner.value(sum, &[&agent]).await.as_u64().expect("llama.cpp's timings are in the ledger")
 }
 
-pub async fn uncached_tokens(context: usize) -> Tokens {
+async fn uncached_tokens(context: usize, team: usize) -> Tokens {
     let (llama, db) = (Llama::start(&["--parallel", "1", "--temp", "0"]).await, Postgres::start().await);
     let config = format!("[providers.llama]\nbase_url = '{}'\nmax_in_flight = 1", llama.url());
     let _worker = Worker::on(&db).config(&config).start().await;
@@ -66,15 +67,25 @@ pub async fn uncached_tokens(context: usize) -> Tokens {
         owner.spawn(json!({"definition": "reader", "prompt": prompt})).await
     };
 
-    let source = read(TEAM, "Have you read these notes?").await;
+    let source = read(team, "Have you read these notes?").await;
     let mut tokens = Tokens { source: evaluated(&owner, source).await, forks: 0, separate: 0 };
     let forks =
-        owner.value("SELECT fork_agent($1, $2)", &[&source, &Vec::from_iter((0..TEAM).map(question))]).await;
+        owner.value("SELECT fork_agent($1, $2)", &[&source, &Vec::from_iter((0..team).map(question))]).await;
     for fork in forks.as_array().expect("ids") {
         tokens.forks += evaluated(&owner, uuid(fork)).await;
     }
-    for n in 0..TEAM {
+    for n in 0..team {
         tokens.separate += evaluated(&owner, read(n, &question(n)).await).await;
     }
     tokens
+}
+
+pub async fn run(size: Size) -> Findings {
+    let Tokens { source, forks, separate } = uncached_tokens(size.pick(2_000, 50), size.pick(10, 2)).await;
+    let (name, baseline) =
+        ("Uncached tokens of 10 forks and their source", ("10 separate agents", separate as f64));
+    Findings {
+        figures: vec![Figure::new(name, (source + forks) as f64, baseline, Target::AtMost(0.15))],
+        notes: vec![format!("The source took {source} tokens, and the forks {forks}.")],
+    }
 }

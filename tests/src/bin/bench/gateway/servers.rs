@@ -11,7 +11,7 @@ use pg_agents_tests::{eventually, http};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::load::MODEL;
+use super::load::MODEL;
 
 /// The provider's key, and LiteLLM's.
 pub const KEY: &str = "sk-bench-0123456789abcdef0123456789abcdef";
@@ -61,6 +61,8 @@ impl Server {
         command.env_clear().envs(LITELLM_ENVIRONMENT).env("HOME", folder.path());
         command.args(["--config", "config.yaml", "--host", "127.0.0.1", "--port", &port.to_string()]);
         command.args(["--num_workers", &processes.to_string()]);
+        // By default it kills a worker that takes 5 seconds to start, which on a small machine is every one.
+        command.args(["--timeout_worker_healthcheck", "90"]);
         Self::start(command, folder, port, "/health/liveliness").await
     }
 
@@ -99,11 +101,4 @@ impl Drop for Server {
 
 fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).expect("a free port").port()
-}
-
-/// The most that a process has had resident.
-pub fn peak_memory_mb(pid: u32) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process's status");
-    let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-    kilobytes.and_then(|kilobytes| kilobytes.parse::<f64>().ok()).expect("VmHWM") / 1_024.0
 }

@@ -6,6 +6,9 @@ use pg_agents_tests::provider::{API_KEY, Call, Provider, Reply};
 use pg_agents_tests::{Postgres, Worker};
 use serde_json::{Value, json};
 
+use crate::Size;
+use crate::figure::{Figure, Findings, Target};
+
 const ROUNDS: usize = 3;
 
 fn reply_to(call: &Call, delay: Duration) -> Reply {
@@ -34,8 +37,8 @@ fn reply_to(call: &Call, delay: Duration) -> Reply {
 }
 
 /// The median time for each number of children, with every budget and limit at its default.
-pub async fn seconds_for(counts: [usize; 2], delay: Duration) -> [f64; 2] {
-    let db = Postgres::options().setting("fsync", "on").setting("shared_buffers", "128MB").start().await;
+async fn seconds_for(counts: [usize; 2], delay: Duration) -> [f64; 2] {
+    let db = Postgres::options().durable().start().await;
     let provider = Provider::start(move |call| reply_to(call, delay)).await;
     let _worker = Worker::on(&db).openai(&provider.url(), API_KEY).start().await;
     // At a large model's prices, since each call reserves its whole output cap from the parent's one dollar.
@@ -62,4 +65,10 @@ pub async fn seconds_for(counts: [usize; 2], delay: Duration) -> [f64; 2] {
         times.sort();
         times[ROUNDS / 2].as_secs_f64()
     })
+}
+
+pub async fn run(size: Size) -> Findings {
+    let [one, ten] = seconds_for([1, 10], size.pick(Duration::from_secs(3), Duration::ZERO)).await;
+    let figure = Figure::new("10 children on a 3 s model (s)", ten, ("1 child", one), Target::AtMost(2.0));
+    Findings { figures: vec![figure], notes: Vec::new() }
 }
