@@ -5,7 +5,7 @@ SET ROLE demo;
 
 \pset title 'Results, written by on_complete'
 SELECT id, CASE WHEN length(text) > 56 THEN left(text, 53) || '...' ELSE text END AS text,
-       result ->> 'kind' AS kind, result ->> 'topic' AS topic
+       result ->> 'kind' AS kind, result ->> 'keyword' AS keyword
 FROM items ORDER BY id;
 
 \pset title 'The tree'
