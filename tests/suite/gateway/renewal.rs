@@ -33,8 +33,9 @@ async fn a_budget_with_a_period_renews_and_one_without_is_for_life() {
         let batch = rig.alice.spawn(json!({"budget_usd": 0.1, "options": options})).await;
         callers.push(rig.caller(Api::Chat, json!({"parent_id": batch})).await);
     }
+    let bob = rig.db.owner("bob").await;
     rig.admin.rows("SELECT set_owner_limits('bob', $1)", &[&json!({"daily_budget_usd": 0.1})]).await;
-    callers.push(rig.caller_of(&rig.db.owner("bob").await, Api::Chat, json!({}), json!({})).await);
+    callers.push(rig.caller_of(&bob, Api::Chat, json!({}), json!({})).await);
     let who_can_spend = async || {
         let mut can = Vec::new();
         for caller in &callers {
