@@ -12,6 +12,7 @@ mod end_users;
 mod external_runs;
 mod gateway;
 mod grants;
+mod manual;
 mod messages;
 mod open_transactions;
 mod programs;
