@@ -212,6 +212,8 @@ async fn nothing_of_an_owners_shows_to_another_owner_end_user_or_agent() {
     let endless = json!({"timeout_seconds": 0});
     let bobs = bob.live_agent(&db, endless.clone(), json!({})).await;
     let alices = dave.live_agent(&db, endless, json!({})).await;
+    // The name will move on to a secret definition, which would show as a change to this agent's own.
+    dave.define("live", json!({})).await;
     // Each outsider, the agent that it may act on, and which of alice's things it does share.
     let outsiders: [(&Session, Uuid, &[&str]); 4] = [
         (&bob, bobs.agent_id, &[]),

@@ -194,7 +194,7 @@ async fn an_agent_that_ran_out_goes_on_where_it_stopped_once_it_is_given_more() 
     let rig = Rig::start(|call| match call.step() {
         0 => Reply::tool("sql", json!({"query": "SELECT 6 * 7 AS answer"}))
             .usage(10, call.cap().expect("a cap")),
-        _ => Reply::text("It is 42"),
+        _ => Reply::text("It is 42").usage(10, 500),
     })
     .await;
     rig.alice.define("counter", json!({"tools": ["sql"], "model": model(Api::Chat)})).await;

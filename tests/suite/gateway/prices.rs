@@ -89,7 +89,7 @@ async fn a_refresh_by_no_admin_or_from_a_bad_table_says_why_and_changes_nothing(
         ("alice", table(&["gpt-6-sol"], 0.0), "agents_admin"),
         ("admin", "<html>".to_owned(), "not a genai-prices table"),
         ("admin", "[]".to_owned(), "no current"),
-        ("admin", table(&["gpt-6-sol"], -1.0), "negative"),
+        ("admin", table(&["gpt-6-sol"], -1.0), "input_usd_per_mtok is -1"),
     ];
     for (role, table, words) in attempts {
         let output = refresh(&db, role, &table).await;

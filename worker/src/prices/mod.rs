@@ -63,7 +63,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     client
         .execute("SELECT agents.load_prices($1::jsonb)", &[&Json(&models)])
         .await
-        .context("could not store the prices; that needs the extension, and a member of agents_admin")?;
+        .context("could not store the prices")?;
     println!("Loaded the prices of {} models from genai-prices.", models.len());
     Ok(())
 }

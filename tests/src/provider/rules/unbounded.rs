@@ -44,7 +44,7 @@ pub fn check(call: &Call) -> Checked {
 fn check_content(item: &Value) -> Checked {
     let kind = string(&item["type"]);
     let bare_id = kind == "item_reference" || (kind.is_empty() && item["role"].is_null());
-    require(!bare_id, "an item that is only an id reaches state at the provider")?;
+    require(!bare_id, "an item_reference, or an item that is only an id, reaches state at the provider")?;
     let by_file_id =
         [item, &item["file"], &item["source"]].iter().any(|holder| holder["file_id"].is_string());
     require(!by_file_id, "file_id reaches state at the provider")?;
