@@ -20,7 +20,7 @@ from psycopg.rows import dict_row
 
 
 class DeltaState(AgentState[Any]):
-    messages: Annotated[list[AnyMessage], DeltaChannel(_messages_delta_reducer)]  # type: ignore[misc]
+    messages: Annotated[list[AnyMessage], DeltaChannel(_messages_delta_reducer)]
 
 
 def main() -> None:

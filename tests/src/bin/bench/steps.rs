@@ -94,13 +94,16 @@ pub async fn cpu(size: Size) -> Findings {
     let baseline = ("LangGraph", plain.cpu_ms().min(delta.cpu_ms()));
     let figure =
         Figure::new("CPU a step, of 200, with Postgres (ms)", ours.cpu_ms(), baseline, Target::AtMost(0.2));
+    // A commit is mostly waiting, so it sets a floor to the clock and not to the CPU.
+    let times_floor = rounded(ours.wall_ms / (floor.commit_ms * COMMITS_A_STEP));
     Findings {
-        figures: vec![figure.with_floor(floor.commit_ms * COMMITS_A_STEP)],
+        figures: vec![figure],
         notes: vec![
             ours.note("Ours"),
             plain.note("LangGraph"),
             delta.note("With DeltaChannel"),
             floor.note(),
+            format!("By the clock, our step took {times_floor} times its floor."),
         ],
     }
 }

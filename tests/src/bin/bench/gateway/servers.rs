@@ -4,10 +4,11 @@ use std::fs::{self, File};
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Child, Command};
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use pg_agents_tests::{eventually, http};
+use pg_agents_tests::http;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -15,6 +16,9 @@ use super::load::MODEL;
 
 /// The provider's key, and LiteLLM's.
 pub const KEY: &str = "sk-bench-0123456789abcdef0123456789abcdef";
+
+/// Each of LiteLLM's processes spends many seconds of CPU time on imports.
+const START_UP: Duration = Duration::from_secs(300);
 
 /// LiteLLM as its makers advise for production, with nothing fetched and nothing reported.
 const LITELLM_ENVIRONMENT: [(&str, &str); 11] = [
@@ -62,7 +66,7 @@ impl Server {
         command.args(["--config", "config.yaml", "--host", "127.0.0.1", "--port", &port.to_string()]);
         command.args(["--num_workers", &processes.to_string()]);
         // By default it kills a worker that takes 5 seconds to start, which on a small machine is every one.
-        command.args(["--timeout_worker_healthcheck", "90"]);
+        command.args(["--timeout_worker_healthcheck", &START_UP.as_secs().to_string()]);
         Self::start(command, folder, port, "/health/liveliness").await
     }
 
@@ -72,11 +76,13 @@ impl Server {
         let process = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
         let mut server = Self { origin: format!("http://127.0.0.1:{port}"), process, folder };
         let (client, url) = (http(), format!("{}{health}", server.origin));
-        eventually(&format!("{url} answers"), async || {
+        let deadline = Instant::now() + START_UP;
+        while !client.get(&url).timeout(START_UP).send().await.is_ok_and(|response| response.status() == 200)
+        {
             assert!(matches!(server.process.try_wait(), Ok(None)), "{command:?} exited");
-            client.get(&url).send().await.is_ok_and(|response| response.status() == 200)
-        })
-        .await;
+            assert!(Instant::now() < deadline, "{url} never answered");
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
         server
     }
 
