@@ -98,7 +98,9 @@ CREATE TABLE tasks (
 CREATE INDEX ON tasks (agent_id, closed_at, id);
 CREATE INDEX ON tasks (message_id);
 CREATE INDEX ON tasks (owner, user_id);
-CREATE INDEX ON tasks ((path[1])) WHERE closed_at IS NULL;
+-- The planner takes a partial index for tiny, and will scan all of it to find one row. So only a query
+-- by tree says "outcome IS NULL", and any other says "closed_at IS NULL", which is the same.
+CREATE INDEX ON tasks ((path[1])) WHERE outcome IS NULL;
 CREATE INDEX ON tasks (owner) WHERE is_foreign;
 CREATE INDEX ON tasks (sender_agent_id, is_reply_seen) WHERE sender_agent_id IS NOT NULL;
 CREATE INDEX ON tasks (origin_id) WHERE sender_agent_id IS NOT NULL;

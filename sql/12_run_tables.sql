@@ -51,6 +51,7 @@ CREATE TABLE runs (
     stderr text,
     error text
 );
+-- As with tasks, a query by id keeps off this index by saying "status = 'running'".
 CREATE UNIQUE INDEX ON runs (agent_id) WHERE ended_at IS NULL;
 CREATE INDEX ON runs (agent_id, started_at);
 CREATE INDEX ON runs (owner, started_at);

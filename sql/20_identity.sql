@@ -35,7 +35,7 @@ END;
 
 CREATE VIEW live_runs WITH (security_invoker) AS
 SELECT r.* FROM runs r
-WHERE r.ended_at IS NULL
+WHERE r.status = 'running'
   AND coalesce(r.deadline > clock_timestamp(), true)
   AND NOT EXISTS (SELECT FROM stops_of(r.path, r.tick));
 

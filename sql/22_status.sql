@@ -81,7 +81,7 @@ BEGIN ATOMIC
     UNION ALL
     SELECT t.* FROM open_tasks t
     WHERE NOT EXISTS (SELECT FROM tasks own WHERE own.agent_id = _agent_id)
-      AND t.path[1] = (SELECT a.root_id FROM agents a WHERE a.id = _agent_id) AND _agent_id = ANY (t.path);
+      AND t.outcome IS NULL AND t.path[1] = (SELECT a.root_id FROM agents a WHERE a.id = _agent_id) AND _agent_id = ANY (t.path);
 END;
 
 CREATE FUNCTION is_at_rest(_agent_id uuid) RETURNS boolean

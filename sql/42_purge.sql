@@ -8,7 +8,7 @@ DECLARE
 BEGIN
     -- A claim locks the root too, so no run starts in a tree that is being deleted.
     PERFORM FROM agents a WHERE a.id = _root_id FOR UPDATE SKIP LOCKED;
-    IF NOT FOUND OR EXISTS (SELECT FROM open_tasks t WHERE t.path[1] = _root_id) THEN
+    IF NOT FOUND OR EXISTS (SELECT FROM open_tasks t WHERE t.outcome IS NULL AND t.path[1] = _root_id) THEN
         RETURN 0;
     END IF;
     _tree := subtree(_root_id);

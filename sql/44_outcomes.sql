@@ -133,7 +133,7 @@ DECLARE
     _run runs;
 BEGIN
     -- A claim that finds this run live, and unlocked, leaves any new task to the last step below.
-    SELECT * INTO _run FROM runs r WHERE r.id = _run_id AND r.ended_at IS NULL FOR NO KEY UPDATE;
+    SELECT * INTO _run FROM runs r WHERE r.id = _run_id AND r.status = 'running' FOR NO KEY UPDATE;
     IF NOT FOUND THEN
         RETURN;
     END IF;
@@ -168,6 +168,6 @@ END $$;
 CREATE FUNCTION agents_worker.save_logs(_run_id uuid, _stdout text, _stderr text) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    UPDATE runs r SET stdout = _stdout, stderr = _stderr WHERE r.id = _run_id AND r.ended_at IS NULL;
+    UPDATE runs r SET stdout = _stdout, stderr = _stderr WHERE r.id = _run_id AND r.status = 'running';
     RETURN FOUND;
 END $$;

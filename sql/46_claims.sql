@@ -225,7 +225,7 @@ DECLARE
     _ticket jsonb;
     _tickets jsonb[] := '{}';
 BEGIN
-    IF NOT EXISTS (SELECT FROM queue q WHERE q.waiters IS NOT NULL AND q.not_before IS NULL) THEN
+    IF NOT EXISTS (SELECT FROM queue q WHERE q.waiters IS NOT NULL) THEN
         RETURN _tickets;
     END IF;
     _alone := ARRAY(
@@ -233,7 +233,7 @@ BEGIN
         EXCEPT
         SELECT unnest(r.waiters) FROM runs r WHERE r.ended_at IS NULL);
     FOR _turn IN 1..100 LOOP
-        SELECT * INTO _entry FROM queue q WHERE q.waiters && _alone AND q.not_before IS NULL
+        SELECT * INTO _entry FROM queue q WHERE q.waiters && _alone AND num_nulls(q.not_before) = 1
         ORDER BY q.priority DESC, q.id + 0 LIMIT 1 FOR UPDATE SKIP LOCKED;
         EXIT WHEN NOT FOUND;
         _limits := limits_of(_entry.owner);

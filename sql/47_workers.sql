@@ -63,7 +63,7 @@ DECLARE
 BEGIN
     PERFORM close_task(covered.id, 'cancelled')
     FROM (SELECT t.id FROM tasks t
-          WHERE t.path[1] = _root_id AND t.closed_at IS NULL AND _stop.agent_id = ANY (t.path)
+          WHERE t.outcome IS NULL AND t.path[1] = _root_id AND _stop.agent_id = ANY (t.path)
             AND (_stop.kind = 'terminate' OR t.id < _stop.id) LIMIT 1000) covered;
     GET DIAGNOSTICS _closed = ROW_COUNT;
     IF _closed = 1000 THEN
@@ -72,7 +72,7 @@ BEGIN
     -- Until the request committed, the runs that it stops could still give work to agents under it.
     PERFORM request_stop(a, 'cancel')
     FROM open_tasks t JOIN agents a ON a.id = t.agent_id
-    WHERE t.path[1] = _root_id AND _stop.agent_id = ANY (t.path) AND t.reopens IS NULL
+    WHERE t.outcome IS NULL AND t.path[1] = _root_id AND _stop.agent_id = ANY (t.path) AND t.reopens IS NULL
       AND EXISTS (SELECT FROM runs r
                   WHERE r.agent_id = t.sender_agent_id AND r.tick < _stop.id AND _stop.agent_id = ANY (r.path)
                     AND t.created_at BETWEEN r.started_at AND coalesce(r.ended_at, 'infinity'))

@@ -64,7 +64,7 @@ END $$;
 CREATE FUNCTION agents_worker.call_back_on_answers(_run_id uuid, _stdout text) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM check_answers(r, _stdout) FROM runs r WHERE r.id = _run_id AND r.ended_at IS NULL;
+    PERFORM check_answers(r, _stdout) FROM runs r WHERE r.id = _run_id AND r.status = 'running';
     RETURN FOUND;
 END $$;
 

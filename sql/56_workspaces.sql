@@ -15,7 +15,7 @@ LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _run runs;
 BEGIN
-    SELECT * INTO _run FROM runs r WHERE r.id = _run_id AND r.ended_at IS NULL FOR SHARE;
+    SELECT * INTO _run FROM runs r WHERE r.id = _run_id AND r.status = 'running' FOR SHARE;
     IF NOT FOUND THEN
         PERFORM wrong_state('this run has ended', 'Only a live run reads and saves its workspace.');
     END IF;
