@@ -55,9 +55,10 @@ async fn exit_with_the_worker(mut heartbeats: ReadHalf<Channel>, lease: Duration
 
 async fn host(link: Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> anyhow::Result<Report> {
     launch.confinement.as_ref().map(crate::confine::apply).transpose()?;
-    let (mut stdout, mut stderr) = (link.open(Service::Stdout).await?, link.open(Service::Stderr).await?);
+    let (files, mut stdout, mut stderr) =
+        tokio::try_join!(link.open(Service::Files), link.open(Service::Stdout), link.open(Service::Stderr))?;
     let mut launcher = Launcher::new(environment(launch.env, link.forward_ports().await?)?)?;
-    let mut files = match Files::restore(link.open(Service::Files).await?, launch.max_workspace_bytes).await {
+    let mut files = match Files::restore(files, launch.max_workspace_bytes).await {
         Ok(files) => files,
         Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
             return Ok(Report::StartFailed(format!("the saved {WORKSPACE} does not fit; raise disk_mb")));

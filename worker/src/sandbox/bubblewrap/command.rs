@@ -56,8 +56,14 @@ impl Layout {
             if is_ours(&inside) {
                 continue;
             }
+            let kind = entry.file_type()?;
+            // A folder costs less than a mount.
+            if kind.is_dir() && fs::read_dir(entry.path()).is_ok_and(|mut all| all.next().is_none()) {
+                self.add([Path::new("--dir"), &inside]);
+                continue;
+            }
             // A link must be followed inside the sandbox, never on the host.
-            let (option, from) = match entry.file_type()? {
+            let (option, from) = match kind {
                 kind if kind.is_symlink() => ("--symlink", fs::read_link(entry.path())?),
                 kind if kind.is_dir() || kind.is_file() => ("--ro-bind", source.join(entry.file_name())),
                 _ => continue,
