@@ -1,12 +1,13 @@
 //! A run's workspace, between its sandbox and the database.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, ensure};
 use pg_agents_runtime::link::{self, Channel, MAX_FRAME_BYTES, Save};
 use pg_agents_runtime::workspace::{self, CHUNK_BYTES, FileChange, FileEntry, Hash, Manifest};
 use tokio::io::AsyncWriteExt;
+use tokio::sync::OnceCell;
 use tokio_postgres::types::{Json, Type};
 
 use crate::db::Pool;
@@ -25,12 +26,23 @@ pub struct Files {
     pool: Pool,
     run: RunId,
     limit: u64,
+    saved: OnceCell<BTreeMap<String, FileEntry>>,
     staged: Mutex<Vec<FileChange>>,
 }
 
 impl Files {
     pub fn new(pool: Pool, run: RunId, limit: u64) -> Files {
-        Files { pool, run, limit, staged: Mutex::default() }
+        Files { pool, run, limit, saved: OnceCell::new(), staged: Mutex::default() }
+    }
+
+    /// The saved workspace. It is read once, which may be while the sandbox is still starting.
+    pub async fn saved(&self) -> anyhow::Result<&BTreeMap<String, FileEntry>> {
+        const READ: &str = "SELECT agents_worker.read_workspace($1)";
+        let read = async || {
+            let Json(entries) = self.pool.call_patiently(READ, &[(&self.run.0, Type::UUID)]).await?;
+            Ok(entries)
+        };
+        self.saved.get_or_try_init(read).await
     }
 
     /// The changes that wait to be committed with a command's result.
@@ -87,9 +99,7 @@ impl Files {
     }
 
     async fn restore(&self, channel: &mut Channel) -> anyhow::Result<Manifest> {
-        const READ: &str = "SELECT agents_worker.read_workspace($1)";
-        let Json(entries) = self.pool.call_patiently(READ, &[(&self.run.0, Type::UUID)]).await?;
-        let manifest = Manifest(entries);
+        let manifest = Manifest(self.saved().await?.clone());
         link::send(channel, &manifest.0).await?;
 
         let chunks: Vec<_> = manifest.0.values().flat_map(FileEntry::chunks).collect();

@@ -84,6 +84,11 @@ impl Link {
 
 impl<T: Tenant> Server<T> {
     async fn accept(self: Arc<Self>, listener: UnixListener, tasks: TaskTracker) {
+        let server = self.clone();
+        // A failure here is met again, and reported, when the sandbox asks.
+        tasks.spawn(async move {
+            server.closing.run_until_cancelled(server.services.files.saved()).await;
+        });
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(slot) = slots.clone().acquire_owned().await {
             match listener.accept().await {

@@ -16,6 +16,7 @@ use crate::secret::Secret;
 /// A sandbox's user may pass through a folder, but not list it.
 const PASSABLE: u32 = 0o711;
 const INSTALL_FILE: &str = "install";
+const SPARE_FILE: &str = "agentctl.copy";
 /// A folder that names no install after this long was left by a crash.
 const UNCLAIMED_FOR: Duration = Duration::from_secs(60);
 
@@ -57,7 +58,11 @@ impl LinkFolders {
             fs::set_permissions(folder, Permissions::from_mode(PASSABLE))?;
         }
         fs::write(path.join(INSTALL_FILE), &self.install)?;
-        place(&agentctl.canonicalize()?, &path.join(LinkFolder::AGENTCTL))?;
+        place(
+            &agentctl.canonicalize()?,
+            &path.join(LinkFolder::AGENTCTL),
+            &self.root.with_file_name(SPARE_FILE),
+        )?;
 
         // Without the key nobody can find the socket, even where sandboxes share a volume.
         let digest = pg_agents_runtime::workspace::hash(format!("socket {}", key.expose()).as_bytes());
@@ -90,12 +95,25 @@ impl LinkFolders {
     }
 }
 
-/// A link costs nothing, but can't cross file systems or have a mode of its own.
-fn place(program: &Path, at: &Path) -> io::Result<()> {
-    let anyone_may_run = fs::metadata(program)?.permissions().mode() & 0o005 == 0o005;
+/// A hard link costs nothing, but can't cross file systems, have a mode of its own, or lead to another user's
+/// file. Where a copy has to be made, it is kept as `spare`, for later runs to link.
+fn place(program: &Path, at: &Path, spare: &Path) -> io::Result<()> {
+    let original = fs::metadata(program)?;
+    let anyone_may_run = original.permissions().mode() & 0o005 == 0o005;
     if anyone_may_run && fs::hard_link(program, at).is_ok() {
         return Ok(());
     }
+    if fs::hard_link(spare, at).is_ok() {
+        let copy = fs::metadata(at)?;
+        if (copy.len(), copy.modified()?) == (original.len(), original.modified()?) {
+            return Ok(());
+        }
+        fs::remove_file(at)?;
+    }
     fs::copy(program, at)?;
-    fs::set_permissions(at, Permissions::from_mode(0o755))
+    fs::set_permissions(at, Permissions::from_mode(0o755))?;
+    File::open(at)?.set_modified(original.modified()?)?;
+    let _ = fs::remove_file(spare);
+    let _ = fs::hard_link(at, spare);
+    Ok(())
 }
