@@ -22,4 +22,4 @@ for call in (
     try:
         call()
     except (openai.RateLimitError, anthropic.RateLimitError) as error:
-        print(len(sent), "budget_exceeded" in str(error))
+        print(len(sent), "budget_exceeded" in str(error.body))
