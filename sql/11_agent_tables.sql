@@ -94,7 +94,7 @@ CREATE TABLE tasks (
     is_reply_seen boolean NOT NULL DEFAULT false,
     created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     closed_at timestamptz
-);
+) WITH (fillfactor = 85);
 CREATE INDEX ON tasks (agent_id, closed_at, id);
 CREATE INDEX ON tasks (message_id);
 CREATE INDEX ON tasks (owner, user_id);

@@ -112,7 +112,6 @@ CREATE TABLE events (
     event_type text NOT NULL,
     item_ranges text NOT NULL,
     detail jsonb NOT NULL,
-    task_id bigint,
     created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     PRIMARY KEY (agent_id, seq)
 );
@@ -123,7 +122,6 @@ CREATE TABLE accounts (
     id uuid PRIMARY KEY,
     owner text NOT NULL,
     user_id text,
-    calls int NOT NULL DEFAULT 0,
     own_usd numeric NOT NULL DEFAULT 0,
     total_usd numeric NOT NULL DEFAULT 0,
     -- The UTC day of the last charge, and what was spent on that day and in its month.

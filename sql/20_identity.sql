@@ -93,18 +93,26 @@ END $$;
 COMMENT ON FUNCTION agents.current_end_user IS
     'The end user: the stamp of an agent''s tree, or else the setting agents.user_id. Call it in your policies.';
 
--- A role, and the roles whose rights it inherits.
+-- A role, and the roles whose rights it inherits. Our group roles own nothing on their members' behalf.
 CREATE FUNCTION owners_of(_role text) RETURNS text[]
 LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _oid oid := role_oid(_role);
+    _seen oid[] := array_remove(ARRAY[_oid, role_oid('agents_user'), role_oid('agents_admin')], NULL);
+    _reached oid[] := ARRAY[_oid];
+    _next oid;
+    _owners text[] := ARRAY[_role];
 BEGIN
-    RETURN _role || ARRAY(
-        WITH RECURSIVE reached(oid) AS (
-            SELECT m.roleid FROM pg_auth_members m WHERE m.member = _oid
-            UNION
-            SELECT m.roleid FROM reached r JOIN pg_auth_members m ON m.member = r.oid)
-        SELECT pg_get_userbyid(r.oid)::text FROM reached r WHERE pg_has_role(_oid, r.oid, 'USAGE') ORDER BY 1);
+    WHILE _reached <> '{}' LOOP
+        _reached := ARRAY(SELECT m.roleid FROM pg_auth_members m WHERE m.member = ANY (_reached) AND m.roleid <> ALL (_seen));
+        FOREACH _next IN ARRAY _reached LOOP
+            IF _next <> ALL (_seen) AND pg_has_role(_oid, _next, 'USAGE') THEN
+                _owners := _owners || pg_get_userbyid(_next)::text;
+            END IF;
+            _seen := _seen || _next;
+        END LOOP;
+    END LOOP;
+    RETURN _owners;
 END $$;
 
 CREATE FUNCTION caller_of_run(_run_id uuid) RETURNS caller

@@ -34,7 +34,8 @@ LANGUAGE sql STABLE RETURN coalesce((current_task(_agent_id)).origin_id, _agent_
 CREATE FUNCTION deliver(_caller caller, _agent agents, _message messages) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _origin_id uuid := coalesce(origin_of(coalesce(_caller.agent_id, _caller.via_agent_id)), _message.id);
+    _sender_id uuid := coalesce(_caller.agent_id, _caller.via_agent_id);
+    _origin_id uuid := CASE WHEN _sender_id IS NULL THEN _message.id ELSE origin_of(_sender_id) END;
     _most bigint;
 BEGIN
     IF _caller.agent_id IS NOT NULL THEN
@@ -161,22 +162,23 @@ BEGIN
     PERFORM check_fits('the result', _schema, _content);
 END $$;
 
-CREATE FUNCTION store_answer(_run_id uuid, _task tasks, _agent agents, _content jsonb, _verdict text = NULL)
-RETURNS uuid
+CREATE FUNCTION result_type(_agent agents, _content jsonb) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN (_agent).output_schema IS NULL AND jsonb_typeof(_content -> 'text') IS DISTINCT FROM 'string'
+            THEN 'json' ELSE (_agent).output_schema_type END;
+
+CREATE FUNCTION store_answer(_run_id uuid, _task tasks, _agent agents, _content jsonb) RETURNS uuid
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _id uuid := gen_random_uuid();
 BEGIN
     INSERT INTO messages (id, owner, user_id, schema_type, content, created_by_agent_id, in_reply_to)
-    VALUES (_id, _agent.owner, _agent.user_id,
-            CASE WHEN _agent.output_schema IS NULL AND jsonb_typeof(_content -> 'text') IS DISTINCT FROM 'string'
-                 THEN 'json' ELSE _agent.output_schema_type END,
-            _content, _agent.id, _task.message_id);
-    INSERT INTO answers (task_id, run_id, reply_id, verdict) VALUES (_task.id, _run_id, _id, _verdict);
+    VALUES (_id, _agent.owner, _agent.user_id, result_type(_agent, _content), _content, _agent.id, _task.message_id);
+    INSERT INTO answers (task_id, run_id, reply_id) VALUES (_task.id, _run_id, _id);
     RETURN _id;
 END $$;
 
-CREATE FUNCTION answer_oldest(_caller caller, _result jsonb, _is_checked boolean) RETURNS uuid
+CREATE FUNCTION submit(_caller caller, _result jsonb) RETURNS uuid
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _task tasks := task_to_answer(_caller, 'submit a result');
@@ -184,14 +186,8 @@ DECLARE
 BEGIN
     SELECT * INTO _agent FROM agents a WHERE a.id = _caller.agent_id;
     _result := as_result(_agent, _result);
-    PERFORM check_reply(_caller, _result, _is_checked);
-    RETURN store_answer(_caller.run_id, _task, _agent, _result, CASE WHEN _is_checked THEN '' END);
-END $$;
-
-CREATE FUNCTION submit(_caller caller, _result jsonb) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
-BEGIN
-    RETURN answer_oldest(_caller, _result, false);
+    PERFORM check_reply(_caller, _result);
+    RETURN store_answer(_caller.run_id, _task, _agent, _result);
 END $$;
 
 CREATE FUNCTION agents.submit(result jsonb) RETURNS uuid

@@ -1,4 +1,7 @@
 -- How tasks and runs end. The host alone decides, from the exit, the answers and the completion check.
+--
+-- Here and in the files that follow, a batch finds its rows by "= ANY" or by a fenced lateral
+-- subquery, and never by a join: a plan that is cached while a table is tiny would scan it whole.
 
 CREATE FUNCTION lock_live_run(_run_id uuid) RETURNS runs
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
@@ -19,26 +22,40 @@ BEGIN
     UPDATE waits w SET check_at = now() WHERE w.targets && _path;
 END $$;
 
-CREATE FUNCTION close_task(_task_id bigint, _outcome text, _reply_id uuid = NULL, _error_code text = NULL,
-                           _error text = NULL) RETURNS void
+CREATE TYPE closing AS (
+    outcome text,
+    reply_id uuid,
+    error_code text,
+    error text
+);
+
+-- A task that fails or times out stops the children that were spawned for it.
+CREATE FUNCTION close_tasks(_task_ids bigint[], _closings closing[]) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _task tasks;
+    _paths uuid[];
+    _failed tasks[];
 BEGIN
-    UPDATE tasks t
-    SET outcome = _outcome, reply_id = _reply_id, error_code = _error_code, error = _error, closed_at = now()
-    WHERE t.id = _task_id AND t.closed_at IS NULL RETURNING * INTO _task;
-    IF NOT FOUND THEN
-        RETURN;
+    WITH closed AS (
+        UPDATE tasks t
+        SET (outcome, reply_id, error_code, error) = (SELECT (_closings[array_position(_task_ids, t.id)]).*), closed_at = now()
+        WHERE t.id = ANY (_task_ids) AND num_nulls(t.closed_at) = 1 RETURNING t AS task, t.*
+    ), called_back AS (
+        INSERT INTO callbacks (task_id, owner, user_id, agent_id)
+        SELECT c.id, c.owner, c.user_id, c.agent_id FROM closed c
+        WHERE (SELECT a.on_complete IS NOT NULL FROM agents a WHERE a.id = c.agent_id))
+    SELECT ARRAY(SELECT unnest(c.path) FROM closed c), ARRAY(SELECT c.task FROM closed c WHERE c.outcome IN ('failed', 'timed_out'))
+    INTO _paths, _failed;
+    IF _failed <> '{}' THEN
+        PERFORM request_stop(child.a, 'cancel')
+        FROM unnest(_failed) t, LATERAL (SELECT a FROM agents a WHERE a.parent_id = t.agent_id AND a.cause_id = t.message_id OFFSET 0) child;
     END IF;
-    INSERT INTO callbacks (task_id, owner, user_id, agent_id)
-    SELECT _task.id, a.owner, a.user_id, a.id FROM agents a WHERE a.id = _task.agent_id AND a.on_complete IS NOT NULL;
-    IF _outcome IN ('failed', 'timed_out') THEN
-        PERFORM request_stop(a, 'cancel') FROM agents a
-        WHERE a.parent_id = _task.agent_id AND a.cause_id = _task.message_id;
-    END IF;
-    PERFORM nudge_waiters(_task.path);
+    PERFORM nudge_waiters(_paths);
 END $$;
+
+CREATE FUNCTION close_task(_task_id bigint, _outcome text, _reply_id uuid = NULL, _error_code text = NULL,
+                           _error text = NULL) RETURNS void
+LANGUAGE sql RETURN close_tasks(ARRAY[_task_id], ARRAY[(_outcome, _reply_id, _error_code, _error)::closing]);
 
 -- Closes the tasks that a run has answered. Replies to the tasks in _void do not count.
 CREATE FUNCTION close_answered(_run runs, _void bigint[] = '{}') RETURNS void
@@ -86,8 +103,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- Settles the tasks that a run was there to do, and returns the run's status.
-CREATE FUNCTION judge_tasks(_run runs, _status text, _error_code text, _error text) RETURNS text
+-- Settles the tasks that a run was there to do, and has the agent looked at again if any is left.
+CREATE FUNCTION judge_tasks(_run runs, _status text, _error_code text, _error text) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _definition definitions := definition_of_run(_run.id);
@@ -118,51 +135,75 @@ BEGIN
             UPDATE tasks t SET lost_runs = t.lost_runs + 1 WHERE t.id = _task.id;
         END IF;
     END LOOP;
-
-    IF _status = 'completed' AND EXISTS (SELECT FROM tasks t WHERE t.id = ANY (_run.task_ids) AND t.outcome = 'failed') THEN
-        RETURN 'failed';
-    END IF;
-    RETURN _status;
-END $$;
-
--- _status is how the run ended by itself: completed, failed, timed_out, cancelled, lost, waiting or moved.
-CREATE FUNCTION end_run(_run_id uuid, _status text, _error_code text = NULL, _error text = NULL,
-                        _exit_code int = NULL, _stdout text = NULL, _stderr text = NULL) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
-DECLARE
-    _run runs;
-BEGIN
-    -- A claim that finds this run live, and unlocked, leaves any new task to the last step below.
-    SELECT * INTO _run FROM runs r WHERE r.id = _run_id AND r.status = 'running' FOR NO KEY UPDATE;
-    IF NOT FOUND THEN
-        RETURN;
-    END IF;
-    IF _run.role_oid IS NOT NULL THEN
-        PERFORM drop_role(_run_id);
-    END IF;
-    IF EXISTS (SELECT FROM stops_of(_run.path, _run.tick)) THEN
-        _status := 'cancelled';
-        _error := NULL;
-    END IF;
-    _run.stdout := coalesce(_stdout, _run.stdout);
-    _status := judge_tasks(_run, _status, _error_code, _error);
-
-    UPDATE runs r
-    SET status = _status, ended_at = clock_timestamp(), error = _error, stdout = _run.stdout,
-        stderr = coalesce(_stderr, r.stderr), exit_code = CASE _status WHEN 'timed_out' THEN -1 ELSE _exit_code END
-    WHERE r.id = _run_id;
-    DELETE FROM run_keys k WHERE k.run_id = _run_id;
-    PERFORM nudge_waiters(_run.path);
     PERFORM enqueue(a) FROM agents a
     WHERE a.id = _run.agent_id AND EXISTS (SELECT FROM tasks t WHERE t.agent_id = _run.agent_id AND t.closed_at IS NULL);
 END $$;
 
-CREATE FUNCTION agents_worker.end_run(_run_id uuid, _ending jsonb) RETURNS boolean
+CREATE TYPE run_end AS (
+    run_id uuid,
+    -- How the run ended by itself: completed, failed, timed_out, lost, waiting or moved.
+    status text,
+    error_code text,
+    error text,
+    exit_code int,
+    stdout text,
+    stderr text
+);
+
+CREATE FUNCTION end_runs(_ends run_end[]) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _ids uuid[] := ARRAY(SELECT e.run_id FROM unnest(_ends) e);
+    _row record;
+    _run runs;
+    _end run_end;
+    _paths uuid[] := '{}';
+BEGIN
+    -- A claim that finds a run live, and unlocked, leaves any new task to the query after this one.
+    PERFORM FROM runs r WHERE r.id = ANY (_ids) ORDER BY r.id FOR NO KEY UPDATE;
+    FOR _row IN
+        SELECT r AS run, (SELECT true FROM stops_of(r.path, r.tick) LIMIT 1) AS is_stopped,
+               (SELECT true FROM tasks t WHERE t.agent_id = r.agent_id AND t.closed_at IS NULL LIMIT 1) AS has_tasks
+        FROM runs r WHERE r.id = ANY (_ids) AND r.status = 'running'
+    LOOP
+        _run := _row.run;
+        _end := _ends[array_position(_ids, _run.id)];
+        _paths := _paths || _run.path;
+        IF _run.role_oid IS NOT NULL THEN
+            PERFORM drop_role(_run.id);
+        END IF;
+        IF _row.is_stopped THEN
+            _end.status := 'cancelled';
+            _end.error := NULL;
+            _ends[array_position(_ids, _run.id)] := _end;
+        END IF;
+        IF _row.has_tasks THEN
+            _run.stdout := _end.stdout;
+            PERFORM judge_tasks(_run, _end.status, _end.error_code, _end.error);
+        END IF;
+    END LOOP;
+
+    WITH forgotten AS (DELETE FROM run_keys k WHERE k.run_id = ANY (_ids))
+    UPDATE runs r SET ended_at = clock_timestamp(), (status, error, stdout, stderr, exit_code) = (
+        SELECT CASE WHEN e.status = 'completed'
+                         AND (SELECT bool_or(t.outcome = 'failed') FROM tasks t WHERE t.id = ANY (r.task_ids))
+                    THEN 'failed' ELSE e.status END,
+               e.error, coalesce(e.stdout, r.stdout), coalesce(e.stderr, r.stderr),
+               CASE e.status WHEN 'timed_out' THEN -1 ELSE e.exit_code END
+        FROM (SELECT (_ends[array_position(_ids, r.id)]).*) e)
+    WHERE r.id = ANY (_ids) AND r.status = 'running';
+    PERFORM nudge_waiters(_paths);
+END $$;
+
+CREATE FUNCTION end_run(_run_id uuid, _status text, _error_code text = NULL, _error text = NULL, _exit_code int = NULL)
+RETURNS void
+LANGUAGE sql RETURN end_runs(ARRAY[(_run_id, _status, _error_code, _error, _exit_code, NULL, NULL)::run_end]);
+
+CREATE FUNCTION agents_worker.end_runs(_ends jsonb) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM end_run(_run_id, _ending ->> 'status', _ending ->> 'error_code', _ending ->> 'error',
-                    (_ending ->> 'exit_code')::int, _ending ->> 'stdout', _ending ->> 'stderr');
-    RETURN true;
+    PERFORM end_runs(ARRAY(SELECT e FROM jsonb_populate_recordset(NULL::run_end, _ends) e));
+    RETURN to_json(array_fill(NULL::int, ARRAY[jsonb_array_length(_ends)]));
 END $$;
 
 CREATE FUNCTION agents_worker.save_logs(_run_id uuid, _stdout text, _stderr text) RETURNS boolean

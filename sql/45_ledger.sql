@@ -63,13 +63,12 @@ BEGIN
                sum(c.input_cost + c.output_cost) FILTER (WHERE c.agent_id = account_id) AS own_usd
         FROM call c, unnest(c.account_ids) account_id GROUP BY account_id)
     UPDATE accounts a
-    SET reserved_usd = a.reserved_usd - c.reserved_usd,
-        own_usd = a.own_usd + coalesce(c.own_usd, 0),
-        total_usd = a.total_usd + c.usd,
-        day_usd = CASE WHEN a.day >= _today THEN a.day_usd ELSE 0 END + c.usd,
-        month_usd = CASE WHEN a.day >= _month THEN a.month_usd ELSE 0 END + c.usd,
-        day = greatest(a.day, _today)
-    FROM charge c WHERE a.id = c.account_id;
+    SET day = greatest(a.day, _today), (reserved_usd, own_usd, total_usd, day_usd, month_usd) = (
+        SELECT a.reserved_usd - c.reserved_usd, a.own_usd + coalesce(c.own_usd, 0), a.total_usd + c.usd,
+               CASE WHEN a.day >= _today THEN a.day_usd ELSE 0 END + c.usd,
+               CASE WHEN a.day >= _month THEN a.month_usd ELSE 0 END + c.usd
+        FROM charge c WHERE c.account_id = a.id)
+    WHERE a.id = ANY (ARRAY(SELECT c.account_id FROM charge c));
 END $$;
 
 CREATE TYPE bid AS (
@@ -181,7 +180,8 @@ BEGIN
     ), charge AS (
         SELECT account_id, sum(g.input_usd + g.usd_per_output_token * g.cap) AS usd
         FROM granted g, unnest(g.account_ids) account_id GROUP BY account_id)
-    UPDATE accounts a SET reserved_usd = a.reserved_usd + c.usd FROM charge c WHERE a.id = c.account_id;
+    UPDATE accounts a SET reserved_usd = a.reserved_usd + (SELECT c.usd FROM charge c WHERE c.account_id = a.id)
+    WHERE a.id = ANY (ARRAY(SELECT c.account_id FROM charge c));
     RETURN _answers;
 END $$;
 
@@ -220,25 +220,21 @@ BEGIN
 END $$;
 
 -- What the gateway needs to serve a run's key.
-CREATE FUNCTION gateway_pass(_run runs, _definition definitions) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
-BEGIN
-    RETURN jsonb_build_object(
-        'run_id', _run.id, 'account_ids', account_ids(_run.owner, _run.user_id, _run.path),
-        'models', array_remove(_run.model || texts(_definition.spec -> 'extra_models'), NULL),
-        'item_block', nextval('item_blocks'),
-        'keeps_transcript', _definition.kind NOT LIKE '%loop',
-        'has_transcript', _definition.kind NOT LIKE '%loop'
-                          AND EXISTS (SELECT FROM events e WHERE e.agent_id = _run.agent_id));
-END $$;
+CREATE FUNCTION gateway_pass(_run runs, _definition definitions, _has_transcript boolean) RETURNS json
+LANGUAGE sql
+RETURN json_build_object(
+    'run_id', (_run).id, 'account_ids', account_ids((_run).owner, (_run).user_id, (_run).path),
+    'model', (_run).model, 'extra_models', coalesce((_definition).spec -> 'extra_models', '[]'),
+    'item_block', nextval('item_blocks'), 'keeps_transcript', (_definition).kind NOT LIKE '%loop',
+    'has_transcript', _has_transcript);
 
-CREATE FUNCTION agents_worker.find_run(_key_hash bytea) RETURNS jsonb
+CREATE FUNCTION agents_worker.find_run(_key_hash bytea) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _run runs;
 BEGIN
     SELECT r.* INTO _run FROM run_keys k JOIN live_runs r ON r.id = k.run_id WHERE k.key_hash = _key_hash;
-    RETURN CASE WHEN FOUND THEN gateway_pass(_run, definition_of_run(_run.id)) END;
+    RETURN CASE WHEN FOUND THEN gateway_pass(_run, definition_of_run(_run.id), event_count(_run.agent_id) > 0) END;
 END $$;
 
 CREATE FUNCTION agents_worker.item_block() RETURNS bigint

@@ -33,25 +33,26 @@ BEGIN
 END $$;
 
 -- Names a budget that is too far spent to be worth a sandbox, or returns NULL.
-CREATE FUNCTION spent_budget(_agent agents, _model text) RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+CREATE FUNCTION spent_budget(_run runs) RETURNS text
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _least_usd numeric := (SELECT (m.input_usd_per_mtok + m.output_usd_per_mtok) * 16e-6
-                           FROM current_models m WHERE m.model = _model);
+                           FROM current_models m WHERE m.model = _run.model);
 BEGIN
+    PERFORM open_accounts(ARRAY[_run]);
     RETURN (SELECT describe_spent_budget(b.id) FROM budgets b
-            WHERE b.id = ANY (account_ids(_agent.owner, _agent.user_id, _agent.path)) AND _least_usd > 0
+            WHERE b.id = ANY (account_ids(_run.owner, _run.user_id, _run.path)) AND _least_usd > 0
               AND (b.left_usd < _least_usd OR b.left_usd < least(b.refused_usd, b.limit_usd / 4) AND b.refused_usd > 0)
             LIMIT 1);
 END $$;
 
-CREATE FUNCTION open_accounts(_agent agents) RETURNS void
+CREATE FUNCTION open_accounts(_runs runs[]) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     -- ON CONFLICT alone would wait for whoever is updating the row.
     INSERT INTO accounts (id, owner, user_id)
-    SELECT a.id, _agent.owner, CASE WHEN a.place > 1 THEN _agent.user_id END
-    FROM unnest(account_ids(_agent.owner, _agent.user_id, _agent.path)) WITH ORDINALITY a(id, place)
+    SELECT a.id, r.owner, CASE WHEN a.place > 1 THEN r.user_id END
+    FROM unnest(_runs) r, unnest(account_ids(r.owner, r.user_id, r.path)) WITH ORDINALITY a(id, place)
     WHERE (SELECT true FROM accounts c WHERE c.id = a.id) IS NULL
     ON CONFLICT DO NOTHING;
 END $$;
@@ -59,27 +60,42 @@ END $$;
 CREATE FUNCTION new_secret() RETURNS text
 LANGUAGE sql RETURN 'pga_' || replace(gen_random_uuid()::text || gen_random_uuid()::text, '-', '');
 
--- Returns a NULL row if the agent has a live run already.
-CREATE FUNCTION begin_run(_agent agents, _task_ids bigint[], _worker_id uuid, _waiters uuid[], _key text,
-                          _recorder text) RETURNS runs
+CREATE FUNCTION new_run(_agent agents, _task_ids bigint[], _worker_id uuid, _waiters uuid[]) RETURNS runs
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _run runs;
 BEGIN
-    -- The tick is its newest task's, so that a cancel which commits late stops the run with its tasks.
-    INSERT INTO runs (id, owner, user_id, agent_id, path, waiters, definition_ref, model, task_ids, tick, worker_id,
-                      deadline)
-    VALUES (gen_random_uuid(), _agent.owner, _agent.user_id, _agent.id, _agent.path, _waiters, _agent.definition_ref,
-            coalesce(_agent.model, default_model()), _task_ids,
-            coalesce(_task_ids[cardinality(_task_ids)], nextval('ticks')), _worker_id,
-            CASE WHEN _worker_id IS NULL THEN clock_timestamp() + nullif(_agent.timeout_seconds, 0) * interval '1 second' END)
-    ON CONFLICT (agent_id) WHERE ended_at IS NULL DO NOTHING
-    RETURNING * INTO _run;
-    IF FOUND THEN
-        INSERT INTO run_keys VALUES (_run.id, sha256(convert_to(_key, 'UTF8')), scram_verifier(_key),
-                                     sha256(convert_to(_recorder, 'UTF8')));
-    END IF;
+    _run.id := gen_random_uuid();
+    _run.owner := _agent.owner;
+    _run.user_id := _agent.user_id;
+    _run.agent_id := _agent.id;
+    _run.path := _agent.path;
+    _run.waiters := _waiters;
+    _run.definition_ref := _agent.definition_ref;
+    _run.model := coalesce(_agent.model, default_model());
+    _run.task_ids := _task_ids;
+    -- Its newest task's, so that a cancel which commits late stops the run with its tasks.
+    _run.tick := coalesce(_task_ids[cardinality(_task_ids)], nextval('ticks'));
+    _run.worker_id := _worker_id;
+    _run.status := 'running';
+    _run.started_at := clock_timestamp();
     RETURN _run;
+END $$;
+
+-- Returns the runs that began, with their secrets. An agent that has a live run gets no second one.
+CREATE FUNCTION begin_runs(_runs runs[]) RETURNS TABLE (run runs, key text, recorder text)
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM open_accounts(_runs);
+    RETURN QUERY
+    WITH begun AS (
+        INSERT INTO runs AS r SELECT * FROM unnest(_runs) ON CONFLICT (agent_id) WHERE ended_at IS NULL DO NOTHING
+        RETURNING r AS run, new_secret() AS key, new_secret() AS recorder
+    ), kept AS (
+        INSERT INTO run_keys
+        SELECT (b.run).id, sha256(convert_to(b.key, 'UTF8')), scram_verifier(b.key), sha256(convert_to(b.recorder, 'UTF8'))
+        FROM begun b)
+    SELECT b.run, b.key, b.recorder FROM begun b;
 END $$;
 
 -- Says why an agent cannot start, or returns NULL.
@@ -119,67 +135,88 @@ BEGIN
     RETURN _ids;
 END $$;
 
--- Takes a row off the queue. Returns what the worker needs for the run, or NULL if none began.
-CREATE FUNCTION claim_one(_worker_id uuid, _entry queue, _limits owner_limits) RETURNS jsonb
+-- Takes rows off the queue, and returns the runs that should begin.
+CREATE FUNCTION take_entries(_worker_id uuid, _entry_ids bigint[], _limits owner_limits) RETURNS runs[]
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
+    _entry record;
     _agent agents;
-    _definition definitions;
-    _task_ids bigint[];
-    _problem text;
     _run runs;
-    _key text := new_secret();
-    _recorder text := new_secret();
+    _runs runs[] := '{}';
+    _problem text;
 BEGIN
-    DELETE FROM queue q WHERE q.id = _entry.id;
-    SELECT * INTO _agent FROM agents a WHERE a.id = _entry.agent_id;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    END IF;
-    SELECT * INTO _definition FROM definitions d WHERE d.ref = _agent.definition_ref;
-    IF EXISTS (SELECT FROM runs r WHERE r.agent_id = _agent.id AND r.ended_at IS NULL) THEN
-        -- That run looks for new tasks when it ends, unless it is ending right now.
-        PERFORM FROM runs r WHERE r.agent_id = _agent.id AND r.ended_at IS NULL FOR SHARE SKIP LOCKED;
-        IF NOT FOUND THEN
-            PERFORM enqueue(_agent, NULL, clock_timestamp() + interval '20 ms');
+    FOR _entry IN
+        WITH taken AS (DELETE FROM queue q WHERE q.id = ANY (_entry_ids) RETURNING q.*)
+        SELECT q.needs_sandbox, q.waiters, found.*, open.*,
+               (SELECT true FROM runs r WHERE r.agent_id = q.agent_id AND r.ended_at IS NULL) AS is_running,
+               (SELECT true FROM waits w WHERE w.agent_id = q.agent_id LIMIT 1) AS is_asleep
+        FROM taken q
+        CROSS JOIN LATERAL (
+            SELECT a AS agent, (SELECT d FROM definitions d WHERE d.ref = a.definition_ref) AS definition,
+                   (SELECT true FROM agents root WHERE root.id = a.root_id FOR KEY SHARE SKIP LOCKED) AS is_rooted
+            FROM agents a WHERE a.id = q.agent_id OFFSET 0) found
+        CROSS JOIN LATERAL (
+            SELECT array_agg(t.id ORDER BY t.id) AS task_ids, max(t.state) AS stopped
+            FROM task_states t WHERE t.agent_id = q.agent_id AND t.closed_at IS NULL) open
+        ORDER BY q.priority DESC, q.id
+    LOOP
+        _agent := _entry.agent;
+        IF _entry.is_running THEN
+            -- That run looks for new tasks when it ends, unless it is ending right now.
+            PERFORM FROM runs r WHERE r.agent_id = _agent.id AND r.ended_at IS NULL FOR SHARE SKIP LOCKED;
+            IF NOT FOUND THEN
+                PERFORM enqueue(_agent, NULL, clock_timestamp() + interval '20 ms');
+            END IF;
+            CONTINUE;
+        ELSIF _entry.is_rooted IS NULL OR _entry.needs_sandbox <> ((_entry.definition).kind <> 'loop') THEN
+            -- The tree is being purged, or set_definition has changed what kind of slot the agent needs.
+            PERFORM enqueue(_agent, NULL, CASE WHEN _entry.is_rooted IS NULL THEN clock_timestamp() + interval '1 second' END);
+            CONTINUE;
         END IF;
-        RETURN NULL;
-    END IF;
-    PERFORM FROM agents a WHERE a.id = _agent.root_id FOR KEY SHARE SKIP LOCKED;
-    IF NOT FOUND OR _entry.needs_sandbox <> (_definition.kind <> 'loop') THEN
-        -- The tree is being purged, or set_definition has changed what kind of slot the agent needs.
-        PERFORM enqueue(_agent, NULL, CASE WHEN NOT FOUND THEN clock_timestamp() + interval '1 second' END);
-        RETURN NULL;
-    END IF;
 
-    _task_ids := due_tasks(_agent.id);
-    IF _task_ids IS NULL THEN
-        RETURN NULL;
-    END IF;
-    _problem := start_problem(_agent, _definition, _limits);
-    IF _problem IS NOT NULL THEN
-        PERFORM close_task(id, 'failed', NULL, 'start_failed', _problem) FROM unnest(_task_ids) id;
-        RETURN NULL;
-    END IF;
-    PERFORM open_accounts(_agent);
-    _problem := CASE WHEN _entry.needs_sandbox THEN spent_budget(_agent, coalesce(_agent.model, default_model())) END;
-    IF _problem IS NOT NULL THEN
-        PERFORM close_task(id, 'failed', NULL, 'budget_exceeded', _problem) FROM unnest(_task_ids) id;
-        RETURN NULL;
-    END IF;
+        _run := new_run(_agent, CASE WHEN _entry.is_asleep OR _entry.stopped IS NOT NULL THEN due_tasks(_agent.id)
+                                     ELSE _entry.task_ids END, _worker_id, _entry.waiters);
+        CONTINUE WHEN _run.task_ids IS NULL;
+        _problem := start_problem(_agent, _entry.definition, _limits);
+        IF _problem IS NOT NULL THEN
+            PERFORM close_task(id, 'failed', NULL, 'start_failed', _problem) FROM unnest(_run.task_ids) id;
+            CONTINUE;
+        END IF;
+        _problem := CASE WHEN _entry.needs_sandbox THEN spent_budget(_run) END;
+        IF _problem IS NOT NULL THEN
+            PERFORM close_task(id, 'failed', NULL, 'budget_exceeded', _problem) FROM unnest(_run.task_ids) id;
+            CONTINUE;
+        END IF;
+        _runs := _runs || _run;
+    END LOOP;
+    RETURN _runs;
+END $$;
 
-    _run := begin_run(_agent, _task_ids, _worker_id, _entry.waiters, _key, _recorder);
-    IF _run.id IS NULL THEN
-        RETURN NULL;
+-- Begins runs, and returns what the worker needs for each.
+CREATE FUNCTION issue_tickets(_runs runs[]) RETURNS json[]
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _runs = '{}' THEN
+        RETURN '{}';
     END IF;
-    RETURN jsonb_build_object(
-        'agent_id', _agent.id, 'owner', _agent.owner, 'key', _key, 'recorder', _recorder, 'kind', _definition.kind,
-        'pass', gateway_pass(_run, _definition), 'timeout_seconds', _agent.timeout_seconds,
-        'has_check', _definition.spec ? 'completion_check', 'has_callback', _agent.on_complete IS NOT NULL,
-        'waiter_id', CASE WHEN _entry.waiters IS NOT NULL THEN (
-            SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY (_entry.waiters) AND r.ended_at IS NULL
-            ORDER BY array_position(_entry.waiters, r.agent_id) DESC LIMIT 1) END,
-        'sandbox', CASE WHEN _entry.needs_sandbox THEN spec_defaults() || _definition.spec END);
+    RETURN ARRAY(
+        SELECT json_build_object(
+            'agent_id', a.id, 'root_id', a.root_id, 'owner', a.owner, 'key', b.key, 'recorder', b.recorder,
+            'pass', gateway_pass(b.run, d.d, a.has_transcript), 'timeout_seconds', a.timeout_seconds,
+            'kind', (d.d).kind, 'definition_ref', (d.d).ref, 'first_item_id', nextval('item_blocks'),
+            'model_revision', (SELECT m.revision FROM current_models m WHERE m.model = (b.run).model),
+            'output_schema', CASE WHEN a.output_schema_type <> 'plaintext' THEN a.output_schema END,
+            'has_check', (d.d).spec ? 'completion_check', 'has_callback', a.on_complete IS NOT NULL,
+            'waiter_id', CASE WHEN (b.run).waiters IS NOT NULL THEN (
+                SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY ((b.run).waiters) AND r.ended_at IS NULL
+                ORDER BY array_position((b.run).waiters, r.agent_id) DESC LIMIT 1) END,
+            'sandbox', CASE WHEN (d.d).kind <> 'loop' THEN spec_defaults() || (d.d).spec END)
+        FROM begin_runs(_runs) b
+        CROSS JOIN LATERAL (
+            SELECT a.*, coalesce((SELECT true FROM events e WHERE e.agent_id = a.id LIMIT 1),
+                                 (SELECT true FROM forks f WHERE f.agent_id = a.id LIMIT 1), false) AS has_transcript
+            FROM agents a WHERE a.id = (b.run).agent_id OFFSET 0) a
+        CROSS JOIN LATERAL (SELECT d FROM definitions d WHERE d.ref = (b.run).definition_ref OFFSET 0) d);
 END $$;
 
 -- The owners that have agents due: first the one with the fewest running, then the one served longest ago.
@@ -216,17 +253,17 @@ BEGIN
 END $$;
 
 -- A running agent may be blocked on a descendant, so it may always have one running, past every limit.
-CREATE FUNCTION claim_for_blocked(_worker_id uuid) RETURNS jsonb[]
+CREATE FUNCTION claim_for_blocked(_worker_id uuid) RETURNS runs[]
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _alone uuid[];
     _entry queue;
     _limits owner_limits;
-    _ticket jsonb;
-    _tickets jsonb[] := '{}';
+    _taken runs[];
+    _runs runs[] := '{}';
 BEGIN
     IF NOT EXISTS (SELECT FROM queue q WHERE q.waiters IS NOT NULL) THEN
-        RETURN _tickets;
+        RETURN _runs;
     END IF;
     _alone := ARRAY(
         SELECT r.agent_id FROM runs r WHERE r.ended_at IS NULL AND coalesce(r.worker_id = _worker_id, true)
@@ -237,60 +274,59 @@ BEGIN
         ORDER BY q.priority DESC, q.id + 0 LIMIT 1 FOR UPDATE SKIP LOCKED;
         EXIT WHEN NOT FOUND;
         _limits := limits_of(_entry.owner);
-        _ticket := CASE WHEN _limits.max_running IS DISTINCT FROM 0 THEN claim_one(_worker_id, _entry, _limits) END;
-        IF _ticket IS NOT NULL OR _limits.max_running = 0 THEN
+        _taken := CASE WHEN _limits.max_running IS DISTINCT FROM 0 THEN take_entries(_worker_id, ARRAY[_entry.id], _limits) END;
+        IF _taken IS DISTINCT FROM '{}' THEN
             _alone := ARRAY(SELECT unnest(_alone) EXCEPT SELECT unnest(_entry.waiters));
-            _tickets := array_remove(_tickets || _ticket, NULL);
+            _runs := _runs || _taken;
         END IF;
     END LOOP;
-    RETURN _tickets;
+    RETURN _runs;
 END $$;
 
 -- Begins up to _slots runs, of which up to _sandboxes need one. Owners get equal shares.
-CREATE FUNCTION agents_worker.claim(_worker_id uuid, _slots int, _sandboxes int) RETURNS jsonb
+CREATE FUNCTION agents_worker.claim(_worker_id uuid, _slots int, _sandboxes int) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _owners text[];
     _limits owner_limits;
     _share int;
-    _entry queue;
-    _ticket jsonb;
-    _tickets jsonb[] := '{}';
+    _ids bigint[];
+    _sandboxed int;
+    _runs runs[] := '{}';
     _took_any boolean := false;
+    _next_due timestamptz;
 BEGIN
-    IF NOT EXISTS (SELECT FROM workers w WHERE w.id = _worker_id) THEN
+    SELECT coalesce(least((SELECT min(q.not_before) FROM queue q), (SELECT min(w.check_at) FROM waits w)), 'infinity')
+    INTO _next_due FROM workers w WHERE w.id = _worker_id;
+    IF NOT FOUND THEN
         RETURN '{"tickets": [], "again_in": 1}';
+    ELSIF _next_due <= now() THEN
+        PERFORM wake_sleepers();
     END IF;
-    PERFORM wake_sleepers();
     _owners := owners_in_turn();
     FOR _turn IN 1..cardinality(_owners) LOOP
         EXIT WHEN _slots <= 0;
         _limits := limits_of(_owners[_turn]);
         _share := least(ceil(_slots::float8 / (cardinality(_owners) - _turn + 1)), room_of(_limits));
-        FOR _entry IN
-            WITH light AS (
-                SELECT * FROM queue q WHERE q.owner = _owners[_turn] AND q.not_before IS NULL AND NOT q.needs_sandbox
-                ORDER BY q.priority DESC, q.id LIMIT _share FOR UPDATE SKIP LOCKED
-            ), heavy AS (
-                SELECT * FROM queue q WHERE q.owner = _owners[_turn] AND q.not_before IS NULL AND q.needs_sandbox
-                ORDER BY q.priority DESC, q.id
-                LIMIT least(_share, ceil(_sandboxes::float8 / (cardinality(_owners) - _turn + 1))::int)
-                FOR UPDATE SKIP LOCKED)
-            SELECT * FROM (TABLE light UNION ALL TABLE heavy) q ORDER BY q.priority DESC, q.id LIMIT _share
-        LOOP
-            _took_any := true;
-            _ticket := claim_one(_worker_id, _entry, _limits);
-            IF _ticket IS NOT NULL THEN
-                _tickets := _tickets || _ticket;
-                _slots := _slots - 1;
-                _sandboxes := _sandboxes - _entry.needs_sandbox::int;
-            END IF;
-        END LOOP;
+        WITH light AS (
+            SELECT * FROM queue q WHERE q.owner = _owners[_turn] AND q.not_before IS NULL AND NOT q.needs_sandbox
+            ORDER BY q.priority DESC, q.id LIMIT _share FOR UPDATE SKIP LOCKED
+        ), heavy AS (
+            SELECT * FROM queue q WHERE q.owner = _owners[_turn] AND q.not_before IS NULL AND q.needs_sandbox
+            ORDER BY q.priority DESC, q.id
+            LIMIT least(_share, ceil(_sandboxes::float8 / (cardinality(_owners) - _turn + 1))::int)
+            FOR UPDATE SKIP LOCKED)
+        SELECT array_agg(q.id), sum(q.needs_sandbox::int) INTO _ids, _sandboxed
+        FROM (SELECT * FROM (TABLE light UNION ALL TABLE heavy) q ORDER BY q.priority DESC, q.id LIMIT _share) q;
+        CONTINUE WHEN _ids IS NULL;
+        _took_any := true;
+        _slots := _slots - cardinality(_ids);
+        _sandboxes := _sandboxes - _sandboxed;
+        _runs := _runs || take_entries(_worker_id, _ids, _limits);
     END LOOP;
     IF NOT _took_any AND _owners <> '{}' THEN
-        _tickets := claim_for_blocked(_worker_id);
+        _runs := claim_for_blocked(_worker_id);
     END IF;
-    RETURN jsonb_build_object('tickets', _tickets, 'again_in', CASE WHEN _took_any THEN 0 ELSE
-        extract(epoch FROM least((SELECT min(q.not_before) FROM queue q), (SELECT min(w.check_at) FROM waits w),
-                                 now() + interval '1 second') - now()) END);
+    RETURN json_build_object('tickets', issue_tickets(_runs), 'again_in', CASE WHEN _took_any THEN 0 ELSE
+        greatest(extract(epoch FROM least(_next_due, now() + interval '1 second') - now()), 0.002) END);
 END $$;

@@ -59,14 +59,13 @@ CREATE FUNCTION carry_out(_stop stop_requests) RETURNS boolean
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _root_id uuid := (SELECT a.root_id FROM agents a WHERE a.id = _stop.agent_id);
-    _closed int;
+    _ids bigint[] := ARRAY(
+        SELECT t.id FROM tasks t
+        WHERE t.outcome IS NULL AND t.path[1] = _root_id AND _stop.agent_id = ANY (t.path)
+          AND (_stop.kind = 'terminate' OR t.id + 0 < _stop.id) LIMIT 1000);
 BEGIN
-    PERFORM close_task(covered.id, 'cancelled')
-    FROM (SELECT t.id FROM tasks t
-          WHERE t.outcome IS NULL AND t.path[1] = _root_id AND _stop.agent_id = ANY (t.path)
-            AND (_stop.kind = 'terminate' OR t.id < _stop.id) LIMIT 1000) covered;
-    GET DIAGNOSTICS _closed = ROW_COUNT;
-    IF _closed = 1000 THEN
+    PERFORM close_tasks(_ids, array_fill(('cancelled', NULL, NULL, NULL)::closing, ARRAY[cardinality(_ids)]));
+    IF cardinality(_ids) = 1000 THEN
         RETURN false;
     END IF;
     -- Until the request committed, the runs that it stops could still give work to agents under it.

@@ -32,11 +32,11 @@ BEGIN
     PERFORM end_run(r.id, 'timed_out', NULL, 'the run passed its timeout_seconds') FROM runs r
     WHERE r.agent_id = _agent_id AND r.ended_at IS NULL AND NOT EXISTS (SELECT FROM live_runs l WHERE l.id = r.id);
 
-    password := new_secret();
     PERFORM FROM agents a WHERE a.id = _agent.root_id FOR KEY SHARE;
-    PERFORM open_accounts(_agent);
-    _run := begin_run(_agent, coalesce(due_tasks(_agent_id), '{}'), NULL, _agent.waiters, password, new_secret());
-    IF _run.id IS NULL THEN
+    _run := new_run(_agent, coalesce(due_tasks(_agent_id), '{}'), NULL, _agent.waiters);
+    _run.deadline := _run.started_at + nullif(_agent.timeout_seconds, 0) * interval '1 second';
+    SELECT b.key INTO password FROM begin_runs(ARRAY[_run]) b;
+    IF NOT FOUND THEN
         PERFORM wrong_state(format('agent %s has a live run', _agent_id), 'End it first with end_external_run.');
     END IF;
     PERFORM make_role(_run);

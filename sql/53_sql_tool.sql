@@ -36,16 +36,15 @@ END $$;
 COMMENT ON FUNCTION agents.sql_tool_run IS 'For the worker: runs the statement of an agent''s sql tool, with the caller''s rights.';
 
 CREATE FUNCTION agents.sql_tool_record(recorder text, slot jsonb, result text) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    _run runs;
+    _run_id uuid := run_of_role(session_user::text);
 BEGIN
-    SELECT r.* INTO _run FROM run_keys k JOIN runs r ON r.id = k.run_id
-    WHERE k.run_id = run_of_role(session_user::text) AND k.recorder_hash = sha256(convert_to(recorder, 'UTF8'));
+    PERFORM FROM run_keys k WHERE k.run_id = _run_id AND k.recorder_hash = sha256(convert_to(recorder, 'UTF8'));
     IF NOT FOUND THEN
         PERFORM not_allowed('only a live run''s worker records its steps', 'Use the sql tool.');
     END IF;
-    PERFORM record_result(lock_live_run(_run.id), slot, result, false);
-    RETURN events_from(_run.agent_id, (slot -> 'seq')::int);
+    RETURN record_result(lock_live_run(_run_id), slot, result, false);
 END $$;
 COMMENT ON FUNCTION agents.sql_tool_record IS 'For the worker: records the result of an agent''s sql tool.';

@@ -62,7 +62,7 @@ unsafe extern "C-unwind" fn run_as_wrapper(call: FunctionCallInfo) -> Datum {
             let switch = RoleSwitch::to(role, pg_sys::SECURITY_RESTRICTED_OPERATION);
             switch.set(c"search_path", Some(CStr::from_ptr(text(1))));
             switch.set(AGENT_SETTING, Some(CStr::from_ptr(text(2))));
-            for name in PLANNER_SETTINGS {
+            for (name, _) in PLANNER_SETTINGS {
                 switch.set(name, None);
             }
             pg_sys::SPI_connect();

@@ -17,7 +17,7 @@ use crate::callbacks::Callbacks;
 use crate::config::Settings;
 use crate::db::{Pool, Target, params};
 use crate::gateway::{Gateway, ProviderSettings, Providers};
-use crate::run::Logins;
+use crate::run::Runs;
 use crate::sandbox::{self, Sandboxes};
 use crate::scheduler::{self, Lease};
 
@@ -34,7 +34,7 @@ pub struct Worker {
     pub gateway: Arc<Gateway>,
     pub routes: axum::Router,
     pub sandboxes: Sandboxes,
-    pub logins: Logins,
+    pub runs: Runs,
     pub callbacks: Arc<Callbacks>,
     /// No run begins, and loops leave at their next step.
     pub draining: CancellationToken,
@@ -149,7 +149,7 @@ impl Worker {
         ));
         Ok(Worker {
             routes: gateway.router(),
-            logins: Logins::new(settings.max_agent_connections.into()),
+            runs: Runs::new(&pool, settings.max_agent_connections.into()),
             callbacks: Arc::new(Callbacks::new(pool.clone(), target)?),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),

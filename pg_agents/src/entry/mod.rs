@@ -21,9 +21,10 @@ use crate::role_switch::RoleSwitch;
 pub use boundary::forget_private_contexts;
 use route::Route;
 
-/// Turned off for the call. A plan is cached while the tables are small, and must still be good when they
+/// For the call. A plan is cached while the tables are small, and must still be good when they
 /// are large; and the cost put on an unavoidable scan would set off the JIT.
-pub const PLANNER_SETTINGS: [&CStr; 2] = [c"enable_seqscan", c"jit"];
+pub const PLANNER_SETTINGS: [(&CStr, &CStr); 3] =
+    [(c"plan_cache_mode", c"force_generic_plan"), (c"enable_seqscan", c"off"), (c"jit", c"off")];
 
 unsafe extern "C-unwind" {
     fn SPI_commit();
@@ -86,8 +87,8 @@ unsafe fn begin(call: FunctionCallInfo) -> (*mut Route, RoleSwitch, [NullableDat
         switch.set(c"search_path", Some(c"agents_private, pg_temp"));
         // Function bodies are parsed on first use, under the session's setting.
         switch.set(c"standard_conforming_strings", Some(c"on"));
-        for name in PLANNER_SETTINGS {
-            switch.set(name, Some(c"off"));
+        for (name, value) in PLANNER_SETTINGS {
+            switch.set(name, Some(value));
         }
         (route, switch, identity)
     }

@@ -1,5 +1,6 @@
 //! Connections to Postgres: where it is, how to reach it safely, and a pool for the worker's own calls.
 
+mod batcher;
 mod connection;
 mod conninfo;
 mod error;
@@ -9,6 +10,7 @@ mod target;
 mod tls;
 mod transport;
 
+pub use batcher::{Batched, Batcher, ListFunction, json_list};
 pub use connection::{Canceller, Connection, Session};
 pub use error::DbError;
 pub(crate) use params::params;

@@ -57,15 +57,7 @@ impl Pool {
         sql: &str,
         params: &[(&(dyn ToSql + Sync), Type)],
     ) -> Result<T, DbError> {
-        let mut pause = FIRST_PAUSE;
-        loop {
-            match self.call(sql, params).await {
-                Err(DbError::Unavailable(reason)) => tracing::debug!("trying a call again: {reason}"),
-                outcome => return outcome,
-            }
-            tokio::time::sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
-        }
+        patiently(|| self.call(sql, params)).await
     }
 
     /// The one that was used last, since its server has the warmest caches.
@@ -76,5 +68,19 @@ impl Pool {
 
     fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
         self.0.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) async fn patiently<T, F: Future<Output = Result<T, DbError>>>(
+    call: impl Fn() -> F,
+) -> Result<T, DbError> {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        match call().await {
+            Err(DbError::Unavailable(reason)) => tracing::debug!("trying a call again: {reason}"),
+            outcome => return outcome,
+        }
+        tokio::time::sleep(pause).await;
+        pause = LONGEST_PAUSE.min(pause * 2);
     }
 }

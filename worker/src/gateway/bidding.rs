@@ -55,8 +55,8 @@ impl Gateway {
                     },
                 };
             // The place comes first, so that calls which queue hold no money.
-            let place = call.queue_for(provider.in_flight.clone().acquire_owned()).await?;
-            let place = place.map_err(|_| Refusal::dead_key())?;
+            let place = call.queue_for(provider.place_for(client.pass.account_ids[0])).await?;
+            let place = place.ok_or_else(Refusal::dead_key)?;
 
             let mut items = NewItems::default();
             let outline = request.outline(&plan, &mut lock(&call.store), &mut items);

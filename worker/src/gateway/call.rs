@@ -137,8 +137,8 @@ impl Gateway {
 
     async fn see_through(&self, call: &Call, outlet: &mut Outlet) -> Result<Answer, Refusal> {
         let mut request = Request::parse(call.api, &call.body)?;
-        let models = &call.client.pass.models;
-        if !models.contains(&request.model) {
+        let models = call.client.pass.models();
+        if !models.contains(&request.model.as_str()) {
             let words =
                 format!("this run may call only {models:?}. A definition's extra_models adds others.");
             return Err(Refusal::forbidden(words));

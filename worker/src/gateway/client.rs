@@ -20,12 +20,18 @@ pub struct Pass {
     pub run_id: RunId,
     /// The owner's first.
     pub account_ids: Vec<Uuid>,
-    /// The run's own first.
-    pub models: Vec<String>,
+    pub model: Option<String>,
+    extra_models: Vec<String>,
     pub item_block: i64,
     /// A program's transcript is made from its calls. The built-in loop keeps its own.
     pub keeps_transcript: bool,
     pub has_transcript: bool,
+}
+
+impl Pass {
+    pub fn models(&self) -> Vec<&str> {
+        self.model.iter().chain(&self.extra_models).map(String::as_str).collect()
+    }
 }
 
 pub struct Client {

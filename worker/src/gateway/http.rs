@@ -108,10 +108,11 @@ fn api_of(headers: &HeaderMap) -> Api {
 
 /// One shape that both SDKs read.
 async fn list_models(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) -> Response {
-    let models = match async { gateway.find_run(&key_in(&headers)?).await }.await {
-        Ok(pass) => pass.models,
+    let pass = match async { gateway.find_run(&key_in(&headers)?).await }.await {
+        Ok(pass) => pass,
         Err(refusal) => return respond(api_of(&headers), Answer::Refused(refusal)),
     };
+    let models = pass.models();
     let describe = |id| {
         json!({"id": id, "object": "model", "type": "model", "display_name": id, "owned_by": "pg_agents",
                "created": 0, "created_at": "1970-01-01T00:00:00Z"})

@@ -10,9 +10,11 @@ use pg_agents_wire::Api;
 use reqwest::header::HeaderValue;
 use reqwest::{RequestBuilder, Url};
 use serde::Deserialize;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use uuid::Uuid;
 
 use super::refusal::{Refusal, RefusalKind};
+use crate::locking::Lanes;
 use crate::secret::Secret;
 
 /// The providers that need only variables: name, prefix of the variables, and the usual address.
@@ -37,7 +39,9 @@ pub struct ProviderSettings {
 
 pub struct Provider {
     pub name: String,
-    pub in_flight: Arc<Semaphore>,
+    in_flight: Arc<Semaphore>,
+    /// Each owner has one call at a time in line for a place, so that owners take turns.
+    lines: Lanes<Uuid>,
     pub silence_timeout: Duration,
     pub max_retries: u32,
     /// Where the key comes from, for when it is wrong.
@@ -144,6 +148,7 @@ impl Provider {
         Ok(Provider {
             name: name.to_owned(),
             in_flight: Arc::new(Semaphore::new(settings.max_in_flight.map_or(64, u32::from) as usize)),
+            lines: Lanes::of_width(1),
             silence_timeout: seconds(settings.silence_timeout_seconds, 600),
             max_retries: settings.max_retries.unwrap_or(4),
             key_source,
@@ -151,6 +156,15 @@ impl Provider {
             endpoints: Api::ALL.map(endpoint).into(),
             http: http.build()?,
         })
+    }
+
+    /// Waits for one of the places for calls in flight.
+    pub async fn place_for(&self, owner_account: Uuid) -> Option<OwnedSemaphorePermit> {
+        if let Ok(place) = self.in_flight.clone().try_acquire_owned() {
+            return Some(place);
+        }
+        let _first_in_line = self.lines.enter(owner_account).await;
+        self.in_flight.clone().acquire_owned().await.ok()
     }
 
     /// `headers` are those of the client's that are passed on.

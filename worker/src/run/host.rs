@@ -9,28 +9,31 @@ use pg_agents_runtime::host::{
 };
 use pg_agents_runtime::transcript::{Detail, Entry, Event, EventType};
 use pg_agents_wire::json::{clean, storable_text};
-use pg_agents_wire::{Api, ToolCall, ToolSpec};
+use pg_agents_wire::{Api, ToolCall};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokio::sync::{MappedMutexGuard, MutexGuard};
 use tokio_postgres::types::Json;
 
 use super::Run;
+use super::setups::Setup;
 use crate::db::{DbError, params};
-use crate::gateway::Store;
+use crate::gateway::{Model, Refusal, Store};
 use crate::locking::lock;
 
 pub struct Desk {
     pub api: Api,
     pub tool_style: ToolStyle,
-    pub setup: String,
-    pub tools: Vec<String>,
+    pub setup: Arc<Setup>,
+    /// Marks the replies that were made with this model, prompt and tool list.
+    pub mark: String,
     pub store: Arc<Mutex<Store>>,
     pub next_seq: i32,
     /// The oldest open task, and the steps that have gone into it.
     pub task_id: Option<i64>,
     pub steps: u32,
-    max_steps: u32,
+    /// The run has just answered its only open task. Any that has come since is found when the run ends.
+    pub is_done: bool,
 }
 
 /// An event as Postgres returns it.
@@ -43,33 +46,23 @@ pub struct Row {
     items: Vec<String>,
 }
 
-#[derive(Deserialize)]
-struct Opened {
-    cache_key: String,
-    instructions: Option<String>,
-    model_params: Map<String, Value>,
-    max_steps: u32,
-    output_schema: Option<Value>,
-    tools: Vec<ToolSpec>,
+#[derive(Default, Deserialize)]
+struct History {
     events: Vec<Row>,
-    next_seq: i32,
     next_item_id: i64,
     is_new_fork: bool,
     resumes: bool,
 }
 
 #[derive(Deserialize)]
-struct Taken {
+pub struct Taken {
     events: Vec<Row>,
-    task: Option<OpenTask>,
-}
-
-#[derive(Deserialize)]
-struct OpenTask {
-    id: i64,
-    message_id: String,
+    task_id: Option<i64>,
+    message_id: Option<String>,
     steps: Option<u32>,
 }
+
+pub const ENDED: &str = "it has ended";
 
 pub fn stopped(error: impl ToString) -> Stopped {
     Stopped(error.to_string())
@@ -93,7 +86,7 @@ impl Desk {
         rows.into_iter().map(event).collect()
     }
 
-    pub fn take_one(&mut self, Json(rows): Json<Vec<Row>>) -> Result<Event, Stopped> {
+    pub fn take_one(&mut self, rows: Vec<Row>) -> Result<Event, Stopped> {
         let mut events = self.take_in(rows);
         events
             .pop()
@@ -108,6 +101,22 @@ impl Run {
             .map_err(|_| stopped("the loop has not opened"))
     }
 
+    async fn model(&self) -> Result<Arc<Model>, Refusal> {
+        let (gateway, name) = (&self.worker.gateway, self.ticket.pass.model.as_deref().unwrap_or_default());
+        match gateway.model(name).await? {
+            model if Some(model.revision) == self.ticket.model_revision => Ok(model),
+            _ => gateway.fresh_model(name).await,
+        }
+    }
+
+    async fn history(&self) -> Result<History, DbError> {
+        if !self.ticket.pass.has_transcript {
+            return Ok(History { next_item_id: self.ticket.first_item_id, ..History::default() });
+        }
+        let sql = "SELECT agents_worker.loop_history($1)";
+        self.worker.pool.call_patiently(sql, params![self.id().0]).await.map(|Json(history)| history)
+    }
+
     /// Ends the loop from the worker's side.
     pub(super) fn cut_off(&self, ending: Ending) -> Stopped {
         *lock(&self.ending) = Some(ending);
@@ -117,88 +126,75 @@ impl Run {
 
 impl Host for Run {
     async fn open(&self) -> Result<Briefing, Stopped> {
-        let mut place = self.desk.lock().await;
-        let name = self
-            .ticket
-            .pass
-            .models
-            .first()
-            .filter(|_| place.is_none())
-            .ok_or_else(|| stopped("it has opened before"))?;
-        let model = self.worker.gateway.fresh_model(name).await;
-        let model = model.map_err(|refusal| {
-            self.cut_off(Ending::Failed(Failure::new(ErrorCode::ModelError, refusal.message)))
-        })?;
-        let opened =
-            self.worker.pool.call_patiently("SELECT agents_worker.open_loop($1)", params![self.id().0]).await;
-        let Json::<Opened>(opened) = opened.map_err(stopped)?;
+        let (ticket, mut place) = (&self.ticket, self.desk.lock().await);
+        if place.is_some() {
+            return Err(stopped("the loop has opened before"));
+        }
+        let unpriced =
+            |refusal: Refusal| Ending::Failed(Failure::new(ErrorCode::ModelError, refusal.message));
+        let model = self.model().await.map_err(|refusal| self.cut_off(unpriced(refusal)))?;
+        let setup =
+            self.worker.runs.setups.of(&self.worker.pool, ticket.definition_ref).await.map_err(stopped)?;
+        let history = self.history().await.map_err(stopped)?;
 
-        let setup = json!([
-            model.upstream_model,
-            model.tool_style,
-            opened.instructions,
-            opened.tools,
-            opened.output_schema
-        ]);
-        let setup = blake3::hash(setup.to_string().as_bytes()).to_hex()[..8].to_owned();
+        let mark =
+            json!([model.upstream_model, model.tool_style, setup.hash, ticket.output_schema]).to_string();
         let desk = place.insert(Desk {
             api: model.api,
             tool_style: model.tool_style,
+            mark: blake3::hash(mark.as_bytes()).to_hex()[..8].to_owned(),
             setup: setup.clone(),
-            tools: opened.tools.iter().map(|tool| tool.name.clone()).collect(),
-            store: Arc::new(Mutex::new(Store::for_transcript(
-                opened.next_item_id,
-                self.ticket.pass.item_block,
-            ))),
-            next_seq: opened.next_seq,
+            store: Arc::new(Mutex::new(Store::for_transcript(history.next_item_id, ticket.pass.item_block))),
+            next_seq: 0,
             task_id: None,
             steps: 0,
-            max_steps: opened.max_steps,
+            is_done: false,
         });
         Ok(Briefing {
             model: model.name.clone(),
             api: model.api,
             tool_style: model.tool_style,
             context_window: model.context_window,
-            model_params: opened.model_params,
+            model_params: setup.model_params.clone(),
             // Some compatible servers refuse a field that they do not know.
-            cache_key: Some(opened.cache_key).filter(|_| model.provider == "openai"),
-            instructions: opened.instructions,
-            output_schema: opened.output_schema,
-            tools: opened.tools,
-            setup,
-            events: desk.take_in(opened.events),
-            resumes: opened.resumes,
-            is_new_fork: opened.is_new_fork,
+            cache_key: (model.provider == "openai").then(|| ticket.root_id.to_string()),
+            instructions: setup.instructions.clone(),
+            output_schema: ticket.output_schema.clone(),
+            tools: setup.tools.clone(),
+            setup: desk.mark.clone(),
+            events: desk.take_in(history.events),
+            resumes: history.resumes,
+            is_new_fork: history.is_new_fork,
         })
     }
 
     async fn take_inbox(&self) -> Result<Inbox, Stopped> {
         let mut desk = self.desk().await?;
-        let sql = "SELECT agents_worker.take_inbox($1, $2, $3, $4)";
+        if desk.is_done {
+            return Ok(Inbox { events: Vec::new(), state: InboxState::End(Ending::Done) });
+        }
+        let request = json!({"run_id": self.id(), "seq": desk.next_seq, "item_id": desk.next_item_id(), "task_id": desk.task_id});
         let taken = self
             .worker
-            .pool
-            .call_patiently(sql, params![self.id().0, desk.next_seq, desk.next_item_id(), desk.task_id])
-            .await;
-        let Json::<Taken>(taken) = taken.map_err(stopped)?;
-        let events = desk.take_in(taken.events);
-        let Some(task) = taken.task else {
-            return Ok(Inbox { events, state: InboxState::End(Ending::Done) });
+            .runs
+            .inboxes
+            .call((), &request)
+            .await
+            .map_err(stopped)?
+            .ok_or_else(|| stopped(ENDED))?;
+        (desk.task_id, desk.steps) = (taken.task_id, taken.steps.unwrap_or(desk.steps));
+        let max_steps = desk.setup.max_steps;
+        let state = match taken.message_id {
+            None => InboxState::End(Ending::Done),
+            Some(_) if desk.steps >= max_steps => {
+                let words =
+                    format!("the task took its max_steps, {max_steps}. resume_agent gives it as many again.");
+                InboxState::End(Ending::Failed(Failure::new(ErrorCode::StepLimit, words)))
+            }
+            Some(_) if self.worker.draining.is_cancelled() => InboxState::End(Ending::Moved),
+            Some(task) => InboxState::Work(task),
         };
-        (desk.task_id, desk.steps) = (Some(task.id), task.steps.unwrap_or(desk.steps));
-        let state = if desk.steps >= desk.max_steps {
-            let words = format!(
-                "the task took its max_steps, {}. resume_agent gives it as many again.",
-                desk.max_steps
-            );
-            InboxState::End(Ending::Failed(Failure::new(ErrorCode::StepLimit, words)))
-        } else if self.worker.draining.is_cancelled() {
-            InboxState::End(Ending::Moved)
-        } else {
-            InboxState::Work(task.message_id)
-        };
-        Ok(Inbox { events, state })
+        Ok(Inbox { events: desk.take_in(taken.events), state })
     }
 
     async fn call_model(&self, call: ModelCall) -> Result<ModelOutcome, Stopped> {
@@ -221,22 +217,11 @@ impl Host for Run {
             .pool
             .call_patiently(sql, params![self.id().0, desk.next_seq, desk.next_item_id(), text])
             .await;
-        desk.take_one(rows.map_err(stopped)?)
+        desk.take_one(rows.map(|Json(rows)| rows).map_err(stopped)?)
     }
 
     async fn offer_result(&self, result: Value) -> Result<Option<Failure>, Stopped> {
-        let (desk, result) = (self.desk().await?, clean(&result.to_string()).into_owned());
-        if let Some(failure) = self.put_to_check(&result).await {
-            return Ok(Some(failure));
-        }
-        let sql = "SELECT agents_worker.offer_result($1, $2, $3)";
-        match self.worker.pool.call_patiently::<bool>(sql, params![self.id().0, desk.task_id, result]).await {
-            Ok(_) => Ok(None),
-            Err(DbError::Refused { code, message, .. }) if code != "42501" => {
-                Ok(Some(Failure::new(ErrorCode::NoResult, message)))
-            }
-            Err(error) => Err(stopped(error)),
-        }
+        Ok(self.submit(&mut *self.desk().await?, &clean(&result.to_string()), None).await?.err())
     }
 
     async fn end(&self, ending: Ending) -> Result<(), Stopped> {

@@ -41,13 +41,11 @@ pub struct Verdict {
     pub error_code: Option<ErrorCode>,
     pub error: Option<String>,
     pub exit_code: Option<i32>,
-    pub stdout: Option<String>,
-    pub stderr: Option<String>,
 }
 
 impl Verdict {
     pub fn of(status: Status) -> Verdict {
-        Verdict { status, error_code: None, error: None, exit_code: None, stdout: None, stderr: None }
+        Verdict { status, error_code: None, error: None, exit_code: None }
     }
 
     fn because(status: Status, error: impl AsRef<str>) -> Verdict {

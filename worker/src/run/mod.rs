@@ -5,6 +5,7 @@ mod judge;
 mod logins;
 mod logs;
 mod model_calls;
+mod setups;
 mod tools;
 
 use std::collections::BTreeMap;
@@ -16,12 +17,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use pg_agents_runtime::agent_loop;
 use pg_agents_runtime::host::Ending;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
-use tokio_postgres::types::Json;
 use tokio_util::sync::CancellationToken;
 
-use crate::db::{DbError, Pool, params};
+use crate::db::{Batcher, DbError, ListFunction, Pool, params};
 use crate::gateway::{Client, Pass};
 use crate::ids::{AgentId, RunId};
 use crate::locking::lock;
@@ -29,18 +29,24 @@ use crate::sandbox::{Exit, Program, Spec, Stream, Tenant};
 use crate::secret::Secret;
 use crate::worker::Worker;
 use judge::{Facts, Interruption, Status, Verdict};
-pub use logins::Logins;
+use logins::Logins;
 use logs::Logs;
+use setups::Setups;
 
 #[derive(Deserialize)]
 pub struct Ticket {
     agent_id: AgentId,
+    root_id: AgentId,
     owner: String,
     key: Secret,
     /// Lets the sql tool record its step from the agent's own session. The sandbox never has it.
     recorder: Secret,
     kind: Kind,
     pass: Pass,
+    definition_ref: i64,
+    model_revision: Option<i64>,
+    output_schema: Option<serde_json::Value>,
+    first_item_id: i64,
     timeout_seconds: u64,
     has_check: bool,
     has_callback: bool,
@@ -79,12 +85,42 @@ pub struct Run {
     ending: Mutex<Option<Ending>>,
 }
 
-/// Ends a run that never began, so that it is claimed again.
-pub async fn hand_back(pool: &Pool, run: RunId) -> Result<bool, DbError> {
-    pool.call(END_RUN, params![run.0, Json(Verdict::of(Status::Moved))]).await
+/// What all of a worker's runs share.
+pub struct Runs {
+    logins: Logins,
+    setups: Setups,
+    inboxes: Batcher<ListFunction<Option<host::Taken>>>,
+    results: Batcher<ListFunction<Option<tools::Submitted>>>,
+    ends: Batcher<ListFunction<()>>,
 }
 
-const END_RUN: &str = "SELECT agents_worker.end_run($1, $2)";
+#[derive(Serialize)]
+struct End {
+    run_id: RunId,
+    #[serde(flatten)]
+    verdict: Verdict,
+    stdout: Option<String>,
+    stderr: Option<String>,
+}
+
+impl Runs {
+    pub fn new(pool: &Pool, agent_connections: usize) -> Runs {
+        Runs {
+            logins: Logins::new(agent_connections),
+            setups: Setups::default(),
+            inboxes: Batcher::of_function(pool, "agents_worker.take_inboxes"),
+            results: Batcher::of_function(pool, "agents_worker.submit_results"),
+            ends: Batcher::of_function(pool, "agents_worker.end_runs"),
+        }
+    }
+
+    /// Ends a run that never began, so that it is claimed again.
+    pub async fn hand_back(&self, run_id: RunId) -> Result<(), DbError> {
+        self.ends
+            .call((), &End { run_id, verdict: Verdict::of(Status::Moved), stdout: None, stderr: None })
+            .await
+    }
+}
 
 impl Run {
     pub fn new(worker: Arc<Worker>, ticket: Ticket) -> Arc<Run> {
@@ -112,7 +148,7 @@ impl Run {
             AssertUnwindSafe(self.supervise()).catch_unwind().await.unwrap_or_else(crashed);
         self.client.close().await;
         worker.gateway.dismiss(&self.ticket.key);
-        worker.logins.unpark(id);
+        worker.runs.logins.unpark(id);
 
         let (stdout, stderr) = self.has_sandbox().then(|| self.logs.texts()).unzip();
         let facts = Facts {
@@ -131,8 +167,7 @@ impl Run {
             let _ = worker.callbacks.call::<bool>(&self.ticket.owner, sql, params![id.0, stdout]).await;
         }
         tracing::debug!(run = %id, agent = %self.ticket.agent_id, status = ?verdict.status, "a run ended");
-        let verdict = Json(Verdict { stdout, stderr, ..verdict });
-        if let Err(error) = worker.pool.call_patiently::<bool>(END_RUN, params![id.0, verdict]).await {
+        if let Err(error) = worker.runs.ends.call((), &End { run_id: id, verdict, stdout, stderr }).await {
             tracing::error!(run = %id, "could not record the end of a run: {error}");
         }
         if self.ticket.has_callback {
@@ -173,7 +208,7 @@ impl Run {
             run: self.id(),
             agent: self.ticket.agent_id,
             key: self.ticket.key.clone(),
-            model: self.ticket.pass.models.first().cloned(),
+            model: self.ticket.pass.model.clone(),
             image: sandbox.image.clone(),
             program: match self.ticket.kind {
                 Kind::Program => sandbox.command.clone().map_or(Program::Image, Program::Command),
@@ -212,7 +247,7 @@ impl Tenant for Run {
 
     async fn admit_sql(&self) -> anyhow::Result<Box<dyn Send + Sync>> {
         self.make_role().await?;
-        Ok(Box::new(self.worker.logins.slot(self.ticket.waiter_id).await))
+        Ok(Box::new(self.worker.runs.logins.slot(self.ticket.waiter_id).await))
     }
 
     fn started(&self) {

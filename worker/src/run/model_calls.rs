@@ -79,7 +79,7 @@ impl Run {
             let sql = "SELECT agents_worker.open_task_texts($1)";
             open_tasks = self.worker.pool.call_patiently(sql, params![self.id().0]).await.map_err(stopped)?;
         }
-        let (api, setup, seq) = (desk.api, desk.setup.clone(), desk.next_seq);
+        let (api, setup, seq) = (desk.api, desk.mark.clone(), desk.next_seq);
         Ok(Box::new(move |Outcome { reply, was_cap_lowered, prefix }| {
             // What is cut short for want of money or room is asked for again, and not built on.
             if reply.stop == Stop::ContextFull || reply.stop == Stop::OutputCap && *was_cap_lowered {

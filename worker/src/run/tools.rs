@@ -12,13 +12,21 @@ use tokio_postgres::types::Json;
 use uuid::Uuid;
 
 use super::Run;
-use super::host::{Desk, Row, stopped};
+use super::host::{Desk, ENDED, Row, stopped};
 use super::logins::Slot;
 use crate::db::{Connection, DbError, params};
 
 /// How often a statement is tried whose connection was lost, or that met a deadlock.
 const SQL_ATTEMPTS: u32 = 5;
 const LOGIN_PAUSE: Duration = Duration::from_millis(200);
+
+#[derive(serde::Deserialize)]
+pub struct Submitted {
+    problem: Option<String>,
+    #[serde(default)]
+    was_last: bool,
+    events: Option<Vec<Row>>,
+}
 
 impl Desk {
     /// Tells Postgres where a call's result goes, and how this model's API wants it wrapped.
@@ -51,11 +59,11 @@ impl Run {
             .pool
             .call_patiently(sql, params![self.id().0, slot, text, result.is_error, Json(&result.files)])
             .await;
-        desk.take_one(rows.map_err(stopped)?)
+        desk.take_one(rows.map(|Json(rows)| rows).map_err(stopped)?)
     }
 
     pub(super) async fn run_tool(&self, desk: &mut Desk, call: ToolCall) -> Result<ToolOutcome, Stopped> {
-        if !desk.tools.contains(&call.name) {
+        if !desk.setup.tools.iter().any(|tool| tool.name == call.name) {
             return Err(stopped("the loop called a tool that its definition lacks"));
         }
         let (slot, arguments) = (desk.slot_for(&call.id), clean(&call.arguments));
@@ -65,23 +73,21 @@ impl Run {
                 Some(query) => self.run_sql(&query, &slot).await,
                 None => Err("The sql tool takes one argument, query, which is a string.".into()),
             },
-            (tool, Ok(fields)) => {
-                let result = fields.0.iter().find(|(name, _)| tool == "submit" && name == "result");
-                match async { self.put_to_check(result?.1).await }.await {
-                    Some(failure) => Err(failure.message),
-                    None => {
-                        let sql = "SELECT agents_worker.call_tool($1, $2, $3, $4)";
-                        self.worker
-                            .pool
-                            .call_patiently(sql, params![self.id().0, slot, tool, &*arguments])
-                            .await
-                            .map_err(error_text)
-                    }
+            ("submit", Ok(fields)) => match &fields.0[..] {
+                [(name, result)] if name == "result" => {
+                    self.submit(desk, result, Some(slot)).await?.map_err(|failure| failure.message)
                 }
+                _ => Err("The submit tool takes one argument, result.".into()),
+            },
+            (tool, Ok(_)) => {
+                let sql = "SELECT agents_worker.call_tool($1, $2, $3, $4)";
+                let rows =
+                    self.worker.pool.call_patiently(sql, params![self.id().0, slot, tool, &*arguments]).await;
+                rows.map(|Json(rows)| rows).map_err(error_text)
             }
         };
         match outcome {
-            Ok(Json(rows)) if rows.is_empty() => Ok(ToolOutcome::Asleep),
+            Ok(rows) if rows.is_empty() => Ok(ToolOutcome::Asleep),
             Ok(rows) => desk.take_one(rows).map(ToolOutcome::Recorded),
             // If the call did commit after all, this finds its result there and changes nothing.
             Err(text) => {
@@ -91,8 +97,31 @@ impl Run {
         }
     }
 
+    /// Answers the oldest open task. Returns the event, if it is a call with a slot for one.
+    pub(super) async fn submit(
+        &self,
+        desk: &mut Desk,
+        result: &str,
+        slot: Option<Value>,
+    ) -> Result<Result<Vec<Row>, Failure>, Stopped> {
+        if let Some(failure) = self.put_to_check(result).await {
+            return Ok(Err(failure));
+        }
+        let request = json!({"run_id": self.id(), "task_id": desk.task_id, "result": result, "slot": slot});
+        let problem = match self.worker.runs.results.call((), &request).await {
+            Ok(None) => return Err(stopped(ENDED)),
+            Ok(Some(Submitted { problem: None, was_last, events })) => {
+                desk.is_done = was_last;
+                return Ok(Ok(events.unwrap_or_default()));
+            }
+            Ok(Some(Submitted { problem: Some(problem), .. })) => problem,
+            Err(refused) => refused.to_string(),
+        };
+        Ok(Err(Failure::new(ErrorCode::NoResult, problem)))
+    }
+
     /// What the definition's completion check, if it has one, finds wrong with a result.
-    pub(super) async fn put_to_check(&self, result: &str) -> Option<Failure> {
+    async fn put_to_check(&self, result: &str) -> Option<Failure> {
         if !self.ticket.has_check {
             return None;
         }
@@ -113,7 +142,7 @@ impl Run {
     }
 
     /// Trying again is safe: a second commit would collide with the first one's event.
-    async fn run_sql(&self, query: &str, slot: &Value) -> Result<Json<Vec<Row>>, String> {
+    async fn run_sql(&self, query: &str, slot: &Value) -> Result<Vec<Row>, String> {
         let mut attempts = 0;
         loop {
             let (connection, place) = self.log_in().await.map_err(error_text)?;
@@ -126,19 +155,14 @@ impl Run {
                 }
                 Err(DbError::Unavailable(_)) if attempts < SQL_ATTEMPTS => {}
                 outcome => {
-                    self.worker.logins.park(self.id(), connection, place);
+                    self.worker.runs.logins.park(self.id(), connection, place);
                     return outcome.map_err(error_text);
                 }
             }
         }
     }
 
-    async fn try_sql(
-        &self,
-        connection: &Connection,
-        query: &str,
-        slot: &Value,
-    ) -> Result<Json<Vec<Row>>, DbError> {
+    async fn try_sql(&self, connection: &Connection, query: &str, slot: &Value) -> Result<Vec<Row>, DbError> {
         // Postgres prepares only a single statement.
         let returns_rows = !connection.prepare(query).await?.columns().is_empty();
         let sql = "SELECT agents.sql_tool_record($1, $2, agents.sql_tool_run($3, $4))";
@@ -146,17 +170,17 @@ impl Run {
         Ok(connection
             .query_typed_one(sql, params![recorder, *slot, query, returns_rows])
             .await?
-            .try_get(0)?)
+            .try_get::<_, Json<_>>(0)?.0)
     }
 
     async fn log_in(&self) -> Result<(Connection, Slot), DbError> {
         if let Some(parked) =
-            self.worker.logins.unpark(self.id()).filter(|(connection, _)| !connection.is_closed())
+            self.worker.runs.logins.unpark(self.id()).filter(|(connection, _)| !connection.is_closed())
         {
             return Ok(parked);
         }
         self.make_role().await?;
-        let place = self.worker.logins.slot(self.ticket.waiter_id).await;
+        let place = self.worker.runs.logins.slot(self.ticket.waiter_id).await;
         let target = self.worker.sessions.as_role(&self.id().role(), &self.ticket.key);
         loop {
             match Box::pin(target.connect()).await.map_err(DbError::of_login) {

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::db::{DbError, Pool, params};
 use crate::ids::RunId;
-use crate::run::{self, Run, Ticket};
+use crate::run::{Run, Ticket};
 use crate::worker::Worker;
 pub use lease::Lease;
 use listener::Hints;
@@ -107,12 +107,7 @@ impl Scheduler {
             self.running.insert(run.id(), Running { stop: run.stop_token(), has_sandbox: run.has_sandbox() });
             self.tasks.spawn(run.see_through());
         }
-        // What is overdue and was not claimed is another worker's for the moment.
-        Ok(if claim.again_in == 0.0 {
-            Duration::ZERO
-        } else {
-            Duration::from_secs_f64(claim.again_in.clamp(0.002, 1.0))
-        })
+        Ok(Duration::from_secs_f64(claim.again_in))
     }
 
     async fn tend(&mut self) -> Result<(), DbError> {
@@ -126,7 +121,7 @@ impl Scheduler {
         }
         // These were claimed, but the answer was lost with its connection.
         for &run in may_go_on.keys().filter(|run| !self.running.contains_key(run)) {
-            run::hand_back(&self.pool, run).await?;
+            self.worker.runs.hand_back(run).await?;
         }
         self.worker.callbacks.look();
         Ok(())

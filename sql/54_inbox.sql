@@ -1,0 +1,164 @@
+-- The built-in loop's tasks coming in and its results going out, for many runs at once. Both
+-- functions answer a list of requests in order, with null for a run that has ended.
+
+CREATE TYPE inbox_request AS (
+    run_id uuid,
+    seq int,
+    item_id bigint,
+    -- The task whose steps the worker is counting.
+    task_id bigint
+);
+
+-- Records the replies, and then the tasks, that the model has not been shown.
+CREATE FUNCTION show_news(_requests inbox_request[]) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    WITH reader AS (
+        SELECT r.*, q.seq, q.item_id FROM unnest(_requests) q
+        CROSS JOIN LATERAL (SELECT r.agent_id, r.owner, r.user_id FROM runs r
+                            WHERE r.id = q.run_id AND r.status = 'running' FOR NO KEY UPDATE) r
+    ), seen AS (
+        UPDATE tasks t SET is_reply_seen = true
+        WHERE t.sender_agent_id = ANY (ARRAY(SELECT r.agent_id FROM reader r)) AND NOT t.is_reply_seen AND t.outcome IS NOT NULL
+        RETURNING t.*
+    ), shown AS (
+        UPDATE tasks t SET is_shown = true
+        WHERE t.agent_id = ANY (ARRAY(SELECT r.agent_id FROM reader r)) AND t.closed_at IS NULL AND NOT t.is_shown
+          AND (SELECT true FROM stops_of(t.path, t.id) LIMIT 1) IS NULL
+        RETURNING t.*
+    ), news AS (
+        SELECT s.sender_agent_id AS agent_id, false AS is_task, s.id, coalesce(
+            (SELECT format(E'Agent %s replied:\n%s', s.agent_id, message_text(m, 8000)) FROM messages m WHERE m.id = s.reply_id),
+            format('Your task for agent %s ended as %s', s.agent_id, concat_ws(': ', s.outcome, left(s.error, 2000)))) AS text
+        FROM seen s WHERE (SELECT true FROM tasks again WHERE again.reopens = s.id) IS NULL
+        UNION ALL
+        SELECT s.agent_id, true, s.id, (SELECT message_text(m) FROM messages m WHERE m.id = s.message_id) FROM shown s
+    ), placed AS (
+        SELECT r.*, n.text, row_number() OVER (PARTITION BY r.agent_id ORDER BY n.is_task, n.id) - 1 AS later
+        FROM news n JOIN reader r USING (agent_id)
+    ), stored AS (
+        INSERT INTO items SELECT p.item_id + p.later, p.owner, p.user_id, p.agent_id, user_item(p.text) FROM placed p)
+    INSERT INTO events (agent_id, seq, owner, user_id, event_type, item_ranges, detail)
+    SELECT p.agent_id, p.seq + p.later, p.owner, p.user_id, 'message', format('%1$s-%1$s', p.item_id + p.later), '{}'
+    FROM placed p;
+END $$;
+
+-- How many steps have gone into the oldest open task.
+CREATE FUNCTION steps_taken(_task tasks) RETURNS int
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _since timestamptz := greatest(_task.created_at, (SELECT max(t.closed_at) FROM tasks t WHERE t.agent_id = _task.agent_id));
+BEGIN
+    RETURN (SELECT count(*) FROM events e
+            WHERE e.agent_id = _task.agent_id AND e.event_type = 'assistant'
+              AND e.seq > coalesce((SELECT old.seq FROM events old WHERE old.agent_id = _task.agent_id AND old.created_at <= _since
+                                    ORDER BY old.seq DESC LIMIT 1), -1));
+END $$;
+
+-- Between steps. It writes nothing unless there is an answer to close or news to show, and then looks again.
+CREATE FUNCTION agents_worker.take_inboxes(_requests jsonb) RETURNS json
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _inboxes json;
+    _answered uuid[];
+    _uninformed inbox_request[];
+BEGIN
+    LOOP
+        SELECT json_agg(CASE WHEN r.agent_id IS NOT NULL THEN json_build_object(
+                   'events', shown.events, 'task_id', (open.oldest).id, 'message_id', (open.oldest).message_id,
+                   'steps', CASE WHEN q.seq = 0 THEN 0
+                                 WHEN (open.oldest).id <> coalesce(q.task_id, 0) THEN steps_taken(open.oldest) END) END
+                   ORDER BY q.ordinality),
+               array_agg(q.run_id) FILTER (WHERE open.has_answers),
+               array_agg((q.run_id, q.seq, q.item_id, q.task_id)::inbox_request) FILTER (
+                   WHERE cardinality(shown.events) = 0 AND (open.has_unshown OR NOT open.has_unshown AND (
+                       SELECT true FROM tasks t
+                       WHERE t.sender_agent_id = r.agent_id AND NOT t.is_reply_seen AND t.outcome IS NOT NULL LIMIT 1)))
+        INTO _inboxes, _answered, _uninformed
+        FROM jsonb_populate_recordset(NULL::inbox_request, _requests) WITH ORDINALITY q
+        LEFT JOIN LATERAL (SELECT r.agent_id FROM live_runs r WHERE r.id = q.run_id OFFSET 0) r ON true
+        CROSS JOIN LATERAL (
+            SELECT (array_agg(t ORDER BY t.id))[1] AS oldest, bool_or(NOT t.is_shown) AS has_unshown,
+                   bool_or((SELECT true FROM answers w WHERE w.task_id = t.id AND w.run_id = q.run_id LIMIT 1)) AS has_answers
+            FROM tasks t
+            WHERE t.agent_id = r.agent_id AND t.closed_at IS NULL
+              AND (SELECT true FROM stops_of(t.path, t.id) LIMIT 1) IS NULL) open
+        CROSS JOIN LATERAL (
+            SELECT ARRAY(SELECT event_json(e, ARRAY[i.body]) FROM events e,
+                                LATERAL (SELECT i.body FROM items i WHERE i.id = q.item_id + e.seq - q.seq OFFSET 0) i
+                         WHERE e.agent_id = r.agent_id AND e.seq >= q.seq ORDER BY e.seq) AS events
+            OFFSET 0) shown;
+        IF _answered IS NOT NULL THEN
+            PERFORM close_answered(r) FROM runs r WHERE r.id = ANY (_answered);
+        ELSIF _uninformed IS NOT NULL THEN
+            PERFORM show_news(_uninformed);
+        ELSE
+            RETURN _inboxes;
+        END IF;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION agents_worker.open_task_texts(_run_id uuid) RETURNS text[]
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(SELECT (SELECT message_text(m) FROM messages m WHERE m.id = t.message_id) FROM unanswered_tasks(_run_id) t);
+END $$;
+
+-- Closes each run's oldest open task with a result, which the worker has put to any completion check.
+-- A call of submit has a slot for its event. A reply in plain text names its task instead, so that
+-- sending it twice answers no second one.
+CREATE FUNCTION agents_worker.submit_results(_requests jsonb) RETURNS json
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _request record;
+    _task tasks;
+    _reply messages;
+    _problem text;
+    _replies messages[] := '{}';
+    _task_ids bigint[] := '{}';
+    _closings closing[] := '{}';
+    _outcomes json[] := '{}';
+BEGIN
+    FOR _request IN
+        SELECT q.*, r.run, open.*, (SELECT a FROM agents a WHERE a.id = (r.run).agent_id) AS agent,
+               (SELECT true FROM events e WHERE e.agent_id = (r.run).agent_id AND e.seq = (q.slot -> 'seq')::int) AS is_recorded
+        FROM jsonb_to_recordset(_requests) q(run_id uuid, task_id bigint, result text, slot jsonb)
+        LEFT JOIN LATERAL (SELECT r AS run FROM runs r WHERE r.id = q.run_id AND r.status = 'running'
+                             AND (SELECT true FROM stops_of(r.path, r.tick) LIMIT 1) IS NULL FOR NO KEY UPDATE) r ON true
+        CROSS JOIN LATERAL (
+            SELECT count(*), (array_agg(t ORDER BY t.id) FILTER (
+                WHERE t.is_shown AND (SELECT true FROM answers w WHERE w.task_id = t.id AND w.run_id = q.run_id LIMIT 1) IS NULL
+            ))[1] AS oldest
+            FROM tasks t
+            WHERE t.agent_id = (r.run).agent_id AND t.closed_at IS NULL
+              AND (SELECT true FROM stops_of(t.path, t.id) LIMIT 1) IS NULL) open
+    LOOP
+        _task := _request.oldest;
+        IF (_request.run).id IS NULL THEN
+            _outcomes := _outcomes || NULL::json;
+            CONTINUE;
+        ELSIF _request.is_recorded OR _request.slot IS NULL AND (_task.id = coalesce(_request.task_id, _task.id)) IS NOT TRUE THEN
+            _outcomes := _outcomes || json_build_object('events', events_from((_request.run).agent_id, (_request.slot -> 'seq')::int));
+            CONTINUE;
+        END IF;
+
+        _reply.content := as_result(_request.agent, _request.result::jsonb);
+        _problem := CASE WHEN _task.id IS NULL THEN 'this agent has no open task; each task takes one answer'
+            ELSE 'the result does not fit its schema ' || schema_violation(
+                'the result', coalesce((_request.agent).output_schema, 'true')::text, _reply.content::text) END;
+        IF _problem IS NOT NULL THEN
+            _outcomes := _outcomes || json_build_object('problem', _problem);
+            CONTINUE;
+        END IF;
+        _reply := (gen_random_uuid(), _task.owner, _task.user_id, result_type(_request.agent, _reply.content), _reply.content,
+                   _task.agent_id, _task.message_id, clock_timestamp());
+        _replies := _replies || _reply;
+        _task_ids := _task_ids || _task.id;
+        _closings := _closings || ('completed', _reply.id, NULL, NULL)::closing;
+        _outcomes := _outcomes || json_build_object('was_last', _request.count = 1, 'events', CASE WHEN _request.slot IS NOT NULL
+            THEN record_result(_request.run, _request.slot, jsonb_build_object('message_id', _reply.id)::text, false) END);
+    END LOOP;
+    INSERT INTO messages SELECT * FROM unnest(_replies);
+    PERFORM close_tasks(_task_ids, _closings);
+    RETURN to_json(_outcomes);
+END $$;

@@ -1,0 +1,48 @@
+//! What a definition gives the built-in loop, remembered for a while, since a batch has many agents of one.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use pg_agents_wire::ToolSpec;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use tokio_postgres::types::Json;
+
+use crate::db::{DbError, Pool, params};
+use crate::locking::lock;
+
+/// A definition never changes, but the descriptions of those that it may spawn can.
+const LIFETIME: Duration = Duration::from_secs(60);
+
+#[derive(Deserialize)]
+pub struct Setup {
+    pub instructions: Option<String>,
+    pub model_params: Map<String, Value>,
+    pub max_steps: u32,
+    pub tools: Vec<ToolSpec>,
+    /// Of all that the model is shown of it.
+    #[serde(skip)]
+    pub hash: String,
+}
+
+#[derive(Default)]
+pub struct Setups(Mutex<HashMap<i64, (Instant, Arc<Setup>)>>);
+
+impl Setups {
+    pub async fn of(&self, pool: &Pool, definition: i64) -> Result<Arc<Setup>, DbError> {
+        if let Some((_, setup)) =
+            lock(&self.0).get(&definition).filter(|(since, _)| since.elapsed() < LIFETIME)
+        {
+            return Ok(setup.clone());
+        }
+        let Json::<Setup>(setup) =
+            pool.call_patiently("SELECT agents_worker.loop_setup($1)", params![definition]).await?;
+        let hash = blake3::hash(json!([setup.instructions, setup.tools]).to_string().as_bytes()).to_string();
+        let setup = Arc::new(Setup { hash, ..setup });
+        let mut known = lock(&self.0);
+        known.retain(|_, (since, _)| since.elapsed() < LIFETIME);
+        known.insert(definition, (Instant::now(), setup.clone()));
+        Ok(setup)
+    }
+}
