@@ -27,6 +27,8 @@ CREATE TABLE agents (
     input_schema jsonb,
     output_schema jsonb,
     output_schema_type text NOT NULL,
+    -- By definition ref, the two columns above as they were, for a run that began before set_definition.
+    earlier_outputs jsonb,
     type_config jsonb,
     labels jsonb NOT NULL,
     budget_usd numeric,

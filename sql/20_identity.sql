@@ -138,6 +138,10 @@ BEGIN
     IF run_of_role(_caller.role) IS NOT NULL THEN
         RETURN caller_of_run(CASE WHEN _caller.role = session_user THEN agents.current_agent_run_id() END);
     END IF;
+    IF _caller.role = 'agents_user' THEN
+        -- Any member can become it, and would leave its own limits behind.
+        PERFORM not_allowed('the group role agents_user cannot own agents', 'Use a role that is a member of it: RESET ROLE.');
+    END IF;
     _caller.is_admin := pg_has_role(_role_oid, 'agents_admin', 'USAGE');
     IF NOT _caller.is_admin AND NOT pg_has_role(_role_oid, 'agents_user', 'USAGE') THEN
         PERFORM not_allowed(format('role "%s" may not use agents', _caller.role),

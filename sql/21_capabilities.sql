@@ -67,6 +67,16 @@ BEGIN
     END IF;
 END $$;
 
+-- For giving an agent work or children. It keeps a purge off the tree until that has committed.
+CREATE FUNCTION hold_for_work(_agent agents) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM require_not_terminated(_agent) FROM agents root WHERE root.id = _agent.root_id FOR KEY SHARE;
+    IF NOT FOUND THEN
+        PERFORM no_such_agent();
+    END IF;
+END $$;
+
 -- An agent and all under it.
 CREATE FUNCTION subtree(_agent_id uuid) RETURNS uuid[]
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$

@@ -96,11 +96,10 @@ CREATE FUNCTION describe_spent_budget(_account_id uuid) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 BEGIN
     RETURN (
-        SELECT format('%s ran out: %s of %s USD is left. Raise it with %s, then call resume_agent.',
+        SELECT format('%s, %s USD, ran out. Raise it with %s, then call resume_agent.',
             CASE b.kind WHEN 'agent' THEN format('the budget of agent %s', b.id)
                         WHEN 'owner' THEN format('the daily budget of owner "%s"', b.owner)
                         ELSE format('the daily budget of end user "%s"', b.user_id) END,
-            trim_scale(greatest(b.left_usd, 0)), trim_scale(b.limit_usd),
-            CASE b.kind WHEN 'agent' THEN 'set_budget' ELSE 'set_owner_limits' END)
+            trim_scale(b.limit_usd), CASE b.kind WHEN 'agent' THEN 'set_budget' ELSE 'set_owner_limits' END)
         FROM budgets b WHERE b.id = _account_id);
 END $$;

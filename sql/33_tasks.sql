@@ -71,14 +71,14 @@ BEGIN
 END $$;
 
 CREATE FUNCTION recipient(_caller caller, _agent_id uuid) RETURNS agents
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _agent agents := agent_for(_caller, _agent_id, 'send_messages');
 BEGIN
     IF _agent_id = _caller.agent_id THEN
         PERFORM not_allowed('an agent may not give itself a task', 'Do the work in this task, or spawn a child.');
     END IF;
-    PERFORM require_not_terminated(_agent);
+    PERFORM hold_for_work(_agent);
     RETURN _agent;
 END $$;
 
@@ -139,6 +139,18 @@ BEGIN
     RETURN _task;
 END $$;
 
+-- An agent with the output schema that one of its runs was given.
+CREATE FUNCTION as_run_knows(_agent agents, _run runs) RETURNS agents
+LANGUAGE sql STABLE
+RETURN CASE WHEN (_agent).definition_ref = (_run).definition_ref THEN _agent
+            ELSE jsonb_populate_record(_agent, (_agent).earlier_outputs -> (_run).definition_ref::text) END;
+
+CREATE FUNCTION agent_of_run(_run_id uuid) RETURNS agents
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (SELECT as_run_knows(a, r) FROM runs r JOIN agents a ON a.id = r.agent_id WHERE r.id = _run_id);
+END $$;
+
 -- Where there is no output schema, a bare string stands for {"text": ...}.
 CREATE FUNCTION as_result(_agent agents, _result jsonb) RETURNS jsonb
 LANGUAGE sql STABLE
@@ -148,18 +160,13 @@ RETURN CASE WHEN (_agent).output_schema_type = 'plaintext' AND jsonb_typeof(_res
 CREATE FUNCTION check_reply(_caller caller, _content jsonb, _is_checked boolean = false) RETURNS void
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _schema jsonb;
-    _needs_tool boolean;
+    _definition definitions := definition_of_run(_caller.run_id);
 BEGIN
-    SELECT a.output_schema, d.spec ? 'completion_check' AND d.kind IN ('loop', 'sandboxed_loop')
-    INTO _schema, _needs_tool
-    FROM runs r JOIN agents a ON a.id = r.agent_id JOIN definitions d ON d.ref = r.definition_ref
-    WHERE r.id = _caller.run_id;
-    IF _needs_tool AND NOT _is_checked THEN
+    IF _definition.spec ? 'completion_check' AND _definition.kind LIKE '%loop' AND NOT _is_checked THEN
         PERFORM wrong_state('this agent''s results must pass a completion check', 'Answer with the submit tool.');
     END IF;
     PERFORM require_argument('result', _content IS NOT NULL);
-    PERFORM check_fits('the result', _schema, _content);
+    PERFORM check_fits('the result', (agent_of_run(_caller.run_id)).output_schema, _content);
 END $$;
 
 CREATE FUNCTION result_type(_agent agents, _content jsonb) RETURNS text
@@ -182,9 +189,8 @@ CREATE FUNCTION submit(_caller caller, _result jsonb) RETURNS uuid
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _task tasks := task_to_answer(_caller, 'submit a result');
-    _agent agents;
+    _agent agents := agent_of_run(_caller.run_id);
 BEGIN
-    SELECT * INTO _agent FROM agents a WHERE a.id = _caller.agent_id;
     _result := as_result(_agent, _result);
     PERFORM check_reply(_caller, _result);
     RETURN store_answer(_caller.run_id, _task, _agent, _result);

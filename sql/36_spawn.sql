@@ -2,7 +2,7 @@
 
 -- The agent that a new one goes under, and a NULL row for a root.
 CREATE FUNCTION parent_for(_caller caller, _parent_id uuid) RETURNS agents
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _spawner_id uuid := coalesce(_caller.agent_id, _caller.via_agent_id);
     _parent agents;
@@ -20,7 +20,7 @@ BEGIN
     ELSE
         RETURN _parent;
     END IF;
-    PERFORM require_not_terminated(_parent);
+    PERFORM hold_for_work(_parent);
     RETURN _parent;
 END $$;
 
@@ -110,7 +110,9 @@ BEGIN
                                        THEN '{}' ELSE all_capabilities() END;
     _agent.waiters := _parent.waiters;
     IF _agent.spawner_id IS NOT NULL THEN
-        _agent.waiters := _agent.waiters || _parent.id;
+        -- The run's waiters also have whoever sent the parent its task.
+        _agent.waiters := coalesce((SELECT r.waiters FROM runs r WHERE r.agent_id = _parent.id AND r.ended_at IS NULL),
+                                   _parent.waiters) || _parent.id;
         _agent.cause_id := (current_task(_parent.id)).message_id;
         _agent.origin_id := origin_of(_parent.id);
     ELSIF _parent.id IS NOT NULL AND EXISTS (SELECT FROM tasks t WHERE t.agent_id = _parent.id) THEN
@@ -196,6 +198,15 @@ BEGIN
         _agent.model := _parent.model;
     END IF;
     _agent := apply_definition(_caller, _agent, _definition, _model, _output_schema, _timeout_seconds);
+    IF _caller.agent_id IS NOT NULL AND _agent.on_complete IS NOT NULL THEN
+        -- The owner's function trusts the input and the schema. An agent's helpers work for the agent.
+        IF _definition.ref = _parent.definition_ref THEN
+            _agent.on_complete := NULL;
+        ELSIF _output_schema IS NOT NULL THEN
+            PERFORM not_allowed('this definition''s results go to its on_complete, so their schema is fixed',
+                'Leave output_schema out.');
+        END IF;
+    END IF;
     IF _options <> '{}' THEN
         _agent := apply_options(_caller, _agent, _options);
     END IF;
@@ -257,7 +268,9 @@ BEGIN
     UPDATE agents a
     SET definition_ref = _new.ref, model = _agent.model, input_schema = _agent.input_schema,
         output_schema = _agent.output_schema, output_schema_type = _agent.output_schema_type,
-        timeout_seconds = _agent.timeout_seconds, on_complete = _agent.on_complete
+        timeout_seconds = _agent.timeout_seconds, on_complete = _agent.on_complete,
+        earlier_outputs = coalesce(a.earlier_outputs, '{}') || jsonb_build_object(a.definition_ref,
+            jsonb_build_object('output_schema', a.output_schema, 'output_schema_type', a.output_schema_type))
     WHERE a.id = _agent_id;
 END $$;
 

@@ -42,7 +42,7 @@ DECLARE
     _tree uuid[] := subtree(_agent_id);
     _reopened uuid[];
 BEGIN
-    PERFORM require_not_terminated(_top);
+    PERFORM hold_for_work(_top);
     PERFORM request_stop(_top, 'resume');
     WITH reopened AS (
         INSERT INTO tasks (owner, user_id, agent_id, path, message_id, is_foreign, sender_agent_id, origin_id,

@@ -97,8 +97,9 @@ BEGIN
           AND (a.oid IS NULL OR s.state <> 'idle' AND s.state_change < now() - make_interval(secs => _seconds))
     LOOP
         CONTINUE WHEN NOT CASE
-            -- It logged in just as its role was dropped.
-            WHEN _session.is_orphan THEN EXISTS (SELECT FROM runs r WHERE r.role_oid = _session.usesysid)
+            -- It may have logged in just as its role was dropped. Most are only on their way out.
+            WHEN _session.is_orphan THEN CASE WHEN _session.pid <> ALL (_suspects) THEN true
+                ELSE EXISTS (SELECT FROM runs r WHERE r.role_oid = _session.usesysid) END
             WHEN _session.run_id IS NOT NULL THEN
                 EXISTS (SELECT FROM runs r WHERE r.id = _session.run_id AND coalesce(r.worker_id = _worker_id, true))
                 AND (_session.backend_xid IS NOT NULL OR NOT EXISTS (

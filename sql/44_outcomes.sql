@@ -20,6 +20,9 @@ CREATE FUNCTION nudge_waiters(_path uuid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     UPDATE waits w SET check_at = now() WHERE w.targets && _path;
+    IF FOUND THEN
+        PERFORM pg_notify('agents_work', '');
+    END IF;
 END $$;
 
 CREATE TYPE closing AS (
@@ -85,7 +88,7 @@ CREATE FUNCTION answer_with_stdout(_run runs, _stdout text) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     PERFORM store_answer(_run.id, t, a, jsonb_build_object('text', rtrim(coalesce(_stdout, ''), E'\n')))
-    FROM unanswered_tasks(_run.id) t JOIN agents a ON a.id = t.agent_id
+    FROM unanswered_tasks(_run.id) t, agent_of_run(_run.id) a
     WHERE t.id = ANY (_run.task_ids) AND a.output_schema_type = 'plaintext';
 END $$;
 
@@ -135,7 +138,7 @@ BEGIN
             UPDATE tasks t SET lost_runs = t.lost_runs + 1 WHERE t.id = _task.id;
         END IF;
     END LOOP;
-    PERFORM enqueue(a) FROM agents a
+    PERFORM enqueue(a, (current_task(a.id)).sender_agent_id) FROM agents a
     WHERE a.id = _run.agent_id AND EXISTS (SELECT FROM tasks t WHERE t.agent_id = _run.agent_id AND t.closed_at IS NULL);
 END $$;
 

@@ -96,7 +96,8 @@ RETURN CASE WHEN _usd IS NULL OR _input_usd + _price * _wanted <= greatest(_usd,
             WHEN _usd < _input_usd OR _price = 0 THEN -1
             ELSE div(_usd - _input_usd, _price)::int END;
 
--- Answers each bid with {"granted": cap}, {"blocked": account}, {"refused": why}, "stale" or "ended".
+-- Answers each bid with {"granted": [cap, why it is lower]}, {"blocked": account}, {"refused": why},
+-- "stale" or "ended".
 CREATE FUNCTION reserve(_worker_id uuid, _bids bid[]) RETURNS jsonb[]
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -137,7 +138,8 @@ BEGIN
         _cap := cap_for(_free[_fullest], _bid.input_usd, _bid.price, _bid.wanted_cap);
 
         IF _bid.held_cap IS NOT NULL THEN
-            _answers := _answers || jsonb_build_object('granted', _bid.held_cap);
+            _answers := _answers || jsonb_build_object('granted', jsonb_build_array(_bid.held_cap,
+                CASE WHEN _bid.held_cap < _bid.wanted_cap THEN describe_spent_budget(_ids[_poorest]) END));
         ELSIF _bid.is_live IS NULL THEN
             _answers := _answers || '"ended"'::jsonb;
         ELSIF _bid.revision <> ALL (_revisions) THEN
@@ -151,7 +153,8 @@ BEGIN
                     _free[_at] := _free[_at] - _bid.input_usd - _bid.price * _cap;
                 END IF;
             END LOOP;
-            _answers := _answers || jsonb_build_object('granted', _cap);
+            _answers := _answers || jsonb_build_object('granted', jsonb_build_array(_cap,
+                CASE WHEN _cap < _bid.wanted_cap THEN describe_spent_budget(_ids[_fullest]) END));
             _caps := _caps || _cap;
             CONTINUE;
         ELSIF cap_for(_left[_poorest], _bid.input_usd, _bid.price, _bid.wanted_cap) >= _bid.least_cap THEN

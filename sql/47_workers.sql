@@ -24,10 +24,13 @@ LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _run runs;
 BEGIN
-    -- No worker could renew its lease while the server was down.
+    -- No worker could renew its lease while the server was down. The WAL writer starts when it is back.
     DELETE FROM workers w WHERE w.id = ANY (ARRAY(
         SELECT dead.id FROM workers dead
-        WHERE greatest(dead.last_seen_at, pg_postmaster_start_time()) + dead.lease < now() FOR UPDATE SKIP LOCKED));
+        WHERE CASE WHEN dead.last_seen_at + dead.lease < now() THEN dead.lease < now() - (
+            SELECT coalesce(max(s.backend_start), pg_postmaster_start_time()) FROM pg_stat_get_activity(NULL) s
+            WHERE s.backend_type = 'walwriter') END
+        FOR UPDATE SKIP LOCKED));
     PERFORM charge_abandoned_calls();
     FOR _run IN
         SELECT * FROM runs r
@@ -54,27 +57,39 @@ BEGIN
     RETURN true;
 END $$;
 
--- Closes up to 1,000 of the tasks that a request covers, and returns whether that was all.
+-- A root may have a great many finished descendants, and any other agent a great many busy siblings.
+CREATE FUNCTION unclosed_tasks_under(_agent_id uuid) RETURNS SETOF tasks
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _tree uuid[];
+BEGIN
+    IF (SELECT a.parent_id IS NULL FROM agents a WHERE a.id = _agent_id) THEN
+        RETURN QUERY SELECT * FROM tasks t WHERE t.outcome IS NULL AND t.path[1] = _agent_id;
+    ELSE
+        _tree := subtree(_agent_id);
+        RETURN QUERY SELECT * FROM tasks t WHERE t.agent_id = ANY (_tree) AND t.closed_at IS NULL;
+    END IF;
+END $$;
+
+-- Closes up to 2,000 of the tasks that a request covers, and returns whether that was all.
 CREATE FUNCTION carry_out(_stop stop_requests) RETURNS boolean
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _root_id uuid := (SELECT a.root_id FROM agents a WHERE a.id = _stop.agent_id);
-    _ids bigint[] := ARRAY(
-        SELECT t.id FROM tasks t
-        WHERE t.outcome IS NULL AND t.path[1] = _root_id AND _stop.agent_id = ANY (t.path)
-          AND (_stop.kind = 'terminate' OR t.id + 0 < _stop.id) LIMIT 1000);
+    _ids bigint[] := ARRAY(SELECT t.id FROM unclosed_tasks_under(_stop.agent_id) t
+                           WHERE _stop.kind = 'terminate' OR t.id < _stop.id LIMIT 2000);
 BEGIN
     PERFORM close_tasks(_ids, array_fill(('cancelled', NULL, NULL, NULL)::closing, ARRAY[cardinality(_ids)]));
-    IF cardinality(_ids) = 1000 THEN
+    IF cardinality(_ids) = 2000 THEN
         RETURN false;
     END IF;
     -- Until the request committed, the runs that it stops could still give work to agents under it.
-    PERFORM request_stop(a, 'cancel')
-    FROM open_tasks t JOIN agents a ON a.id = t.agent_id
-    WHERE t.outcome IS NULL AND t.path[1] = _root_id AND _stop.agent_id = ANY (t.path) AND t.reopens IS NULL
-      AND EXISTS (SELECT FROM runs r
-                  WHERE r.agent_id = t.sender_agent_id AND r.tick < _stop.id AND _stop.agent_id = ANY (r.path)
-                    AND t.created_at BETWEEN r.started_at AND coalesce(r.ended_at, 'infinity'))
+    PERFORM request_stop((SELECT a FROM agents a WHERE a.id = t.agent_id), 'cancel')
+    FROM unclosed_tasks_under(_stop.agent_id) t
+    WHERE t.reopens IS NULL
+      AND (SELECT true FROM runs r
+           WHERE r.agent_id = t.sender_agent_id AND r.tick < _stop.id AND _stop.agent_id = ANY (r.path)
+             AND t.created_at BETWEEN r.started_at AND coalesce(r.ended_at, 'infinity') LIMIT 1)
+      AND NOT EXISTS (SELECT FROM stops_of(t.path, t.id))
       AND NOT EXISTS (SELECT FROM stop_requests s WHERE s.agent_id = ANY (t.path) AND s.kind = 'resume' AND s.id > _stop.id);
     RETURN true;
 END $$;
@@ -89,6 +104,8 @@ BEGIN
     FOR _stop IN SELECT * FROM stop_requests s WHERE NOT s.is_handled ORDER BY s.id LIMIT 200 FOR UPDATE SKIP LOCKED LOOP
         EXIT WHEN NOT carry_out(_stop);
         UPDATE stop_requests s SET is_handled = true WHERE s.id = _stop.id;
+        -- The worker claims nothing meanwhile.
+        EXIT WHEN clock_timestamp() > now() + interval '100 ms';
     END LOOP;
     IF _stop.id IS NOT NULL THEN
         PERFORM pg_notify('agents_stop', '');

@@ -22,7 +22,7 @@ DECLARE
     _problem text := limit_problem(_agent, limits_of(_agent.owner));
     _run runs;
 BEGIN
-    PERFORM require_not_terminated(_agent);
+    PERFORM hold_for_work(_agent);
     IF _problem IS NOT NULL THEN
         PERFORM past_limit(_problem, 'An admin can raise it with set_owner_limits.');
     ELSIF (limits_of(_agent.owner)).max_running = 0 THEN
@@ -32,7 +32,6 @@ BEGIN
     PERFORM end_run(r.id, 'timed_out', NULL, 'the run passed its timeout_seconds') FROM runs r
     WHERE r.agent_id = _agent_id AND r.ended_at IS NULL AND NOT EXISTS (SELECT FROM live_runs l WHERE l.id = r.id);
 
-    PERFORM FROM agents a WHERE a.id = _agent.root_id FOR KEY SHARE;
     _run := new_run(_agent, coalesce(due_tasks(_agent_id), '{}'), NULL, _agent.waiters);
     _run.deadline := _run.started_at + nullif(_agent.timeout_seconds, 0) * interval '1 second';
     SELECT b.key INTO password FROM begin_runs(ARRAY[_run]) b;

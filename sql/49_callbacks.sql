@@ -73,7 +73,7 @@ CREATE FUNCTION agents_worker.call_back_on_result(_run_id uuid, _result text) RE
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _caller caller := caller_of_run(_run_id);
-    _content jsonb := (SELECT as_result(a, _result::jsonb) FROM agents a WHERE a.id = _caller.agent_id);
+    _content jsonb := as_result(agent_of_run(_run_id), _result::jsonb);
 BEGIN
     PERFORM check_reply(_caller, _content, true);
     RETURN (SELECT verdict_on(r, _content) FROM runs r WHERE r.id = _run_id);

@@ -42,6 +42,7 @@ BEGIN ATOMIC
      (TABLE granting)),
     ('revoke_access', 'Takes a capability away, with all that was passed on from it.', '{target,grantee,capability}',
      (TABLE granting)),
+    ('revoke_token', 'Ends a token, for all who have it.', '{token}', '{"token": {"type": "string"}}'),
     ('cancel_agent', 'Stops an agent and its descendants.', '{}',
      '{"agent": {"type": "string"}, "agent_id": {"type": "string", "description": "The same as agent"}}'),
     ('define_agent', 'Stores a definition with no right that you lack, and returns the hash to spawn it by.', '{spec}',

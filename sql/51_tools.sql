@@ -4,7 +4,7 @@ CREATE FUNCTION as_id(_text text) RETURNS uuid
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN _text ~* '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' THEN _text::uuid END;
 
--- Takes an id or a token.
+-- Takes an id or a token. A token is redeemed on its first use only, so that revoke_access holds.
 CREATE FUNCTION named_agent(_caller caller, _name text) RETURNS uuid
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -15,7 +15,10 @@ BEGIN
     END IF;
     SELECT * INTO _token FROM tokens t WHERE t.hash = token_hash(as_id(_name)) AND t.expires_at > clock_timestamp();
     RETURN CASE WHEN NOT FOUND THEN as_id(_name)
-                WHEN _token.creator_agent_id = _caller.agent_id THEN _token.target_agent_id
+                WHEN _token.creator_agent_id = _caller.agent_id OR EXISTS (
+                    SELECT FROM audit_log l
+                    WHERE l.actor_agent_id = _caller.agent_id AND l.token_id = _token.id AND l.action = 'redeem')
+                THEN _token.target_agent_id
                 ELSE redeem_token(_caller, as_id(_name)) END;
 END $$;
 
@@ -118,6 +121,8 @@ BEGIN
     WHEN 'revoke_access' THEN
         PERFORM revoke_access(_caller, named_agent(_caller, _arguments ->> 'target'),
                               named_agent(_caller, _arguments ->> 'grantee'), _arguments ->> 'capability');
+    WHEN 'revoke_token' THEN
+        PERFORM revoke_token(_caller, as_id(_arguments ->> 'token'));
     WHEN 'cancel_agent' THEN
         PERFORM cancel_agent(_caller, named_agent(_caller, coalesce(_arguments ->> 'agent', _arguments ->> 'agent_id')));
     WHEN 'report_failure' THEN

@@ -120,7 +120,7 @@ DECLARE
     _outcomes json[] := '{}';
 BEGIN
     FOR _request IN
-        SELECT q.*, r.run, open.*, (SELECT a FROM agents a WHERE a.id = (r.run).agent_id) AS agent,
+        SELECT q.*, r.run, open.*, (SELECT as_run_knows(a, r.run) FROM agents a WHERE a.id = (r.run).agent_id) AS agent,
                (SELECT true FROM events e WHERE e.agent_id = (r.run).agent_id AND e.seq = (q.slot -> 'seq')::int) AS is_recorded
         FROM jsonb_to_recordset(_requests) q(run_id uuid, task_id bigint, result text, slot jsonb)
         LEFT JOIN LATERAL (SELECT r AS run FROM runs r WHERE r.id = q.run_id AND r.status = 'running'

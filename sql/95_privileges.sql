@@ -34,3 +34,7 @@ BEGIN
                        'SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan', _function);
     END LOOP;
 END $$;
+
+-- A tool acts as its agent, and so can meet a row that another caller has not committed. It gives its
+-- connection back at once, and is tried again.
+ALTER FUNCTION agents_worker.call_tool SET lock_timeout = '50ms';

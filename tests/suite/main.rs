@@ -8,6 +8,7 @@ mod conformance;
 mod db_roles;
 mod definitions;
 mod dumps;
+mod edges;
 mod end_users;
 mod external_runs;
 mod gateway;

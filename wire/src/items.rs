@@ -128,12 +128,12 @@ pub fn sendable(api: Api, items: &[String], keeps_thinking: bool) -> Vec<Cow<'_,
         Api::Responses => {
             // Reasoning must be followed by what it led to.
             let end = items.iter().rposition(|item| kind(item) != "reasoning").map_or(0, |last| last + 1);
-            items[..end].iter().map(Cow::from).collect()
+            items[..end].iter().map(|item| with_sound_arguments(item, &said)).collect()
         }
         Api::Chat if said.calls.is_empty() && items.iter().any(|item| item.contains(r#""tool_calls""#)) => {
             vec![text("assistant", &said.text).into()]
         }
-        Api::Chat => items.iter().map(Cow::from).collect(),
+        Api::Chat => items.iter().map(|item| with_sound_arguments(item, &said)).collect(),
         Api::Messages => {
             let is_wanted = |block: &&str| match kind(block).as_str() {
                 "thinking" | "redacted_thinking" => keeps_thinking,
@@ -146,6 +146,26 @@ pub fn sendable(api: Api, items: &[String], keeps_thinking: bool) -> Vec<Cow<'_,
             vec![with_blocks("assistant", &wanted).into()]
         }
     }
+}
+
+/// llama.cpp fails every request whose history has arguments that are no JSON object.
+fn with_sound_arguments<'a>(item: &'a str, said: &Said) -> Cow<'a, str> {
+    let is_broken =
+        |arguments: &str| !serde_json::from_str::<Value>(arguments).is_ok_and(|value| value.is_object());
+    if !said.calls.iter().any(|call| is_broken(&call.arguments)) {
+        return item.into();
+    }
+    let Ok(mut mended) = serde_json::from_str::<Value>(item) else { return item.into() };
+    let mend = |holder: Option<&mut Value>| {
+        if let Some(arguments) = holder.filter(|arguments| arguments.as_str().is_some_and(is_broken)) {
+            *arguments = "{}".into();
+        }
+    };
+    mend(mended.get_mut("arguments"));
+    for call in mended.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        mend(call.pointer_mut("/function/arguments"));
+    }
+    mended.to_string().into()
 }
 
 /// One of Anthropic's messages.

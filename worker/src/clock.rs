@@ -1,4 +1,4 @@
-//! A run's clock. It stands still while the run only queues for a model.
+//! A run's clock. It stands still while the run only queues for a model, or its sql tool for a connection.
 
 use std::time::Duration;
 

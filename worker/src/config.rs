@@ -21,6 +21,9 @@ pub struct Settings {
     /// Where the gateway and /healthz are served
     #[arg(long, value_name = "ADDRESS", default_value = DEFAULT_LISTEN)]
     pub listen: SocketAddr,
+    /// There is no dashboard, so the only value is `off`
+    #[arg(id = "dashboard", long, value_parser = ["off"], hide = true)]
+    _dashboard: Option<String>,
     /// For the sandboxes' links [default: ~/.local/state/pg_agents]
     #[arg(long, value_name = "FOLDER")]
     state_dir: Option<PathBuf>,

@@ -136,6 +136,7 @@ fn with_result_schema(tool: &ToolSpec, schema: Option<&Value>) -> ToolSpec {
             Some(schema) if schema.is_object() => schema.clone(),
             Some(_) => json!({}),
         };
+        give_arrays_items(&mut result);
         if move_references(&mut result) {
             tool.parameters["$defs"] = json!({"result": result});
             result = json!({"$ref": "#/$defs/result"});
@@ -143,6 +144,27 @@ fn with_result_schema(tool: &ToolSpec, schema: Option<&Value>) -> ToolSpec {
         tool.parameters["properties"]["result"] = result;
     }
     tool
+}
+
+/// OpenAI refuses an array's schema that does not say what is in it.
+fn give_arrays_items(schema: &mut Value) {
+    match schema {
+        Value::Object(fields) => {
+            let is_array = |kind: &Value| {
+                kind == "array" || kind.as_array().is_some_and(|kinds| kinds.contains(&json!("array")))
+            };
+            if fields.get("type").is_some_and(is_array) {
+                fields.entry("items").or_insert(json!({}));
+            }
+            let is_data = |keyword: &str| ["const", "enum", "default", "examples"].contains(&keyword);
+            fields
+                .iter_mut()
+                .filter(|(keyword, _)| !is_data(keyword))
+                .for_each(|(_, inner)| give_arrays_items(inner));
+        }
+        Value::Array(schemas) => schemas.iter_mut().for_each(give_arrays_items),
+        _ => {}
+    }
 }
 
 /// Points a schema's references at its place under `$defs`. Returns whether it has any.

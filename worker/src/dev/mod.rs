@@ -78,7 +78,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 async fn serve(args: &Args, folder: &Folder, children: &mut Children) -> anyhow::Result<()> {
     let install = ServerInstall::find(args.pg_config.as_deref())?;
-    let config = worker::read_config(args.config.as_deref())?;
+    let config = crate::config::read_file(args.config.as_deref())?;
     let postgres = Postgres::start(&install, folder, args.port, children).await?;
 
     let has_key = |name| std::env::var_os(name).is_some_and(|key| !key.is_empty());

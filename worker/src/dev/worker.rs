@@ -17,15 +17,6 @@ use super::{llama, ports};
 
 const STATE: &str = "worker";
 
-pub fn read_config(path: Option<&Path>) -> anyhow::Result<toml::Table> {
-    let Some(path) = path else { return Ok(toml::Table::new()) };
-    let text = std::fs::read_to_string(path).with_context(|| format!("could not read {}", path.display()))?;
-    // The whole error quotes the line, which may hold a key.
-    text.parse().map_err(|error: toml::de::Error| {
-        anyhow::anyhow!("{} is not TOML: {}", path.display(), error.message())
-    })
-}
-
 /// Returns the gateway's address, once the worker is healthy.
 pub async fn start(
     postgres: &Postgres,

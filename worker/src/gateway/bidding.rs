@@ -25,6 +25,8 @@ const BID_AGAIN_AFTER: Duration = Duration::from_millis(200);
 pub struct Reservation<'a> {
     pub id: Uuid,
     pub cap: u64,
+    /// Whose budget lowered the cap.
+    pub shortfall: Option<String>,
     pub plan: Plan<'a>,
     pub model: Arc<Model>,
     pub provider: Arc<Provider>,
@@ -76,10 +78,10 @@ impl Gateway {
                 items: &items,
             };
             let account = match self.ledger.bid(&bid).await {
-                Ok(Verdict::Granted(cap)) => {
+                Ok(Verdict::Granted(cap, shortfall)) => {
                     lock(&call.store).mark_stored(&items);
                     client.note_bid(None);
-                    return Ok((Reservation { id: bid.id, cap, plan, model, provider }, place));
+                    return Ok((Reservation { id: bid.id, cap, shortfall, plan, model, provider }, place));
                 }
                 Ok(Verdict::Stale) => {
                     model = self.fresh_model(&request.model).await?;

@@ -69,7 +69,7 @@ impl Client {
         self.calls.wait().await;
     }
 
-    /// Whose budget refused the run's latest call, if one did.
+    /// Whose budget refused the run's latest call or cut it short, if one did.
     pub fn spent_budget(&self) -> Option<String> {
         lock(&self.spent_budget).clone()
     }

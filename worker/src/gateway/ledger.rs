@@ -32,8 +32,8 @@ pub struct Bid<'a> {
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
-    /// The output cap that is paid for.
-    Granted(u64),
+    /// The output cap that is paid for, and if that is less than was wanted, whose budget is short.
+    Granted(u64, Option<String>),
     /// This account has the money, but other calls have reserved it.
     Blocked(Uuid),
     Refused(String),

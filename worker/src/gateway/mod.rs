@@ -1,5 +1,6 @@
 //! The model gateway. It reserves the most that a call can cost, forwards it, and settles at its usage.
 
+mod attempt;
 mod bidding;
 mod call;
 mod client;

@@ -58,7 +58,7 @@ impl Tier {
     }
 
     fn written(&self) -> Decimal {
-        self.cache_write_usd_per_mtok.unwrap_or(self.input_usd_per_mtok)
+        self.cache_write_usd_per_mtok.unwrap_or(self.input_usd_per_mtok * Decimal::new(125, 2))
     }
 }
 

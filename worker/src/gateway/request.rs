@@ -140,11 +140,19 @@ impl<'a> Request<'a> {
             )));
         }
 
-        let wanted_cap = self.cap.map_or(DEFAULT_CAP + self.thinking_budget, |(_, tokens)| tokens);
+        // Some compatible servers refuse a request whose input and cap together pass the window.
+        let is_hosted = ["openai", "anthropic"].contains(&model.provider.as_str());
+        let default_cap = model
+            .context_window
+            .filter(|_| !is_hosted)
+            .map_or(DEFAULT_CAP, |window| (window / 5).clamp(LEAST_CAP, DEFAULT_CAP));
+        let wanted_cap = self.cap.map_or(default_cap + self.thinking_budget, |(_, tokens)| tokens);
         let wanted_cap = wanted_cap.min(model.max_output_tokens.unwrap_or(u64::MAX));
         // Some compatible servers pass over max_completion_tokens in silence.
         let cap_field = match self.cap {
-            _ if self.api == Api::Chat && model.provider != "openai" => "max_tokens",
+            _ if self.api == Api::Chat && !is_hosted && !model.allows("max_completion_tokens") => {
+                "max_tokens"
+            }
             Some((name, _)) => name,
             None => cap_fields(self.api)[0],
         };

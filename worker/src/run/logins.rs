@@ -16,6 +16,8 @@ pub struct Logins {
     slots: Arc<Semaphore>,
     /// An agent that is blocked on its descendants may be holding a slot, so they have one more among them.
     spares: Lanes<AgentId>,
+    /// A program's pool of connections must not take them all.
+    shares: Lanes<RunId>,
     /// The sql tool's connections between steps, oldest first. They are closed when somebody needs the slot.
     parked: Mutex<VecDeque<(RunId, Connection, Slot)>>,
     waiting: AtomicUsize,
@@ -32,7 +34,17 @@ impl Drop for Waiting<'_> {
 impl Logins {
     pub fn new(slots: usize) -> Logins {
         let (parked, waiting) = Default::default();
-        Logins { slots: Arc::new(Semaphore::new(slots)), spares: Lanes::of_width(1), parked, waiting }
+        Logins {
+            slots: Arc::new(Semaphore::new(slots)),
+            spares: Lanes::of_width(1),
+            shares: Lanes::of_width((slots / 4).max(2)),
+            parked,
+            waiting,
+        }
+    }
+
+    pub async fn slot_for_program(&self, run: RunId, waiter: Option<AgentId>) -> [Slot; 2] {
+        [self.shares.enter(run).await, self.slot(waiter).await]
     }
 
     pub async fn slot(&self, waiter: Option<AgentId>) -> Slot {

@@ -247,7 +247,7 @@ impl Tenant for Run {
 
     async fn admit_sql(&self) -> anyhow::Result<Box<dyn Send + Sync>> {
         self.make_role().await?;
-        Ok(Box::new(self.worker.runs.logins.slot(self.ticket.waiter_id).await))
+        Ok(Box::new(self.worker.runs.logins.slot_for_program(self.id(), self.ticket.waiter_id).await))
     }
 
     fn started(&self) {

@@ -29,7 +29,7 @@ impl Run {
         };
         let failed = |code, message: String| Ok(ModelOutcome::Failed(Failure::new(code, message)));
         let (status, body) = match self.worker.gateway.call(call, None).await {
-            Answer::Reply { mut entries, body, was_cap_lowered } => {
+            Answer::Reply { mut entries, body } => {
                 if let Some(entry) = entries.pop() {
                     desk.steps += u32::from(entry.event_type == EventType::Assistant);
                     desk.next_seq += 1;
@@ -40,10 +40,8 @@ impl Run {
                     Some(Stop::ContextFull) => {
                         return Ok(ModelOutcome::Overflow("it filled up during the reply".into()));
                     }
-                    Some(Stop::OutputCap) if was_cap_lowered => {
-                        let words = "the budget ran out in the middle of a reply. Raise it with set_budget \
-                                     (agent_costs shows whose) or set_owner_limits, then call resume_agent.";
-                        return failed(ErrorCode::BudgetExceeded, words.into());
+                    _ if let Some(whose) = self.client.spent_budget() => {
+                        return failed(ErrorCode::BudgetExceeded, whose);
                     }
                     _ => (200, body),
                 }
@@ -80,9 +78,9 @@ impl Run {
             open_tasks = self.worker.pool.call_patiently(sql, params![self.id().0]).await.map_err(stopped)?;
         }
         let (api, setup, seq) = (desk.api, desk.mark.clone(), desk.next_seq);
-        Ok(Box::new(move |Outcome { reply, was_cap_lowered, prefix }| {
+        Ok(Box::new(move |Outcome { reply, ran_out, prefix }| {
             // What is cut short for want of money or room is asked for again, and not built on.
-            if reply.stop == Stop::ContextFull || reply.stop == Stop::OutputCap && *was_cap_lowered {
+            if reply.stop == Stop::ContextFull || *ran_out {
                 return None;
             }
             let items = reply.items();

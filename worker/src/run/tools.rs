@@ -170,7 +170,8 @@ impl Run {
         Ok(connection
             .query_typed_one(sql, params![recorder, *slot, query, returns_rows])
             .await?
-            .try_get::<_, Json<_>>(0)?.0)
+            .try_get::<_, Json<_>>(0)?
+            .0)
     }
 
     async fn log_in(&self) -> Result<(Connection, Slot), DbError> {
@@ -180,7 +181,9 @@ impl Run {
             return Ok(parked);
         }
         self.make_role().await?;
+        let queued = self.client.clock.queued();
         let place = self.worker.runs.logins.slot(self.ticket.waiter_id).await;
+        drop(queued);
         let target = self.worker.sessions.as_role(&self.id().role(), &self.ticket.key);
         loop {
             match Box::pin(target.connect()).await.map_err(DbError::of_login) {

@@ -28,6 +28,8 @@ const CLAIMED_AT_ONCE: i32 = 64;
 #[derive(Deserialize)]
 struct Claim {
     tickets: Vec<Ticket>,
+    /// Some agents are due, and may be waiting for a slot.
+    has_backlog: bool,
     /// Seconds until something more may be due.
     again_in: f64,
 }
@@ -37,6 +39,7 @@ struct Scheduler {
     pool: Pool,
     tasks: JoinSet<RunId>,
     running: HashMap<RunId, Running>,
+    has_backlog: bool,
 }
 
 struct Running {
@@ -51,8 +54,13 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
     background.spawn(listener::listen(worker.sessions.clone(), hints.clone()));
     chores::start(&worker, &mut background);
 
-    let mut scheduler =
-        Scheduler { worker: worker.clone(), pool, tasks: JoinSet::new(), running: HashMap::new() };
+    let mut scheduler = Scheduler {
+        worker: worker.clone(),
+        pool,
+        tasks: JoinSet::new(),
+        running: HashMap::new(),
+        has_backlog: false,
+    };
     let mut next_tending = Instant::now();
     loop {
         while let Some(ended) = scheduler.tasks.try_join_next() {
@@ -63,8 +71,10 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
             return;
         }
         if next_tending <= Instant::now() {
+            let began = Instant::now();
             report("tending", scheduler.tend().await);
-            next_tending = Instant::now() + POLL;
+            // It slows down while somebody's old snapshot keeps dead rows from being removed.
+            next_tending = Instant::now() + (began.elapsed() * 20).clamp(POLL, 5 * POLL);
         }
         let pause = if is_draining { None } else { report("claiming", scheduler.claim().await) };
         if pause == Some(Duration::ZERO) {
@@ -74,7 +84,7 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
             () = sleep_until(next_tending.min(Instant::now() + pause.unwrap_or(POLL))) => {}
             () = hints.work.notified() => {}
             () = hints.stop.notified() => next_tending = Instant::now(),
-            Some(ended) = scheduler.tasks.join_next() => scheduler.forget(ended.ok()),
+            Some(ended) = scheduler.tasks.join_next(), if scheduler.has_backlog || is_draining => scheduler.forget(ended.ok()),
             () = worker.draining.cancelled(), if !is_draining => {}
         }
     }
@@ -102,6 +112,7 @@ impl Scheduler {
         let (sandboxes, id) = ((settings.max_sandboxes() - sandboxes).max(0), self.worker.lease.id().0);
         let Json::<Claim>(claim) =
             self.pool.call("SELECT agents_worker.claim($1, $2, $3)", params![id, slots, sandboxes]).await?;
+        self.has_backlog = claim.has_backlog;
         for ticket in claim.tickets {
             let run = Run::new(self.worker.clone(), ticket);
             self.running.insert(run.id(), Running { stop: run.stop_token(), has_sandbox: run.has_sandbox() });

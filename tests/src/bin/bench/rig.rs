@@ -88,10 +88,9 @@ impl Rig {
     pub async fn drained(&self, answers: usize) {
         self.model.answered(answers).await;
         // The orders keep the plans on the indexes of what is open.
-        for open in [
-            "tasks WHERE outcome IS NULL ORDER BY path[1]",
-            "runs WHERE ended_at IS NULL ORDER BY agent_id",
-        ] {
+        for open in
+            ["tasks WHERE outcome IS NULL ORDER BY path[1]", "runs WHERE ended_at IS NULL ORDER BY agent_id"]
+        {
             until_none(&self.superuser, &format!("SELECT 1 FROM agents_private.{open}")).await;
         }
     }

@@ -54,11 +54,20 @@ fn check_tools(call: &Call) -> Checked {
         // The two APIs default it differently, so a client that leaves it out gets one of them wrong.
         require(function["strict"].is_boolean(), format!("tool {name} must set strict explicitly"))?;
         require(parameters["type"] == "object", format!("the parameters of {name} must be of type object"))?;
+        require(
+            !has_bare_array(parameters),
+            format!("invalid schema for {name}: array schema missing items"),
+        )?;
         if function["strict"] == true {
             check_strict(parameters)?;
         }
     }
     Ok(())
+}
+
+fn has_bare_array(schema: &Value) -> bool {
+    schema["type"] == "array" && schema["items"].is_null()
+        || schema.as_object().is_some_and(|fields| fields.values().any(has_bare_array))
 }
 
 fn check_format(format: &Value) -> Checked {

@@ -1,0 +1,189 @@
+-- Beginning runs, with the checks that may have been raced since the spawn.
+
+-- Names a budget that is too far spent to be worth a sandbox, or returns NULL.
+CREATE FUNCTION spent_budget(_run runs) RETURNS text
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _least_usd numeric := (SELECT (m.input_usd_per_mtok + m.output_usd_per_mtok) * 16e-6
+                           FROM current_models m WHERE m.model = _run.model);
+BEGIN
+    PERFORM open_accounts(ARRAY[_run]);
+    RETURN (SELECT describe_spent_budget(b.id) FROM budgets b
+            WHERE b.id = ANY (account_ids(_run.owner, _run.user_id, _run.path)) AND _least_usd > 0
+              AND (b.left_usd < _least_usd OR b.left_usd < least(b.refused_usd, b.limit_usd / 4) AND b.refused_usd > 0)
+            LIMIT 1);
+END $$;
+
+CREATE FUNCTION open_accounts(_runs runs[]) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    -- ON CONFLICT alone would wait for whoever is updating the row.
+    INSERT INTO accounts (id, owner, user_id)
+    SELECT a.* FROM (
+        SELECT DISTINCT ON (a.id) a.id, r.owner, CASE WHEN a.place > 1 THEN r.user_id END
+        FROM unnest(_runs) r, unnest(account_ids(r.owner, r.user_id, r.path)) WITH ORDINALITY a(id, place) OFFSET 0) a
+    WHERE (SELECT true FROM accounts c WHERE c.id = a.id) IS NULL
+    ON CONFLICT DO NOTHING;
+END $$;
+
+CREATE FUNCTION new_secret() RETURNS text
+LANGUAGE sql RETURN 'pga_' || replace(gen_random_uuid()::text || gen_random_uuid()::text, '-', '');
+
+CREATE FUNCTION new_run(_agent agents, _task_ids bigint[], _worker_id uuid, _waiters uuid[]) RETURNS runs
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run runs;
+BEGIN
+    _run.id := gen_random_uuid();
+    _run.owner := _agent.owner;
+    _run.user_id := _agent.user_id;
+    _run.agent_id := _agent.id;
+    _run.path := _agent.path;
+    _run.waiters := _waiters;
+    _run.definition_ref := _agent.definition_ref;
+    _run.model := coalesce(_agent.model, default_model());
+    _run.task_ids := _task_ids;
+    -- Its newest task's, so that a cancel which commits late stops the run with its tasks.
+    _run.tick := coalesce(_task_ids[cardinality(_task_ids)], nextval('ticks'));
+    _run.worker_id := _worker_id;
+    _run.status := 'running';
+    _run.started_at := clock_timestamp();
+    RETURN _run;
+END $$;
+
+-- Returns the runs that began, with their secrets. An agent that has a live run gets no second one.
+CREATE FUNCTION begin_runs(_runs runs[]) RETURNS TABLE (run runs, key text, recorder text)
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM open_accounts(_runs);
+    RETURN QUERY
+    WITH begun AS (
+        INSERT INTO runs AS r SELECT * FROM unnest(_runs) ON CONFLICT (agent_id) WHERE ended_at IS NULL DO NOTHING
+        RETURNING r AS run, new_secret() AS key, new_secret() AS recorder
+    ), kept AS (
+        INSERT INTO run_keys
+        SELECT (b.run).id, sha256(convert_to(b.key, 'UTF8')), scram_verifier(b.key), sha256(convert_to(b.recorder, 'UTF8'))
+        FROM begun b)
+    SELECT b.run, b.key, b.recorder FROM begun b;
+END $$;
+
+-- Says why an agent cannot start, or returns NULL.
+CREATE FUNCTION start_problem(_agent agents, _definition definitions, _limits owner_limits) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _problem text := limit_problem(_agent, _limits);
+BEGIN
+    IF _problem IS NULL AND _definition.spec ? 'db_roles' THEN
+        SELECT max(lending_problem(_definition.owner, r)) INTO _problem FROM unnest(texts(_definition.spec -> 'db_roles')) r;
+    END IF;
+    IF _problem IS NULL AND _definition.kind LIKE '%loop' AND coalesce(_agent.model, default_model()) IS NULL THEN
+        RETURN 'the agent names no model, and there is no default. Start the worker with OPENAI_API_KEY or '
+               'ANTHROPIC_API_KEY, or call register_model with the option "default": true.';
+    END IF;
+    RETURN _problem;
+END $$;
+
+-- The open tasks that an agent should run for now: none while it sleeps.
+CREATE FUNCTION due_tasks(_agent_id uuid) RETURNS bigint[]
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _task record;
+    _ids bigint[];
+BEGIN
+    FOR _task IN SELECT t.id, t.state FROM task_states t WHERE t.agent_id = _agent_id AND t.closed_at IS NULL ORDER BY t.id LOOP
+        IF _task.state IS NULL THEN
+            _ids := _ids || _task.id;
+        ELSE
+            PERFORM close_task(_task.id, 'cancelled');
+        END IF;
+    END LOOP;
+    IF _ids IS NOT NULL AND NOT (SELECT bool_or(is_wait_over(w)) FROM waits w WHERE w.agent_id = _agent_id) THEN
+        UPDATE waits w SET check_at = look_again(w) WHERE w.agent_id = _agent_id AND w.check_at IS NULL;
+        RETURN NULL;
+    END IF;
+    RETURN _ids;
+END $$;
+
+-- Takes rows off the queue, and returns the runs that should begin.
+CREATE FUNCTION take_entries(_worker_id uuid, _entry_ids bigint[], _limits owner_limits) RETURNS runs[]
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _entry record;
+    _agent agents;
+    _run runs;
+    _runs runs[] := '{}';
+    _problem text;
+BEGIN
+    FOR _entry IN
+        WITH taken AS (DELETE FROM queue q WHERE q.id = ANY (_entry_ids) RETURNING q.*)
+        SELECT q.needs_sandbox, q.waiters, found.*, open.*,
+               (SELECT true FROM runs r WHERE r.agent_id = q.agent_id AND r.ended_at IS NULL) AS is_running,
+               (SELECT true FROM waits w WHERE w.agent_id = q.agent_id LIMIT 1) AS is_asleep
+        FROM taken q
+        CROSS JOIN LATERAL (
+            SELECT a AS agent, (SELECT d FROM definitions d WHERE d.ref = a.definition_ref) AS definition,
+                   (SELECT true FROM agents root WHERE root.id = a.root_id FOR KEY SHARE SKIP LOCKED) AS is_rooted
+            FROM agents a WHERE a.id = q.agent_id OFFSET 0) found
+        CROSS JOIN LATERAL (
+            SELECT array_agg(t.id ORDER BY t.id) AS task_ids, max(t.state) AS stopped
+            FROM task_states t WHERE t.agent_id = q.agent_id AND t.closed_at IS NULL) open
+        ORDER BY q.priority DESC, q.id
+    LOOP
+        _agent := _entry.agent;
+        IF _entry.is_running THEN
+            -- That run looks for new tasks when it ends, unless it is ending right now.
+            PERFORM FROM runs r WHERE r.agent_id = _agent.id AND r.ended_at IS NULL FOR SHARE SKIP LOCKED;
+            IF NOT FOUND THEN
+                PERFORM enqueue(_agent, NULL, clock_timestamp() + interval '20 ms');
+            END IF;
+            CONTINUE;
+        ELSIF _entry.is_rooted IS NULL OR _entry.needs_sandbox <> ((_entry.definition).kind <> 'loop') THEN
+            -- The tree is being purged, or set_definition has changed what kind of slot the agent needs.
+            PERFORM enqueue(_agent, NULL, CASE WHEN _entry.is_rooted IS NULL THEN clock_timestamp() + interval '1 second' END);
+            CONTINUE;
+        END IF;
+
+        _run := new_run(_agent, CASE WHEN _entry.is_asleep OR _entry.stopped IS NOT NULL THEN due_tasks(_agent.id)
+                                     ELSE _entry.task_ids END, _worker_id, _entry.waiters);
+        CONTINUE WHEN _run.task_ids IS NULL;
+        _problem := start_problem(_agent, _entry.definition, _limits);
+        IF _problem IS NOT NULL THEN
+            PERFORM close_task(id, 'failed', NULL, 'start_failed', _problem) FROM unnest(_run.task_ids) id;
+            CONTINUE;
+        END IF;
+        _problem := CASE WHEN _entry.needs_sandbox THEN spent_budget(_run) END;
+        IF _problem IS NOT NULL THEN
+            PERFORM close_task(id, 'failed', NULL, 'budget_exceeded', _problem) FROM unnest(_run.task_ids) id;
+            CONTINUE;
+        END IF;
+        _runs := _runs || _run;
+    END LOOP;
+    RETURN _runs;
+END $$;
+
+-- Begins runs, and returns what the worker needs for each.
+CREATE FUNCTION issue_tickets(_runs runs[]) RETURNS json[]
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _runs = '{}' THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(
+        SELECT json_build_object(
+            'agent_id', a.id, 'root_id', a.root_id, 'owner', a.owner, 'key', b.key, 'recorder', b.recorder,
+            'pass', gateway_pass(b.run, d.d, a.has_transcript), 'timeout_seconds', a.timeout_seconds,
+            'kind', (d.d).kind, 'definition_ref', (d.d).ref, 'first_item_id', nextval('item_blocks'),
+            'model_revision', (SELECT m.revision FROM current_models m WHERE m.model = (b.run).model),
+            'output_schema', CASE WHEN a.output_schema_type <> 'plaintext' THEN a.output_schema END,
+            'has_check', (d.d).spec ? 'completion_check', 'has_callback', a.on_complete IS NOT NULL,
+            'waiter_id', CASE WHEN (b.run).waiters IS NOT NULL THEN (
+                SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY ((b.run).waiters) AND r.ended_at IS NULL
+                ORDER BY array_position((b.run).waiters, r.agent_id) DESC LIMIT 1) END,
+            'sandbox', CASE WHEN (d.d).kind <> 'loop' THEN spec_defaults() || (d.d).spec END)
+        FROM begin_runs(_runs) b
+        CROSS JOIN LATERAL (
+            SELECT a.*, coalesce((SELECT true FROM events e WHERE e.agent_id = a.id LIMIT 1),
+                                 (SELECT true FROM forks f WHERE f.agent_id = a.id LIMIT 1), false) AS has_transcript
+            FROM agents a WHERE a.id = (b.run).agent_id OFFSET 0) a
+        CROSS JOIN LATERAL (SELECT d FROM definitions d WHERE d.ref = (b.run).definition_ref OFFSET 0) d);
+END $$;
