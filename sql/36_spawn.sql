@@ -202,7 +202,7 @@ BEGIN
         -- The owner's function trusts the input and the schema. An agent's helpers work for the agent.
         IF _definition.ref = _parent.definition_ref THEN
             _agent.on_complete := NULL;
-        ELSIF _output_schema IS NOT NULL THEN
+        ELSIF _output_schema IS NOT NULL AND _definition.spec ? 'output_schema' THEN
             PERFORM not_allowed('this definition''s results go to its on_complete, so their schema is fixed',
                 'Leave output_schema out.');
         END IF;

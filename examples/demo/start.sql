@@ -25,15 +25,10 @@ BEGIN ATOMIC
 END;
 
 -- It has no tools, so it needs no container, and a row's text can make it do nothing but answer.
-SELECT define_agent('labeller', jsonb_build_object(
-    'instructions', 'You label short texts.',
-    'output_schema', format('{
-        "type": "object",
-        "properties": {"kind": {"enum": %s}, "keyword": {"type": "string", "minLength": 1, "maxLength": 16}},
-        "required": ["kind", "keyword"],
-        "additionalProperties": false}', :'kinds')::jsonb,
-    'max_steps', 3,
-    'on_complete', 'save_result')) \gset
+SELECT define_agent('labeller', '{
+    "instructions": "You label short texts.",
+    "max_steps": 3,
+    "on_complete": "save_result"}') \gset
 
 SELECT define_agent('coordinator', jsonb_build_object(
     'command', ARRAY['python3', '-c', :'program'],
@@ -41,5 +36,4 @@ SELECT define_agent('coordinator', jsonb_build_object(
     'can_spawn', ARRAY['labeller'],
     'timeout_seconds', 3600)) \gset
 
-SELECT spawn_agent(format('What kind of %s is this, and which of its words best tells its topic?', :'noun'),
-                   'coordinator', name => 'coordinator', budget_usd => 1.00);
+SELECT spawn_agent(definition => 'coordinator', name => 'coordinator', input => :'task', budget_usd => 1.00);

@@ -51,7 +51,7 @@ async fn an_agent_cannot_shape_what_its_owners_callback_trusts() {
     let db = Postgres::start().await;
     let alice = db.owner("alice").await;
     alice.execute("CREATE FUNCTION keep(r agents.agent_result) RETURNS int RETURN 1").await;
-    alice.define("kept", json!({"on_complete": "keep"})).await;
+    alice.define("kept", json!({"on_complete": "keep", "output_schema": {"type": "integer"}})).await;
     let spec = json!({"on_complete": "keep", "can_spawn": ["kept"]});
     let parent = alice.live_agent(&db, spec, json!({})).await;
 
