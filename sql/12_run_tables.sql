@@ -103,6 +103,14 @@ CREATE TABLE items (
     body text NOT NULL
 );
 CREATE INDEX ON items (agent_id);
+-- Most items are a few kilobytes, which TOAST's own table and its default compression make dear.
+ALTER TABLE items ALTER body SET STORAGE MAIN;
+DO $$
+BEGIN
+    ALTER TABLE items ALTER body SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN
+    NULL;
+END $$;
 
 CREATE TABLE events (
     agent_id uuid NOT NULL,

@@ -26,19 +26,21 @@ CREATE TYPE settlement AS (
 );
 
 -- The call's events are written with its ledger row, so a call that is recorded is never bought again.
-CREATE FUNCTION settle(_settlements settlement[]) RETURNS void
+CREATE FUNCTION settle(_settlements jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _today date := utc_today();
     _month date := date_trunc('month', _today::timestamp);
 BEGIN
-    WITH released AS (
-        DELETE FROM reservations r WHERE r.id = ANY (ARRAY(SELECT s.id FROM unnest(_settlements) s)) RETURNING r.*
+    WITH settlement AS (
+        SELECT * FROM jsonb_populate_recordset(NULL::settlement, _settlements)
+    ), released AS (
+        DELETE FROM reservations r WHERE r.id = ANY (ARRAY(SELECT s.id FROM settlement s)) RETURNING r.*
     ), call AS (
         SELECT s.*, r.owner, r.user_id, r.agent_id, r.run_id, r.account_ids, r.model, r.request, r.created_at,
                r.input_usd + r.output_usd AS reserved_usd,
                coalesce(s.input_usd, r.input_usd) AS input_cost, coalesce(s.output_usd, r.output_usd) AS output_cost
-        FROM released r JOIN unnest(_settlements) s ON s.id = r.id
+        FROM released r JOIN settlement s ON s.id = r.id
     ), logged AS (
         INSERT INTO ledger
         SELECT c.id, c.owner, c.user_id, c.agent_id, c.run_id, c.model, c.request, c.response, c.status_code,
@@ -98,9 +100,10 @@ RETURN CASE WHEN _usd IS NULL OR _input_usd + _price * _wanted <= greatest(_usd,
 
 -- Answers each bid with {"granted": [cap, why it is lower]}, {"blocked": account}, {"refused": why},
 -- "stale" or "ended".
-CREATE FUNCTION reserve(_worker_id uuid, _bids bid[]) RETURNS jsonb[]
+CREATE FUNCTION reserve(_worker_id uuid, _list jsonb) RETURNS jsonb[]
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
+    _bids bid[] := ARRAY(SELECT b FROM jsonb_populate_recordset(NULL::bid, _list) b);
     _ids uuid[];
     _left numeric[];
     _free numeric[];
@@ -111,6 +114,7 @@ DECLARE
     _poorest int;
     _fullest int;
     _cap int;
+    _affordable int;
     _caps int[] := '{}';
     _answers jsonb[] := '{}';
 BEGIN
@@ -136,6 +140,10 @@ BEGIN
             END IF;
         END LOOP;
         _cap := cap_for(_free[_fullest], _bid.input_usd, _bid.price, _bid.wanted_cap);
+        _affordable := _cap;
+        IF _cap < _bid.wanted_cap THEN
+            _affordable := cap_for(_left[_poorest], _bid.input_usd, _bid.price, _bid.wanted_cap);
+        END IF;
 
         IF _bid.held_cap IS NOT NULL THEN
             _answers := _answers || jsonb_build_object('granted', jsonb_build_array(_bid.held_cap,
@@ -144,9 +152,7 @@ BEGIN
             _answers := _answers || '"ended"'::jsonb;
         ELSIF _bid.revision <> ALL (_revisions) THEN
             _answers := _answers || '"stale"'::jsonb;
-        ELSIF _cap >= _bid.least_cap
-              AND (_bid.is_impatient OR _cap = cap_for(_left[_poorest], _bid.input_usd, _bid.price, _bid.wanted_cap))
-        THEN
+        ELSIF _cap >= _bid.least_cap AND (_bid.is_impatient OR _cap = _affordable) THEN
             FOREACH _id IN ARRAY _bid.account_ids LOOP
                 _at := array_position(_ids, _id);
                 IF _at IS NOT NULL THEN
@@ -157,7 +163,7 @@ BEGIN
                 CASE WHEN _cap < _bid.wanted_cap THEN describe_spent_budget(_ids[_fullest]) END));
             _caps := _caps || _cap;
             CONTINUE;
-        ELSIF cap_for(_left[_poorest], _bid.input_usd, _bid.price, _bid.wanted_cap) >= _bid.least_cap THEN
+        ELSIF _affordable >= _bid.least_cap THEN
             _answers := _answers || jsonb_build_object('blocked', _ids[_fullest]);
         ELSE
             UPDATE accounts c SET refused_usd = _bid.input_usd + _bid.price * _bid.least_cap WHERE c.id = _ids[_poorest];
@@ -190,20 +196,17 @@ END $$;
 
 -- Returns the answers to the bids, or NULL if this worker's lease is gone, and nothing was posted.
 CREATE FUNCTION agents_worker.post_ledger(_worker_id uuid, _owner_accounts uuid[], _settlements jsonb, _bids jsonb)
-RETURNS jsonb
+RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM lock_owners(_owner_accounts);
-    IF NOT EXISTS (SELECT FROM workers w WHERE w.id = _worker_id) THEN
+    PERFORM FROM accounts c WHERE c.id = ANY (_owner_accounts) AND (SELECT true FROM workers w WHERE w.id = _worker_id)
+    ORDER BY c.id FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
         RETURN NULL;
+    ELSIF _settlements <> '[]' THEN
+        PERFORM settle(_settlements);
     END IF;
-    IF _settlements <> '[]' THEN
-        PERFORM settle(ARRAY(SELECT s FROM jsonb_populate_recordset(NULL::settlement, _settlements) s));
-    END IF;
-    IF _bids = '[]' THEN
-        RETURN _bids;
-    END IF;
-    RETURN to_jsonb(reserve(_worker_id, ARRAY(SELECT b FROM jsonb_populate_recordset(NULL::bid, _bids) b)));
+    RETURN CASE WHEN _bids = '[]' THEN '[]' ELSE to_json(reserve(_worker_id, _bids)) END;
 END $$;
 
 -- Nobody knows what a dead worker's calls used, so each is charged its reservation.
@@ -211,9 +214,9 @@ CREATE FUNCTION charge_abandoned_calls() RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _owner_accounts uuid[];
-    _settlements settlement[];
+    _settlements jsonb;
 BEGIN
-    SELECT array_agg(r.account_ids[1]), array_agg(jsonb_populate_record(NULL::settlement, jsonb_build_object('id', r.id)))
+    SELECT array_agg(r.account_ids[1]), jsonb_agg(jsonb_build_object('id', r.id))
     INTO _owner_accounts, _settlements
     FROM reservations r WHERE NOT EXISTS (SELECT FROM workers w WHERE w.id = r.worker_id);
     IF _settlements IS NOT NULL THEN

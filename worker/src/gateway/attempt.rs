@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use pg_agents_runtime::transcript::Entry;
 use pg_agents_wire::Api;
@@ -9,7 +10,7 @@ use pg_agents_wire::errors::ProviderError;
 use pg_agents_wire::json::{Fields, quote};
 use pg_agents_wire::reply::{Reply, Stop};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Gateway;
 use super::bidding::Reservation;
@@ -26,6 +27,7 @@ use crate::locking::lock;
 const GRACE: Duration = Duration::from_secs(2);
 
 impl Gateway {
+    /// Returns the answer, unless that has been given already.
     pub(super) async fn attempt(
         &self,
         call: &Call,
@@ -33,7 +35,7 @@ impl Gateway {
         reservation: &Reservation<'_>,
         place: OwnedSemaphorePermit,
         outlet: &mut Outlet,
-    ) -> Answer {
+    ) -> Option<Answer> {
         let Reservation { id, cap, plan, provider, .. } = reservation;
         let exchange = Exchange { provider, api: call.api, passes_usage: request.wants_usage };
         let post = provider.post(call.api, &call.headers, request.body(plan, *cap));
@@ -65,20 +67,14 @@ impl Gateway {
             None if text.is_empty() => {}
             None => settlement.response = Some(stored_as_it_is(&text)),
         }
-        if let Err(error) = self.ledger.settle(call.client.pass.account_ids[0], &settlement).await {
-            return Answer::Refused(
-                RefusalKind::Unavailable.because(format!("the call was not recorded: {error}")),
-            );
-        }
-        lock(&call.store).mark_stored(&settlement.items);
-
-        match (refused_with, ended) {
+        let mut answer = Some(match (refused_with, ended) {
             (Some(status), _) => provider_error(&exchange, status, &text, &received),
             (None, Err(refusal)) => Answer::Refused(refusal),
             (None, Ok(())) if was_streamed || reply.is_some() => {
                 let body = received.body.freeze();
                 if was_streamed {
-                    outlet.pass_on(body.clone());
+                    // There may have been only the last event, and the answer must still be a stream.
+                    outlet.pass_on(Bytes::new());
                 }
                 Answer::Reply { body, entries }
             }
@@ -89,7 +85,23 @@ impl Gateway {
             (None, Ok(())) => {
                 Answer::Refused(exchange.failed(RefusalKind::BadUpstream, "sent something that is no reply"))
             }
+        });
+
+        // The built-in loop's step is durable only once it is settled. A program needs only the reply.
+        if call.witness.is_none()
+            && let Some(group) = self.ledger.next_group()
+            && let Some(reply) = answer.take_if(|answer| matches!(answer, Answer::Reply { .. }))
+        {
+            outlet.finish(call.api, reply);
+            sleep_until(group).await;
         }
+        if let Err(error) = self.ledger.settle(call.client.pass.account_ids[0], &settlement).await {
+            return Some(Answer::Refused(
+                RefusalKind::Unavailable.because(format!("the call was not recorded: {error}")),
+            ));
+        }
+        lock(&call.store).mark_stored(&settlement.items);
+        answer
     }
 }
 

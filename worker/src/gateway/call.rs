@@ -72,6 +72,18 @@ pub(super) struct Outlet {
 }
 
 impl Outlet {
+    pub(super) fn finish(&mut self, api: Api, last: Answer) {
+        match (self.answer.take(), last) {
+            (Some(answer), last) => _ = answer.send(last),
+            (None, Answer::Reply { body, .. }) => self.pass_on(body),
+            (None, Answer::Refused(refusal)) => {
+                self.pass_on(errors::event(api, refusal.kind.as_http().1, &refusal.message).into());
+            }
+            (None, _) => {}
+        }
+        self.stream = None;
+    }
+
     pub(super) fn pass_on(&mut self, event: Bytes) {
         if let Some(answer) = self.answer.take() {
             let (stream, events) = mpsc::unbounded_channel();
@@ -111,14 +123,8 @@ impl Gateway {
         let (gateway, tracked) = (self.clone(), call.client.calls.token());
         self.calls.spawn(async move {
             let mut outlet = Outlet { answer: Some(answer), stream: None };
-            let last = gateway.see_through(&call, &mut outlet).await.unwrap_or_else(Answer::Refused);
-            match (outlet.answer.take(), last) {
-                (Some(answer), last) => _ = answer.send(last),
-                (None, Answer::Refused(refusal)) => {
-                    outlet
-                        .pass_on(errors::event(call.api, refusal.kind.as_http().1, &refusal.message).into());
-                }
-                (None, _) => {}
+            if let Err(refusal) = gateway.see_through(&call, &mut outlet).await {
+                outlet.finish(call.api, Answer::Refused(refusal));
             }
             drop((turn, tracked));
         });
@@ -127,7 +133,7 @@ impl Gateway {
             .unwrap_or_else(|_| Answer::Refused(RefusalKind::Unavailable.because("the call was lost")))
     }
 
-    async fn see_through(&self, call: &Call, outlet: &mut Outlet) -> Result<Answer, Refusal> {
+    async fn see_through(&self, call: &Call, outlet: &mut Outlet) -> Result<(), Refusal> {
         let mut request = Request::parse(call.api, &call.body)?;
         let models = call.client.pass.models();
         if !models.contains(&request.model.as_str()) {
@@ -146,24 +152,25 @@ impl Gateway {
         let mut retries = 0;
         loop {
             let (reservation, place) = self.reserve(call, &request).await?;
-            let answer = self.attempt(call, &request, &reservation, place, outlet).await;
+            let Some(answer) = self.attempt(call, &request, &reservation, place, outlet).await else {
+                return Ok(());
+            };
             let backoff = (FIRST_BACKOFF * (1 << retries.min(10)))
                 .min(LONGEST_BACKOFF)
                 .mul_f64(rand::random_range(0.5..1.0));
             let pause = match &answer {
-                Answer::Error { may_retry: true, retry_after, .. } => retry_after.unwrap_or(backoff),
+                Answer::Error { may_retry: true, retry_after, .. } => Some(retry_after.unwrap_or(backoff)),
                 Answer::Refused(Refusal {
                     kind: RefusalKind::BadUpstream | RefusalKind::UpstreamSilent,
                     ..
-                }) => backoff,
-                _ => return Ok(answer),
+                }) => Some(backoff),
+                _ => None,
             };
-            if retries == reservation.provider.max_retries
-                || outlet.answer.is_none()
-                || pause > LONGEST_RETRY_AFTER
-            {
-                return Ok(answer);
-            }
+            let may_retry = retries < reservation.provider.max_retries && outlet.answer.is_some();
+            let Some(pause) = pause.filter(|pause| may_retry && *pause <= LONGEST_RETRY_AFTER) else {
+                outlet.finish(call.api, answer);
+                return Ok(());
+            };
             retries += 1;
             call.queue_for(sleep(pause)).await?;
         }

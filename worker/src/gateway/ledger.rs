@@ -1,8 +1,13 @@
 //! Posting bids and settlements to Postgres, in batches.
 
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::time::Duration;
+
 use pg_agents_runtime::transcript::{Detail, EventType};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 use tokio_postgres::types::Json;
 use uuid::Uuid;
 
@@ -10,7 +15,11 @@ use super::model::Usd;
 use super::store::NewItems;
 use crate::db::{Batched, Batcher, DbError, Pool, json_list, params};
 use crate::ids::{RunId, WorkerId};
-use crate::locking::Lanes;
+use crate::locking::{Lanes, lock};
+
+/// So many calls in a second make a worker busy.
+const BUSY_CALLS: usize = 50;
+const GROUP_SPAN: Duration = Duration::from_millis(25);
 
 #[derive(Debug, Serialize)]
 pub struct Bid<'a> {
@@ -75,11 +84,18 @@ pub enum PostError {
     Db(#[from] DbError),
 }
 
+struct Load {
+    /// The latest calls of programs, up to `BUSY_CALLS` of them.
+    calls: VecDeque<Instant>,
+    group: Instant,
+}
+
 pub struct Ledger {
     batcher: Batcher<Poster>,
     pub settled: Notify,
     /// The calls that one account blocks stand in line, and only the first bids again.
     pub lines: Lanes<Uuid>,
+    load: Mutex<Load>,
 }
 
 impl Ledger {
@@ -88,7 +104,20 @@ impl Ledger {
             batcher: Batcher::start(Poster { pool, worker }),
             settled: Notify::new(),
             lines: Lanes::of_width(1),
+            load: Mutex::new(Load { calls: VecDeque::new(), group: Instant::now() }),
         }
+    }
+
+    /// Counts a program's call. While they come thick and fast, they are answered first and settled in
+    /// groups, and this says when. Their reservations stand until then, so no budget can be passed.
+    pub fn next_group(&self) -> Option<Instant> {
+        let (mut load, now) = (lock(&self.load), Instant::now());
+        load.calls.push_back(now);
+        if load.group <= now {
+            load.group = now + GROUP_SPAN;
+        }
+        let oldest = (load.calls.len() > BUSY_CALLS).then(|| load.calls.pop_front()).flatten()?;
+        (now - oldest < Duration::from_secs(1)).then_some(load.group)
     }
 
     pub async fn bid(&self, bid: &Bid<'_>) -> Result<Verdict, PostError> {

@@ -163,8 +163,10 @@ impl Run {
     }
 
     async fn try_sql(&self, connection: &Connection, query: &str, slot: &Value) -> Result<Vec<Row>, DbError> {
+        let is_one_select =
+            query.get(..7).is_some_and(|start| start.eq_ignore_ascii_case("select ")) && !query.contains(';');
         // Postgres prepares only a single statement.
-        let returns_rows = !connection.prepare(query).await?.columns().is_empty();
+        let returns_rows = is_one_select || !connection.prepare(query).await?.columns().is_empty();
         let sql = "SELECT agents.sql_tool_record($1, $2, agents.sql_tool_run($3, $4))";
         let recorder = self.ticket.recorder.expose();
         Ok(connection
