@@ -28,7 +28,7 @@ BEGIN
     END LOOP;
     IF _room OPERATOR(pg_catalog.<) 0 THEN
         RETURN pg_catalog.format(E'[%s]\nThe result was cut off after %s of %s rows. Select less, or use LIMIT and OFFSET.',
-            coalesce(nullif(pg_catalog.array_to_string(_lines, ','), ''), pg_catalog.left(_line, 25000)),
+            CASE WHEN _lines[1] IS NULL THEN pg_catalog.left(_line, 25000) ELSE pg_catalog.array_to_string(_lines, ',') END,
             pg_catalog.cardinality(_lines), _count);
     END IF;
     RETURN pg_catalog.format('[%s]', pg_catalog.array_to_string(_lines, ','));
