@@ -36,6 +36,16 @@ impl Install {
         self.root.path().join(staged(option).strip_prefix("/").expect("an absolute path"))
     }
 
+    /// conda-forge's server does not notice that it was moved. From 18 on, it can be told.
+    pub(crate) fn settings(&self) -> String {
+        let sample =
+            fs::read_to_string(staged("--sharedir").join("postgresql.conf.sample")).expect("a sample");
+        match sample.contains("extension_control_path") {
+            true => format!("extension_control_path = '{}'\n", self.folder("--sharedir").display()),
+            false => String::new(),
+        }
+    }
+
     pub(crate) fn server(&self) -> PathBuf {
         self.folder("--bindir").join("postgres")
     }
