@@ -1,13 +1,14 @@
 //! The worker's own connections. Each call is one round trip and leaves no state, so a pooler in
 //! transaction mode may stand in between.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
 
 use super::{Connection, DbError, Target};
+use crate::locking::lock;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -67,7 +68,7 @@ impl Pool {
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
-        self.0.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.idle)
     }
 }
 

@@ -1,7 +1,7 @@
 //! A run's workspace, between its sandbox and the database.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, ensure};
 use pg_agents_runtime::link::{self, Channel, MAX_FRAME_BYTES, Save};
@@ -12,6 +12,7 @@ use tokio_postgres::types::{Json, Type};
 
 use crate::db::Pool;
 use crate::ids::RunId;
+use crate::locking::lock;
 
 /// Older content stays for forks, so a run that rewrites its files stores more than a workspace holds.
 const WORKSPACES_A_RUN: u64 = 10;
@@ -51,7 +52,7 @@ impl Files {
     }
 
     fn staged(&self) -> MutexGuard<'_, Vec<FileChange>> {
-        self.staged.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.staged)
     }
 
     pub async fn serve(&self, channel: &mut Channel) -> anyhow::Result<()> {

@@ -5,7 +5,7 @@ mod files;
 mod host;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use crate::locking::lock;
 use crate::relay::Relay;
 use crate::sandbox::{Stream, Tenant};
 use crate::secret::Secret;
@@ -141,7 +142,7 @@ impl<T: Tenant> Server<T> {
         let service = Service::named(name).context("no such service")?;
         ensure!(service != Service::Host || self.services.launch.command.is_none(), "a program has no host");
         // Commands hold the key too, and must not speak for agentctl.
-        let is_first = self.opened.lock().unwrap_or_else(PoisonError::into_inner).insert(service);
+        let is_first = lock(&self.opened).insert(service);
         ensure!(is_first || !service.opens_once(), "that service is taken");
         channel.write_all(b"\n").await?;
         Ok(service)

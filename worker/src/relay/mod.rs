@@ -5,7 +5,7 @@
 mod protocol;
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use pg_agents_runtime::link::Channel;
@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::db::{Canceller, Session, Target};
 use crate::ids::RunId;
+use crate::locking::lock;
 use crate::sandbox::Tenant;
 use crate::secret::Secret;
 use protocol::{CancelKey, Opening, Parameters, Refusal};
@@ -119,7 +120,7 @@ impl Relay {
     }
 
     fn cancellers(&self) -> MutexGuard<'_, HashMap<CancelKey, Canceller>> {
-        self.cancellers.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.cancellers)
     }
 }
 
