@@ -28,7 +28,7 @@ END $$;
 CREATE FUNCTION no_such_agent() RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM not_allowed('no such agent or token, or no right to use it this way',
+    PERFORM not_allowed('no such agent, resource or token, or no right to use it this way',
         'Check the id. An agent needs a grant or a live token, and an owner sees only its own trees.');
 END $$;
 

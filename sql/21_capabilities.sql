@@ -1,4 +1,4 @@
--- What an agent holds on another. A grant's chain is checked each time it is relied on.
+-- What an agent holds on another, or on a resource. A grant's chain is checked each time it is relied on.
 
 CREATE FUNCTION all_capabilities() RETURNS text[]
 LANGUAGE sql IMMUTABLE RETURN ARRAY['read_transcript', 'send_messages', 'administer_grants'];
@@ -47,12 +47,58 @@ DECLARE
     _agent agents;
 BEGIN
     SELECT * INTO _agent FROM agents a WHERE a.id = _agent_id;
-    IF NOT FOUND OR NOT (owns(_caller, _agent.owner, _agent.user_id)
-                         OR _or_admin AND _caller.is_admin AND _caller.user_id IS NULL
-                         OR holds(_caller.agent_id, _agent_id, _capability)) THEN
+    IF NOT FOUND OR NOT may(_caller, _agent_id, _agent.owner, _agent.user_id, _capability, _or_admin) THEN
         PERFORM no_such_agent();
     END IF;
     RETURN _agent;
+END $$;
+
+-- A resource ends with its creator, from the moment that the termination commits.
+CREATE VIEW live_resources WITH (security_invoker) AS
+SELECT r.* FROM resources r
+WHERE NOT EXISTS (SELECT FROM stop_requests s WHERE s.agent_id = ANY (r.path) AND s.kind = 'terminate');
+
+-- What a grant can be on. Its kind is agent, or that of a resource.
+CREATE TYPE target AS (
+    id uuid,
+    kind text,
+    owner text,
+    user_id text,
+    seal_id uuid,
+    path uuid[],
+    is_writable boolean
+);
+
+CREATE FUNCTION find_target(_id uuid) RETURNS target
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN coalesce(
+        (SELECT (a.id, 'agent', a.owner, a.user_id, a.seal_id, a.path, false)::target FROM agents a WHERE a.id = _id),
+        (SELECT (r.id, r.kind, r.owner, r.user_id, r.seal_id, r.path, r.spec @> '{"mode": "rw"}')::target
+         FROM live_resources r WHERE r.id = _id));
+END $$;
+
+CREATE FUNCTION capabilities_on(_target target) RETURNS text[]
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN (_target).kind = 'agent' THEN all_capabilities()
+            WHEN (_target).is_writable THEN ARRAY['use', 'write', 'administer_grants']
+            ELSE ARRAY['use', 'administer_grants'] END;
+
+CREATE FUNCTION may(_caller caller, _id uuid, _owner text, _user_id text, _capability text, _or_admin boolean)
+RETURNS boolean
+LANGUAGE sql STABLE
+RETURN owns(_caller, _owner, _user_id) OR _or_admin AND (_caller).is_admin AND (_caller).user_id IS NULL
+    OR holds((_caller).agent_id, _id, _capability);
+
+CREATE FUNCTION target_for(_caller caller, _id uuid, _capability text, _or_admin boolean = false) RETURNS target
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _target target := find_target(_id);
+BEGIN
+    IF _target.id IS NULL OR NOT may(_caller, _id, _target.owner, _target.user_id, _capability, _or_admin) THEN
+        PERFORM no_such_agent();
+    END IF;
+    RETURN _target;
 END $$;
 
 CREATE FUNCTION readable_agent(_caller caller, _agent_id uuid) RETURNS agents

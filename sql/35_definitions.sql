@@ -31,6 +31,9 @@ BEGIN
         "sandbox": {"enum": ["auto", "isolated", "external"]},
         "db_roles": {"type": "array", "items": {"type": "string", "minLength": 1}},
         "can_spawn": {"type": "array", "items": {"type": "string"}},
+        "mcp_servers": {"type": "object", "maxProperties": 32},
+        "allow_hosts": {"type": "array", "items": {"type": "string"}},
+        "push_images": {"type": "boolean"},
         "budget_usd": {"type": "number", "minimum": 0, "maximum": 1e9},
         "timeout_seconds": {"type": "integer", "minimum": 0, "maximum": 2147483647},
         "max_steps": {"type": "integer", "minimum": 1, "maximum": 1000000},
@@ -41,6 +44,8 @@ BEGIN
         "completion_check": {"type": "string"},
         "on_complete": {"type": "string"}}', _spec);
 
+    PERFORM check_host(h) FROM unnest(texts(_spec -> 'allow_hosts')) h;
+    PERFORM check_defined_servers(_caller, _spec -> 'mcp_servers') WHERE _spec ? 'mcp_servers';
     PERFORM check_model(m) FROM unnest(texts(_spec -> 'extra_models') || (_spec ->> 'model')) m;
     PERFORM resolve_schema(_caller.owners, k, _spec -> k) FROM unnest(ARRAY['input_schema', 'output_schema']) k;
     FOR _name IN SELECT t FROM unnest(texts(_spec -> 'tools')) t WHERE t <> ALL (builtin_tools()) LOOP
@@ -62,7 +67,7 @@ BEGIN
 END $$;
 
 -- An agent's definition has no right that its own lacks, and no higher limit.
-CREATE FUNCTION narrow_spec(_own definitions, _spec jsonb) RETURNS jsonb
+CREATE FUNCTION narrow_spec(_caller caller, _own definitions, _spec jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _ceilings jsonb := spec_defaults() || '{"max_attempts": 3}' || _own.spec;
@@ -72,12 +77,13 @@ DECLARE
 BEGIN
     FOR _key IN
         SELECT k FROM jsonb_object_keys(_spec) k
-        WHERE NOT CASE
-            WHEN k IN ('db_roles', 'can_spawn', 'extra_models') THEN texts(_spec -> k) <@ texts(_own.spec -> k)
+        WHERE true IS DISTINCT FROM CASE
+            WHEN k IN ('db_roles', 'can_spawn', 'extra_models', 'allow_hosts') THEN texts(_spec -> k) <@ texts(_own.spec -> k)
             WHEN k = 'tools' THEN _runs_commands
                  OR texts(_spec -> k) <@ (texts(_own.spec -> k) || ARRAY['submit', 'report_failure'])
             WHEN k IN ('command', 'loop') THEN _runs_commands OR _spec ->> k = 'builtin'
-            WHEN k = 'image' THEN _spec -> k IN (_ceilings -> k, spec_defaults() -> k)
+            WHEN k = 'image' THEN may_run_image(_caller, _spec ->> k)
+            WHEN k = 'push_images' THEN _spec -> k IN ('false', _own.spec -> k)
             WHEN k = 'sandbox' THEN _spec ->> k <> 'external' OR _own.kind = 'external'
             ELSE k NOT IN ('completion_check', 'on_complete') END
     LOOP
@@ -176,7 +182,7 @@ BEGIN
     INTO _spec FROM jsonb_each(_spec) e;
 
     IF _caller.agent_id IS NOT NULL THEN
-        _spec := narrow_spec(_own, _spec);
+        _spec := narrow_spec(_caller, _own, _spec);
     ELSE
         PERFORM check_name('the definition''s name', _name), check_db_roles(_owner, texts(_spec -> 'db_roles'));
         FOREACH _child IN ARRAY array_remove(texts(_spec -> 'can_spawn'), _name) LOOP

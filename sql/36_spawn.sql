@@ -65,6 +65,7 @@ BEGIN
         "priority": {"type": "integer", "minimum": -1000000, "maximum": 1000000},
         "run_at": {"type": "string"},
         "budget_period": {"enum": ["day", "month"]},
+        "resources": {"type": "array", "items": {"type": "string"}, "maxItems": 100},
         "on_complete": {"type": "string"}}', _options);
     IF _options ?| ARRAY['on_complete', 'budget_period'] THEN
         PERFORM require_owner(_caller, 'set on_complete or budget_period');
@@ -217,6 +218,12 @@ BEGIN
 
     IF NOT insert_agent(_agent) THEN
         RETURN spawned_before(_agent);
+    END IF;
+    IF _options ? 'resources' THEN
+        PERFORM pass_resource(_caller, _agent, r) FROM unnest(texts(_options -> 'resources')) r;
+    END IF;
+    IF _definition.spec ? 'mcp_servers' THEN
+        PERFORM create_defined_servers(_caller, _agent, _definition);
     END IF;
     IF _prompt IS NOT NULL OR _input IS NOT NULL THEN
         PERFORM deliver(_caller, _agent, write_message(_caller, _agent, _message_id,

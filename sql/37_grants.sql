@@ -1,6 +1,6 @@
 -- Granting and revoking capabilities, directly and by token.
 
-CREATE FUNCTION audit(_caller caller, _action text, _target agents, _grantee_id uuid = NULL,
+CREATE FUNCTION audit(_caller caller, _action text, _target target, _grantee_id uuid = NULL,
                       _capability text = NULL, _token_id bigint = NULL) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
@@ -10,26 +10,27 @@ BEGIN
             _caller.agent_id, _target.id, _grantee_id, _capability, _token_id);
 END $$;
 
-CREATE FUNCTION check_capability(_capability text) RETURNS void
+CREATE FUNCTION check_capability(_target target, _capability text) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    IF _capability IS NULL OR _capability <> ALL (all_capabilities()) THEN
-        PERFORM unknown_name('capability', _capability, all_capabilities());
+    IF _capability IS NULL OR _capability <> ALL (capabilities_on(_target)) THEN
+        PERFORM unknown_name('capability', _capability, capabilities_on(_target));
     END IF;
 END $$;
+
+CREATE FUNCTION target_to_administer(_caller caller, _id uuid) RETURNS target
+LANGUAGE sql STABLE
+RETURN target_for(_caller, _id, CASE WHEN _id = (_caller).agent_id THEN 'read_transcript' ELSE 'administer_grants' END);
 
 -- To pass a capability on, hold it and administer_grants. On itself an agent may pass on the other two.
-CREATE FUNCTION target_to_share(_caller caller, _target_id uuid, _capability text) RETURNS agents
+CREATE FUNCTION target_to_share(_caller caller, _target_id uuid, _capability text) RETURNS target
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM check_capability(_capability);
-    IF _target_id IS DISTINCT FROM _caller.agent_id THEN
-        PERFORM agent_for(_caller, _target_id, 'administer_grants');
-    END IF;
-    RETURN agent_for(_caller, _target_id, _capability);
+    PERFORM check_capability(target_to_administer(_caller, _target_id), _capability);
+    RETURN target_for(_caller, _target_id, _capability);
 END $$;
 
-CREATE FUNCTION add_grant(_caller caller, _action text, _target agents, _grantor_id uuid, _grantee_id uuid,
+CREATE FUNCTION add_grant(_caller caller, _action text, _target target, _grantor_id uuid, _grantee_id uuid,
                           _capability text, _token_id bigint = NULL) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
@@ -46,7 +47,7 @@ END $$;
 CREATE FUNCTION grant_access(_caller caller, _target_id uuid, _grantee_id uuid, _capability text) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _target agents := target_to_share(_caller, _target_id, _capability);
+    _target target := target_to_share(_caller, _target_id, _capability);
 BEGIN
     IF NOT EXISTS (
         SELECT FROM agents a
@@ -64,10 +65,10 @@ END $$;
 CREATE FUNCTION agents.grant_access(target uuid, grantee uuid, capability text) RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.grant_access IS
-    'Gives an agent read_transcript, send_messages or administer_grants on another agent of the same owner.';
+    'Gives an agent a capability on an agent or a resource of the same owner.';
 
 -- Deletes the grants and token rights that a revocation cut off, so that a later grant revives none.
-CREATE FUNCTION cascade_revocation(_caller caller, _target agents) RETURNS void
+CREATE FUNCTION cascade_revocation(_caller caller, _target target) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _grant grants;
@@ -92,11 +93,10 @@ LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     -- On itself an agent takes back only what it gave, so that it cannot hide from its parent.
     _on_itself boolean := coalesce(_target_id = _caller.agent_id, false);
-    _target agents := agent_for(_caller, _target_id,
-                                CASE WHEN _on_itself THEN 'read_transcript' ELSE 'administer_grants' END);
+    _target target := target_to_administer(_caller, _target_id);
     _revoked boolean;
 BEGIN
-    PERFORM check_capability(_capability), require_argument('grantee', _grantee_id IS NOT NULL);
+    PERFORM check_capability(_target, _capability), require_argument('grantee', _grantee_id IS NOT NULL);
     DELETE FROM grants g
     WHERE (g.grantee_agent_id, g.target_agent_id, g.capability) = (_grantee_id, _target_id, _capability)
       AND (NOT _on_itself OR g.grantor_agent_id = _target_id);
@@ -117,17 +117,23 @@ COMMENT ON FUNCTION agents.revoke_access IS 'Takes a capability away, and with i
 CREATE FUNCTION token_hash(_token uuid) RETURNS bytea
 LANGUAGE sql IMMUTABLE RETURN sha256(uuid_send(_token));
 
+CREATE FUNCTION live_token(_secret uuid) RETURNS tokens
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (SELECT t FROM tokens t WHERE t.hash = token_hash(_secret) AND t.expires_at > clock_timestamp());
+END $$;
+
 CREATE FUNCTION create_token(_caller caller, _target_id uuid, _capabilities text[], _expires_in interval)
 RETURNS uuid
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _token uuid := gen_random_uuid();
-    _target agents;
+    _target target;
     _capability text;
     _id bigint;
 BEGIN
     IF _capabilities IS NULL THEN
-        _capabilities := ARRAY(SELECT c FROM unnest(array_remove(all_capabilities(), 'administer_grants')) c
+        _capabilities := ARRAY(SELECT c FROM unnest(array_remove(capabilities_on(find_target(_target_id)), 'administer_grants')) c
                                WHERE _caller.agent_id IS NULL OR holds(_caller.agent_id, _target_id, c));
         IF _capabilities = '{}' THEN
             PERFORM no_such_agent();
@@ -141,7 +147,7 @@ BEGIN
     FOREACH _capability IN ARRAY _capabilities LOOP
         _target := target_to_share(_caller, _target_id, _capability);
     END LOOP;
-    PERFORM require_not_terminated(_target);
+    PERFORM require_not_terminated(a) FROM agents a WHERE a.id = _target_id;
 
     INSERT INTO tokens (hash, owner, user_id, creator_agent_id, target_agent_id, capabilities, expires_at)
     VALUES (token_hash(_token), _target.owner, _target.user_id, _caller.agent_id, _target_id,
@@ -159,14 +165,12 @@ COMMENT ON FUNCTION agents.create_token IS
 CREATE FUNCTION redeem_token(_caller caller, _secret uuid) RETURNS uuid
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _token tokens;
-    _target agents;
+    _token tokens := live_token(_secret);
+    _target target;
 BEGIN
     PERFORM require_agent(_caller, 'redeem a token');
-    SELECT * INTO _token FROM tokens t WHERE t.hash = token_hash(_secret) AND t.expires_at > clock_timestamp();
-    SELECT * INTO _target FROM agents a
-    WHERE a.id = _token.target_agent_id
-      AND a.seal_id IS NOT DISTINCT FROM (SELECT bearer.seal_id FROM agents bearer WHERE bearer.id = _caller.agent_id)
+    SELECT * INTO _target FROM find_target(_token.target_agent_id) a
+    WHERE a.seal_id IS NOT DISTINCT FROM (SELECT bearer.seal_id FROM agents bearer WHERE bearer.id = _caller.agent_id)
       AND NOT EXISTS (SELECT FROM stop_requests s WHERE s.agent_id = ANY (a.path) AND s.kind = 'terminate');
     PERFORM add_grant(_caller, 'redeem', _target, _token.creator_agent_id, _caller.agent_id, c, _token.id)
     FROM unnest(_token.capabilities) c
@@ -184,9 +188,8 @@ COMMENT ON FUNCTION agents.redeem_token IS 'Gives the calling agent a token''s g
 CREATE FUNCTION end_token(_caller caller, _token tokens) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _target agents;
+    _target target := find_target(_token.target_agent_id);
 BEGIN
-    SELECT * INTO _target FROM agents a WHERE a.id = _token.target_agent_id;
     DELETE FROM tokens t WHERE t.id = _token.id;
     PERFORM audit(_caller, 'revoke_token', _target, NULL, NULL, _token.id);
     PERFORM cascade_revocation(_caller, _target);
@@ -199,7 +202,7 @@ DECLARE
 BEGIN
     SELECT * INTO _token FROM tokens t WHERE t.hash = token_hash(_secret);
     IF (_token.creator_agent_id = _caller.agent_id) IS NOT TRUE THEN
-        PERFORM agent_for(_caller, _token.target_agent_id, 'administer_grants', true);
+        PERFORM target_for(_caller, _token.target_agent_id, 'administer_grants', true);
     END IF;
     PERFORM end_token(_caller, _token);
 END $$;

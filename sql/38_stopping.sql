@@ -25,15 +25,16 @@ DECLARE
     _agent agents := agent_for(_caller, _agent_id, 'administer_grants', true);
     _tree uuid[] := subtree(_agent_id);
 BEGIN
-    PERFORM request_stop(_agent, 'terminate'), audit(_caller, 'terminate', _agent);
     PERFORM end_token(_caller, t) FROM tokens t
-    WHERE t.target_agent_id = ANY (_tree) OR t.creator_agent_id = ANY (_tree);
+    WHERE (t.target_agent_id = ANY (_tree) OR t.creator_agent_id = ANY (_tree))
+      AND (find_target(t.target_agent_id)).id IS NOT NULL;
+    PERFORM request_stop(_agent, 'terminate'), audit(_caller, 'terminate', find_target(_agent_id));
 END $$;
 
 CREATE FUNCTION agents.terminate_agent(agent_id uuid) RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.terminate_agent IS
-    'Ends an agent, its descendants and their tokens for good. The record stays.';
+    'Ends an agent, its descendants, and their tokens and resources for good. The record stays.';
 
 CREATE FUNCTION resume_agent(_caller caller, _agent_id uuid) RETURNS bigint
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$

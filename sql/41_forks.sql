@@ -43,8 +43,9 @@ BEGIN
         PERFORM insert_agent(_fork);
         PERFORM deliver(_caller, _fork, write_message(_caller, _fork, gen_random_uuid(), 'plaintext',
                                                       jsonb_build_object('text', _text)));
-        PERFORM add_grant(_caller, 'grant', target, _source_id, _fork.id, g.capability)
-        FROM unnest(_held) g JOIN agents target ON target.id = g.target_agent_id;
+        PERFORM add_grant(_caller, 'grant', t, _source_id, _fork.id, g.capability)
+        FROM unnest(_held) g, find_target(g.target_agent_id) t WHERE t.id IS NOT NULL;
+        PERFORM attach(_fork.id, t.resource_id) FROM attachments t WHERE t.agent_id = _source_id;
         _ids := _ids || _fork.id;
     END LOOP;
 
@@ -62,4 +63,4 @@ END $$;
 CREATE FUNCTION agents.fork_agent(agent_id uuid, continuations text[]) RETURNS uuid[]
 LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.fork_agent IS
-    'Makes one agent for each continuation, with this one''s transcript, workspace, tools and grants.';
+    'Makes one agent for each continuation, with this one''s transcript, workspace, tools, grants and resources.';

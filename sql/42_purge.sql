@@ -25,6 +25,9 @@ BEGIN
                           SELECT t.reply_id FROM tasks t WHERE t.sender_agent_id = ANY (_tree)
                           UNION
                           SELECT m.id FROM messages m WHERE m.created_by_agent_id = ANY (_tree));
+    DELETE FROM audit_log l WHERE l.target_agent_id = ANY (ARRAY(SELECT r.id FROM resources r WHERE r.path @> ARRAY[_root_id]));
+    PERFORM delete_resources_under(_root_id);
+    DELETE FROM attachments t WHERE t.agent_id = ANY (_tree);
     DELETE FROM answers w USING tasks t WHERE t.id = w.task_id AND t.agent_id = ANY (_tree);
     DELETE FROM tasks t WHERE t.agent_id = ANY (_tree);
     DELETE FROM agents a WHERE a.id = ANY (_tree);

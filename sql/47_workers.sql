@@ -81,6 +81,8 @@ BEGIN
     PERFORM close_tasks(_ids, array_fill(('cancelled', NULL, NULL, NULL)::closing, ARRAY[cardinality(_ids)]));
     IF cardinality(_ids) = 2000 THEN
         RETURN false;
+    ELSIF _stop.kind = 'terminate' THEN
+        PERFORM delete_resources_under(_stop.agent_id);
     END IF;
     -- Until the request committed, the runs that it stops could still give work to agents under it.
     PERFORM request_stop((SELECT a FROM agents a WHERE a.id = t.agent_id), 'cancel')

@@ -7,10 +7,12 @@ BEGIN ATOMIC
         SELECT '{"prompt": {"type": "string"}, "input": {"description": "JSON input"},
                  "definition": {"type": "string", "description": "Your own, if left out"},
                  "model": {"type": "string"}, "output_schema": {"type": ["object", "string"]},
-                 "budget_usd": {"type": "number"}, "timeout_seconds": {"type": "integer"}}'::json
+                 "budget_usd": {"type": "number"}, "timeout_seconds": {"type": "integer"},
+                 "resources": {"type": "array", "items": {"type": "string"},
+                               "description": "Volumes and servers to share with it"}}'::json
     ), granting(properties) AS (
         SELECT '{"target": {"type": "string"}, "grantee": {"type": "string"},
-                 "capability": {"enum": ["read_transcript", "send_messages", "administer_grants"]}}'::json)
+                 "capability": {"enum": ["read_transcript", "send_messages", "administer_grants", "use", "write"]}}'::json)
     VALUES
     ('submit', 'Gives your result for the oldest open task.', '{result}'::text[], '{"result": {}}'::json),
     ('report_failure', 'Says that the oldest open task cannot be done, and why.', '{message}',
@@ -38,7 +40,7 @@ BEGIN ATOMIC
        "schema_type": {"type": "string"}, "content": {}}'),
     ('upsert_message', 'Stores a message that fits a registered schema, and returns its id.', '{schema_type,content}',
      '{"schema_type": {"type": "string"}, "content": {}, "in_reply_to": {"type": "string"}, "id": {"type": "string"}}'),
-    ('grant_access', 'Gives the agent grantee a capability on the agent target.', '{target,grantee,capability}',
+    ('grant_access', 'Gives the agent grantee a capability on target, an agent or a resource.', '{target,grantee,capability}',
      (TABLE granting)),
     ('revoke_access', 'Takes a capability away, with all that was passed on from it.', '{target,grantee,capability}',
      (TABLE granting)),

@@ -5,16 +5,16 @@ LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN _text ~* '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' THEN _text::uuid END;
 
 -- Takes an id or a token. A token is redeemed on its first use only, so that revoke_access holds.
-CREATE FUNCTION named_agent(_caller caller, _name text) RETURNS uuid
+CREATE FUNCTION named_target(_caller caller, _name text) RETURNS uuid
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _token tokens;
+    _token tokens := live_token(as_id(_name));
 BEGIN
     IF as_id(_name) IS NULL THEN
         PERFORM no_such_agent();
     END IF;
-    SELECT * INTO _token FROM tokens t WHERE t.hash = token_hash(as_id(_name)) AND t.expires_at > clock_timestamp();
-    RETURN CASE WHEN NOT FOUND THEN as_id(_name)
+    RETURN CASE WHEN _token.id IS NULL THEN as_id(_name)
+                WHEN _caller.agent_id IS NULL THEN _token.target_agent_id
                 WHEN _token.creator_agent_id = _caller.agent_id OR EXISTS (
                     SELECT FROM audit_log l
                     WHERE l.actor_agent_id = _caller.agent_id AND l.token_id = _token.id AND l.action = 'redeem')
@@ -31,7 +31,8 @@ BEGIN
     RETURN spawn_agent(_caller, _arguments ->> 'prompt',
         coalesce(_arguments ->> 'definition', (definition_of_run(_caller.run_id)).id), _arguments -> 'input',
         _arguments ->> 'model', _arguments -> 'output_schema', (_arguments -> 'budget_usd')::numeric,
-        (_arguments -> 'timeout_seconds')::int, NULL, NULL, NULL, '{}');
+        (_arguments -> 'timeout_seconds')::int, NULL, NULL, NULL,
+        jsonb_strip_nulls(jsonb_build_object('resources', _arguments -> 'resources')));
 END $$;
 
 CREATE FUNCTION fork_self(_caller caller, _arguments jsonb) RETURNS jsonb
@@ -49,7 +50,7 @@ END $$;
 CREATE FUNCTION send_any(_caller caller, _arguments jsonb) RETURNS uuid
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _agent_id uuid := named_agent(_caller, _arguments ->> 'agent');
+    _agent_id uuid := named_target(_caller, _arguments ->> 'agent');
     _message_id uuid := as_id(_arguments ->> 'message_id');
 BEGIN
     IF num_nonnulls(_arguments -> 'text', _arguments -> 'message_id', _arguments -> 'content') <> 1 THEN
@@ -105,9 +106,9 @@ BEGIN
     WHEN 'fork_and_continue' THEN
         RETURN fork_self(_caller, _arguments);
     WHEN 'get_status' THEN
-        RETURN tell_result(_caller, get_status(_caller, named_agent(_caller, _arguments ->> 'agent')));
+        RETURN tell_result(_caller, get_status(_caller, named_target(_caller, _arguments ->> 'agent')));
     WHEN 'read_transcript' THEN
-        RETURN transcript_page(_caller, named_agent(_caller, _arguments ->> 'agent'), (_arguments -> 'since_index')::int);
+        RETURN transcript_page(_caller, named_target(_caller, _arguments ->> 'agent'), (_arguments -> 'since_index')::int);
     WHEN 'send_message' THEN
         RETURN jsonb_build_object('message_id', send_any(_caller, _arguments));
     WHEN 'upsert_message' THEN
@@ -116,15 +117,15 @@ BEGIN
     WHEN 'define_agent' THEN
         RETURN jsonb_build_object('definition', define_agent(_caller, NULL, _arguments -> 'spec'));
     WHEN 'grant_access' THEN
-        PERFORM grant_access(_caller, named_agent(_caller, _arguments ->> 'target'),
-                             named_agent(_caller, _arguments ->> 'grantee'), _arguments ->> 'capability');
+        PERFORM grant_access(_caller, named_target(_caller, _arguments ->> 'target'),
+                             named_target(_caller, _arguments ->> 'grantee'), _arguments ->> 'capability');
     WHEN 'revoke_access' THEN
-        PERFORM revoke_access(_caller, named_agent(_caller, _arguments ->> 'target'),
-                              named_agent(_caller, _arguments ->> 'grantee'), _arguments ->> 'capability');
+        PERFORM revoke_access(_caller, named_target(_caller, _arguments ->> 'target'),
+                              named_target(_caller, _arguments ->> 'grantee'), _arguments ->> 'capability');
     WHEN 'revoke_token' THEN
         PERFORM revoke_token(_caller, as_id(_arguments ->> 'token'));
     WHEN 'cancel_agent' THEN
-        PERFORM cancel_agent(_caller, named_agent(_caller, coalesce(_arguments ->> 'agent', _arguments ->> 'agent_id')));
+        PERFORM cancel_agent(_caller, named_target(_caller, coalesce(_arguments ->> 'agent', _arguments ->> 'agent_id')));
     WHEN 'report_failure' THEN
         PERFORM report_failure(_caller, _arguments ->> 'message');
     END CASE;
@@ -138,8 +139,8 @@ DECLARE
                              THEN coalesce(_arguments -> 'seconds', _arguments -> 'timeout_seconds') END;
     _targets uuid[] := CASE _tool
         WHEN 'run_subagent' THEN ARRAY[spawn_child(_caller, _arguments)]
-        WHEN 'await_completion' THEN ARRAY[named_agent(_caller, _arguments ->> 'agent')]
-        ELSE ARRAY(SELECT named_agent(_caller, n) FROM unnest(texts(_arguments -> 'agents')) n) END;
+        WHEN 'await_completion' THEN ARRAY[named_target(_caller, _arguments ->> 'agent')]
+        ELSE ARRAY(SELECT named_target(_caller, n) FROM unnest(texts(_arguments -> 'agents')) n) END;
     _wait waits;
 BEGIN
     PERFORM check_wait(_caller, _targets, coalesce(_seconds, 0));

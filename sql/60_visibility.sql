@@ -49,6 +49,14 @@ BEGIN
     RETURN spawnable_definitions(agents.current_agent_run_id());
 END $$;
 
+CREATE FUNCTION usable_resources() RETURNS uuid[]
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _ids uuid[] := targets_of(agents.current_agent_id(), 'use');
+BEGIN
+    RETURN ARRAY(SELECT r.id FROM live_resources r WHERE r.id = ANY (_ids));
+END $$;
+
 CREATE FUNCTION my_owner() RETURNS text
 LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -84,6 +92,7 @@ BEGIN
         ('messages', _in_trees || ' OR id = ANY ((SELECT foreign_messages(owners_of(current_user::text)))::uuid[])',
             'created_by_agent_id' || _readable || ' OR id = ANY ((SELECT received_messages())::uuid[])'),
         ('stop_requests', _in_trees, 'agent_id = ANY ((SELECT readable_lineage())::uuid[])'),
+        ('resources', _in_trees, 'id = ANY ((SELECT usable_resources())::uuid[])'),
         ('grants', _in_trees, 'false'),
         ('tokens', _in_trees, 'false'),
         ('audit_log', _in_trees, 'actor_agent_id = (SELECT agents.current_agent_id())'),

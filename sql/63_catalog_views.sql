@@ -9,6 +9,10 @@ CREATE VIEW agents.message_schemas WITH (security_invoker) AS
 SELECT s.name, nullif(s.owner, '') AS owner, s.json_schema, s.description, s.created_at FROM message_schemas s;
 COMMENT ON VIEW agents.message_schemas IS 'The JSON Schemas that messages and results can name.';
 
+CREATE VIEW agents.resources WITH (security_invoker) AS
+SELECT r.id, r.kind, r.name, r.spec, r.owner, r.user_id, r.creator_agent_id, r.created_at FROM live_resources r;
+COMMENT ON VIEW agents.resources IS 'Volumes and MCP servers. An agent sees those that it may use.';
+
 CREATE VIEW agents.model_metadata WITH (security_invoker) AS
 SELECT m.model, m.api, m.options ->> 'provider' AS provider, m.options ->> 'upstream_model' AS upstream_model,
        m.input_usd_per_mtok, m.output_usd_per_mtok,

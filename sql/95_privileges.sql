@@ -11,12 +11,12 @@ GRANT EXECUTE ON ALL ROUTINES IN SCHEMA agents TO agents_user, agents_admin, age
 GRANT SELECT ON ALL TABLES IN SCHEMA agents TO agents_user, agents_admin, agents_agent;
 
 -- What the views and policies use, with their reader's rights. Nobody can name these.
-GRANT SELECT ON agent_states, all_grants, current_models, live_grants, open_tasks, results, task_states
+GRANT SELECT ON agent_states, all_grants, current_models, live_grants, live_resources, open_tasks, results, task_states
 TO agents_user, agents_admin, agents_agent;
 GRANT EXECUTE ON FUNCTION all_capabilities, as_json, default_model, definition_label, expand, foreign_messages, holds,
                           item_bodies, my_definitions, my_grants, my_inbox, my_owner, owners_of, read_event,
                           readable_agents, readable_lineage, received_messages, run_of_role, spent_in, stops_of,
-                          text_of, utc_today
+                          text_of, usable_resources, utc_today
 TO agents_user, agents_admin, agents_agent;
 
 GRANT USAGE ON SCHEMA agents_worker TO agents_worker;

@@ -1,10 +1,13 @@
 //! The black-box tests: one binary, one module a topic.
 
+mod application;
 mod bad_input;
 mod builtin_loop;
 mod callbacks;
 mod catalogue;
+mod cli;
 mod conformance;
+mod dashboard;
 mod db_roles;
 mod definitions;
 mod dumps;
@@ -13,6 +16,7 @@ mod end_users;
 mod external_runs;
 mod gateway;
 mod grants;
+mod kit;
 mod manual;
 mod messages;
 mod open_transactions;
@@ -22,7 +26,9 @@ mod scheduling;
 mod scripted;
 mod sealed;
 mod session_guard;
+mod sharing;
 mod spawning;
 mod teams;
+mod tools;
 mod waits;
 mod worker_setup;

@@ -1,8 +1,10 @@
 //! The `pg-agents` program.
 
 mod callbacks;
+mod cli;
 mod clock;
 mod config;
+mod dashboard;
 mod db;
 mod dev;
 mod gateway;
@@ -10,12 +12,18 @@ mod health;
 mod ids;
 mod link;
 mod locking;
+mod mcp;
+mod outbound;
 mod prices;
+mod registry;
 mod relay;
+mod review;
 mod run;
 mod sandbox;
 mod scheduler;
 mod secret;
+mod servers;
+mod volumes;
 mod worker;
 
 use std::io::IsTerminal;

@@ -1,0 +1,27 @@
+-- What agents share besides messages. Rights on a resource are rows of grants, as on an agent.
+
+CREATE TABLE resources (
+    id uuid PRIMARY KEY,
+    tick bigint NOT NULL DEFAULT nextval('ticks'),
+    owner text NOT NULL,
+    user_id text,
+    kind text NOT NULL CHECK (kind IN ('volume', 'mcp_server')),
+    -- Where a volume is mounted, or what a server's tools are prefixed with.
+    name text NOT NULL,
+    spec jsonb NOT NULL,
+    -- NULL, with an empty path, for an owner's.
+    creator_agent_id uuid,
+    path uuid[] NOT NULL,
+    seal_id uuid,
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON resources (owner, user_id);
+CREATE INDEX ON resources USING gin (path) WITH (fastupdate = off);
+
+-- The servers whose tools an agent is shown. A grant alone would let any agent put words in its prompt.
+CREATE TABLE attachments (
+    agent_id uuid NOT NULL,
+    resource_id uuid NOT NULL,
+    PRIMARY KEY (agent_id, resource_id)
+);
+CREATE INDEX ON attachments (resource_id);

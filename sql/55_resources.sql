@@ -1,0 +1,132 @@
+-- Resources: making them, passing them to a new agent, and ending them.
+
+CREATE FUNCTION create_resource(_caller caller, _kind text, _name text, _spec jsonb, _creator_id uuid = NULL)
+RETURNS resources
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _most CONSTANT int := 100;
+    _creator agents;
+    _resource resources;
+BEGIN
+    SELECT * INTO _creator FROM agents a WHERE a.id = coalesce(_creator_id, _caller.agent_id);
+    IF FOUND THEN
+        PERFORM hold_for_work(_creator);
+        IF (SELECT count(*) FROM resources r WHERE r.path @> ARRAY[_creator.id] AND r.creator_agent_id = _creator.id) >= _most THEN
+            PERFORM past_limit(format('an agent may have %s resources', _most), 'End one with drop_resource.');
+        END IF;
+    END IF;
+    INSERT INTO resources (id, owner, user_id, kind, name, spec, creator_agent_id, path, seal_id)
+    VALUES (gen_random_uuid(), coalesce(_creator.owner, _caller.role),
+            CASE WHEN _creator.id IS NULL THEN _caller.user_id ELSE _creator.user_id END,
+            _kind, _name, _spec, _creator.id, coalesce(_creator.path, '{}'), _creator.seal_id)
+    RETURNING * INTO _resource;
+    IF _creator.id IS NOT NULL THEN
+        PERFORM add_grant(_caller, 'grant', find_target(_resource.id), NULL, _creator.id, c)
+        FROM unnest(capabilities_on(find_target(_resource.id))) c;
+        PERFORM attach(_creator.id, _resource.id);
+    END IF;
+    RETURN _resource;
+END $$;
+
+CREATE FUNCTION attach(_agent_id uuid, _resource_id uuid) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    INSERT INTO attachments SELECT _agent_id, r.id FROM resources r WHERE r.id = _resource_id AND r.kind = 'mcp_server'
+    ON CONFLICT DO NOTHING;
+END $$;
+
+-- Returns the resource if the caller owns it or holds the capability on it. An agent may name it by a token.
+CREATE FUNCTION resource_for(_caller caller, _id uuid, _kind text, _capability text) RETURNS resources
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _target target := target_for(_caller, named_target(_caller, _id::text), _capability);
+BEGIN
+    IF _target.kind <> coalesce(_kind, nullif(_target.kind, 'agent'), '') THEN
+        PERFORM bad_input(format('%s is of the kind %s', _target.id, _target.kind),
+            format('Pass the id of a %s, from agents.resources.', coalesce(_kind, 'resource')));
+    END IF;
+    RETURN (SELECT r FROM resources r WHERE r.id = _target.id);
+END $$;
+
+-- The resources that an agent may use now, oldest first.
+CREATE FUNCTION resources_of(_agent_id uuid, _kind text) RETURNS SETOF resources
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _ids uuid[] := targets_of(_agent_id, 'use');
+BEGIN
+    RETURN QUERY SELECT r.* FROM live_resources r WHERE r.id = ANY (_ids) AND r.kind = _kind ORDER BY r.tick;
+END $$;
+
+-- Gives a new agent a resource, by its id or a token. The grants last as long as the spawner's, or the token's.
+CREATE FUNCTION pass_resource(_caller caller, _agent agents, _name text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _token tokens := live_token(as_id(_name));
+    _grantor_id uuid := CASE WHEN _token.id IS NULL THEN _caller.agent_id ELSE _token.creator_agent_id END;
+    _target target := CASE WHEN _token.id IS NULL THEN target_for(_caller, as_id(_name), 'use')
+                           ELSE find_target(_token.target_agent_id) END;
+    _capabilities text[] := ARRAY(
+        SELECT c FROM unnest(coalesce(_token.capabilities, array_remove(capabilities_on(_target), 'administer_grants'))) c
+        WHERE _grantor_id IS NULL OR holds(_grantor_id, _target.id, c));
+BEGIN
+    IF _target.id IS NULL OR _capabilities = '{}' OR _token.id IS NULL AND _target.owner <> _agent.owner AND _grantor_id IS NULL THEN
+        PERFORM no_such_agent();
+    ELSIF _target.kind = 'agent' THEN
+        PERFORM bad_input(format('%s is an agent, not a resource', _target.id), 'Put its token in the prompt or the input.');
+    ELSIF _target.seal_id IS DISTINCT FROM _agent.seal_id THEN
+        -- What can be changed would carry words across the seal.
+        IF _target.kind <> 'volume' OR _target.seal_id IS NOT NULL THEN
+            PERFORM not_allowed('a resource that can be changed may not cross a seal', 'Only a volume may go in, to be read.');
+        END IF;
+        _capabilities := array_remove(array_remove(_capabilities, 'write'), 'administer_grants');
+    END IF;
+    PERFORM add_grant(_caller, CASE WHEN _token.id IS NULL THEN 'grant' ELSE 'redeem' END, _target, _grantor_id,
+                      _agent.id, c, _token.id)
+    FROM unnest(_capabilities) c;
+    PERFORM attach(_agent.id, _target.id);
+END $$;
+
+CREATE FUNCTION attach_mcp_server(_caller caller, _server uuid) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM require_agent(_caller, 'attach a server (an owner passes one in spawn_agent''s option "resources")');
+    PERFORM attach(_caller.agent_id, (resource_for(_caller, _server, 'mcp_server', 'use')).id);
+END $$;
+
+CREATE FUNCTION agents.attach_mcp_server(server uuid) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.attach_mcp_server IS
+    'Adds a server''s tools to the calling agent''s. It takes an id that the agent may use, or a token.';
+
+CREATE FUNCTION delete_resource(_resource resources) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    DELETE FROM resources r WHERE r.id = _resource.id;
+    DELETE FROM attachments t WHERE t.resource_id = _resource.id;
+    DELETE FROM grants g WHERE g.target_agent_id = _resource.id;
+    DELETE FROM tokens t WHERE t.target_agent_id = _resource.id;
+    IF _resource.kind = 'volume' THEN
+        PERFORM forget_volume(_resource);
+    ELSE
+        PERFORM forget_server(_resource);
+    END IF;
+END $$;
+
+CREATE FUNCTION delete_resources_under(_agent_id uuid) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM delete_resource(r) FROM resources r WHERE r.path @> ARRAY[_agent_id];
+END $$;
+
+CREATE FUNCTION drop_resource(_caller caller, _id uuid) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _resource resources := resource_for(_caller, _id, NULL, 'administer_grants');
+BEGIN
+    PERFORM audit(_caller, 'drop', find_target(_resource.id));
+    PERFORM delete_resource(_resource);
+END $$;
+
+CREATE FUNCTION agents.drop_resource(resource uuid) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.drop_resource IS 'Ends a volume or a server for good, with its content, grants and tokens.';

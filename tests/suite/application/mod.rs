@@ -1,0 +1,1 @@
+//! Chats, people in the loop, and automation.

@@ -1,0 +1,1 @@
+//! Volumes, MCP servers, the network and images.

@@ -1,0 +1,1 @@
+//! Users' own tools, and the catalogue over MCP.

@@ -1,0 +1,1 @@
+//! The commands that people run, as their own Postgres role.

@@ -1,0 +1,1 @@
+//! The dashboard: pages rendered on the server, read as the role that logged in.

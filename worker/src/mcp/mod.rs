@@ -1,0 +1,1 @@
+//! pg_agents as an MCP server.

@@ -1,0 +1,1 @@
+//! Pushing agents' images to a registry, by digest.

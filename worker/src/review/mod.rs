@@ -1,0 +1,1 @@
+//! `pg-agents review`: importing snapshots, and running and reporting on the review kit.

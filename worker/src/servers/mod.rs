@@ -1,0 +1,1 @@
+//! MCP servers as tools: hosting them, and calling them from any worker.

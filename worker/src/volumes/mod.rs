@@ -1,0 +1,1 @@
+//! `pg-agents volume`: putting a folder in, and getting files out.
