@@ -47,11 +47,12 @@ lint: ## Check the Rust, shell, Python and SQL
 	@scripts/lint
 
 check: test-image ## Run the tests without lint; T=name runs those whose name holds that
-	@scripts/install-packages build
+	@scripts/install-packages build python test
+	@scripts/install-tool test-python >/dev/null
 	@scripts/with-docker scripts/test
 
 test: ## Install what is missing, then lint and run the tests
-	@scripts/install-packages build docker bubblewrap python lint
+	@scripts/install-packages build docker bubblewrap python lint test
 	@$(MAKE) --no-print-directory lint check
 
 test-full: test ## Also the slow tests, Postgres 18, the demo and Compose
