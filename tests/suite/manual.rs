@@ -56,7 +56,8 @@ async fn the_manual_names_every_public_object_and_every_flag_of_the_worker() {
         help.lines().filter_map(|line| line.split_whitespace().next().filter(|word| word.starts_with("--")));
 
     let pages = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs")).unwrap();
-    let manual: String = pages.filter_map(|page| std::fs::read_to_string(page.unwrap().path()).ok()).collect();
+    let manual: String =
+        pages.filter_map(|page| std::fs::read_to_string(page.unwrap().path()).ok()).collect();
     let missing: Vec<_> =
         objects.iter().map(String::as_str).chain(flags).filter(|name| !manual.contains(name)).collect();
     assert_eq!(missing, [""; 0]);

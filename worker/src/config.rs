@@ -7,18 +7,22 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use clap::value_parser;
+use serde::de::DeserializeOwned;
 
 use crate::gateway::ProviderSettings;
+use crate::outbound::{self, SecretSettings};
 use crate::sandbox::Choice;
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:5052";
+/// The config file's keys that are no flags.
+const TABLES: [&str; 2] = ["providers", "secrets"];
 
 #[derive(clap::Args)]
 pub struct Settings {
-    /// A TOML file with any of these settings, and [providers.NAME] tables
+    /// A TOML file with any of these settings, and [providers.NAME] and [secrets.NAME] tables
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Where the gateway and /healthz are served
+    /// Where the gateway, /mcp and /healthz are served
     #[arg(long, value_name = "ADDRESS", default_value = DEFAULT_LISTEN)]
     pub listen: SocketAddr,
     /// There is no dashboard, so the only value is `off`
@@ -43,6 +47,9 @@ pub struct Settings {
     /// How many model calls one run may have in flight
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..))]
     pub max_calls_per_run: u16,
+
+    #[command(flatten)]
+    pub outbound: outbound::Settings,
 
     /// What isolates agents that run commands
     #[arg(long, value_enum, default_value = "auto")]
@@ -137,16 +144,15 @@ pub fn with_sources(command: clap::Command, file: &toml::Table) -> anyhow::Resul
     });
     let mut keys: Vec<_> = command.get_arguments().map(|flag| flag.get_id().to_string()).collect();
     keys.retain(|key| key != "config");
-    for (key, value) in file.iter().filter(|(key, _)| *key != "providers") {
+    for (key, value) in file.iter().filter(|(key, _)| !TABLES.contains(&key.as_str())) {
         let id = key.replace('-', "_");
         if !keys.contains(&id) {
-            bail!(
-                "the config file has the unknown key {key:?}. The keys are: {}, providers",
-                keys.join(", ")
-            );
+            let (keys, tables) = (keys.join(", "), TABLES.join(", "));
+            bail!("the config file has the unknown key {key:?}. The keys are: {keys}, {tables}");
         }
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        command = command.mut_arg(id, |flag| flag.default_value(text));
+        let text = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        command = command.mut_arg(id, |flag| flag.default_values(values.iter().map(text)));
     }
     Ok(command)
 }
@@ -162,7 +168,16 @@ pub fn read_file(path: Option<&Path>) -> anyhow::Result<toml::Table> {
     })
 }
 
-pub fn providers(file: &toml::Table) -> anyhow::Result<BTreeMap<String, ProviderSettings>> {
-    let tables = file.get("providers").cloned().map_or_else(|| Ok(BTreeMap::new()), toml::Value::try_into);
-    tables.context("a [providers.NAME] table of the config file is wrong")
+/// What only the config file can say.
+pub struct Tables {
+    pub providers: BTreeMap<String, ProviderSettings>,
+    pub secrets: BTreeMap<String, SecretSettings>,
+}
+
+pub fn tables(file: &toml::Table) -> anyhow::Result<Tables> {
+    fn named<T: DeserializeOwned>(file: &toml::Table, key: &str) -> anyhow::Result<BTreeMap<String, T>> {
+        let tables = file.get(key).cloned().map_or_else(|| Ok(BTreeMap::new()), toml::Value::try_into);
+        tables.with_context(|| format!("a [{key}.NAME] table of the config file is wrong"))
+    }
+    Ok(Tables { providers: named(file, "providers")?, secrets: named(file, "secrets")? })
 }

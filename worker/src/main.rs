@@ -76,7 +76,7 @@ fn run() -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Worker(settings) => worker::serve(*settings, config::providers(&file)?).await,
+            Command::Worker(settings) => worker::serve(*settings, config::tables(&file)?).await,
             Command::Dev(args) => dev::run(args).await,
             Command::Prices(args) => prices::run(args).await,
             Command::Health(args) => health::check(args).await,

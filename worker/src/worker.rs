@@ -1,6 +1,5 @@
 //! `pg-agents worker`: puts the parts together, starts them, and drains on a signal.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,9 +13,10 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::callbacks::Callbacks;
-use crate::config::Settings;
+use crate::config::{Settings, Tables};
 use crate::db::{Pool, Target, params};
-use crate::gateway::{Gateway, ProviderSettings, Providers};
+use crate::gateway::{Gateway, Providers};
+use crate::outbound::Secrets;
 use crate::run::Runs;
 use crate::sandbox::{self, Sandboxes};
 use crate::scheduler::{self, Lease};
@@ -35,6 +35,7 @@ pub struct Worker {
     pub routes: axum::Router,
     pub sandboxes: Sandboxes,
     pub runs: Runs,
+    pub secrets: Arc<Secrets>,
     pub callbacks: Arc<Callbacks>,
     /// No run begins, and loops leave at their next step.
     pub draining: CancellationToken,
@@ -42,15 +43,15 @@ pub struct Worker {
     pub stopping: CancellationToken,
 }
 
-pub async fn serve(settings: Settings, providers: BTreeMap<String, ProviderSettings>) -> anyhow::Result<()> {
+pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-    let providers = Providers::new(providers)?;
+    let (providers, secrets) = (Providers::new(tables.providers)?, Secrets::new(tables.secrets)?);
     let listener = TcpListener::bind(settings.listen).await;
     let listener = listener
         .with_context(|| format!("could not listen on {}; pass another --listen", settings.listen))?;
     let target = Target::parse(None)?.named("pg-agents");
-    let worker = Arc::new(Worker::new(settings, &target, providers).await?);
+    let worker = Arc::new(Worker::new(settings, &target, providers, secrets).await?);
 
     tracing::info!("listening on {}", listener.local_addr()?);
     let routes = worker.routes.clone().route("/healthz", get(health).with_state(worker.clone()));
@@ -100,7 +101,12 @@ async fn health(
 }
 
 impl Worker {
-    async fn new(settings: Settings, target: &Target, providers: Providers) -> anyhow::Result<Worker> {
+    async fn new(
+        settings: Settings,
+        target: &Target,
+        providers: Providers,
+        secrets: Secrets,
+    ) -> anyhow::Result<Worker> {
         let pool = Pool::new(target, POOL_SIZE)?;
         let sessions = match &settings.session_database_url {
             Some(url) => {
@@ -151,6 +157,7 @@ impl Worker {
             routes: gateway.router(),
             runs: Runs::new(&pool, settings.max_agent_connections.into()),
             callbacks: Arc::new(Callbacks::new(pool.clone(), target)?),
+            secrets: Arc::new(secrets),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
             settings,

@@ -1,0 +1,116 @@
+//! HTTP tools. The model's arguments go into the URL's placeholders, its query or a JSON body, as data.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use url::Url;
+
+use super::{Hosts, Secrets, client, failure};
+
+const SHOWN_BYTES: usize = 100_000;
+/// More is read than is shown, so that a secret at the cut is still whole when it is blanked.
+const READ_BYTES: usize = 1 << 20;
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+#[derive(Deserialize)]
+pub struct Call {
+    /// The tool's.
+    owner: String,
+    method: String,
+    url: String,
+    secret: Option<String>,
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+    timeout_seconds: u64,
+    arguments: Map<String, Value>,
+}
+
+fn as_text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+impl Call {
+    /// The response's body, or what to tell the model instead.
+    pub async fn make(self, hosts: &Hosts, secrets: &Secrets) -> Result<String, String> {
+        let mut request = self.request()?;
+        let secret =
+            self.secret.as_ref().map(|name| secrets.get(name, &self.owner, request.url())).transpose()?;
+        match secret {
+            Some(secret) => secret.add_to(&mut request),
+            None => hosts.require(request.url())?,
+        }
+        let shown = |text: &str| {
+            let mut text = secret.map_or_else(|| text.to_owned(), |secret| secret.blank_in(text));
+            if text.len() > SHOWN_BYTES {
+                text.truncate(text.floor_char_boundary(SHOWN_BYTES));
+                text.push_str("\n[The response was cut off here.]");
+            }
+            text
+        };
+        fetch(request).await.map(|body| shown(&body)).map_err(|words| shown(&words))
+    }
+
+    fn request(&self) -> Result<reqwest::Request, String> {
+        let (mut url, mut rest) = (String::new(), self.arguments.clone());
+        let mut template = self.url.as_str();
+        while let Some((before, after)) = template.split_once('{')
+            && let Some((name, after)) = after.split_once('}')
+        {
+            let value = self.arguments.get(name).map(as_text).unwrap_or_default();
+            url.push_str(before);
+            // However it is encoded, a segment of dots would climb the path.
+            if !url.contains('?') && ["", ".", ".."].contains(&value.as_str()) {
+                return Err(format!("the argument {name:?} is part of a path, and can't be {value:?}"));
+            }
+            url.extend(utf8_percent_encode(&value, RESERVED));
+            rest.shift_remove(name);
+            template = after;
+        }
+        let mut url =
+            Url::parse(&(url + template)).map_err(|error| format!("the tool's URL is wrong: {error}"))?;
+
+        let method: Method = self.method.parse().map_err(|_| "the tool's method is wrong")?;
+        let has_body = ![Method::GET, Method::DELETE].contains(&method);
+        for (name, value) in rest.iter().filter(|_| !has_body) {
+            for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
+                url.query_pairs_mut().append_pair(name, &as_text(value));
+            }
+        }
+        let mut request = client().request(method, url).timeout(Duration::from_secs(self.timeout_seconds));
+        if has_body {
+            request =
+                request.header("content-type", "application/json").body(Value::Object(rest).to_string());
+        }
+        self.headers
+            .iter()
+            .fold(request, |request, (name, value)| request.header(name, value))
+            .build()
+            .map_err(failure)
+    }
+}
+
+async fn fetch(request: reqwest::Request) -> Result<String, String> {
+    let (mut response, mut body) = (client().execute(request).await.map_err(failure)?, Vec::new());
+    while body.len() < READ_BYTES
+        && let Some(chunk) = response.chunk().await.map_err(failure)?
+    {
+        body.extend_from_slice(&chunk);
+    }
+    let status = response.status();
+    // A character may have been cut in two.
+    let is_text =
+        !body.contains(&0) && str::from_utf8(&body).err().is_none_or(|error| error.error_len().is_none());
+    let is_labelled_text =
+        response.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/"));
+    match String::from_utf8_lossy(&body) {
+        _ if !is_text && (!is_labelled_text || body.contains(&0)) => {
+            Err(format!("the server answered {status}, with a body that is not text"))
+        }
+        text if status.is_success() => Ok(text.into_owned()),
+        text => Err(format!("the server answered {status}: {text}")),
+    }
+}
