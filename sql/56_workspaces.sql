@@ -22,32 +22,42 @@ BEGIN
     RETURN _run;
 END $$;
 
--- An object from paths to entries. A fork has its sources' changes, up to where it left each of them.
+-- By path. A fork has its sources' changes, up to where it left each of them.
+CREATE FUNCTION workspace_entries(_agent_id uuid) RETURNS TABLE (path text, entry jsonb)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT newest.path, newest.entry
+    FROM (SELECT DISTINCT ON (c.path COLLATE "C") c.path, c.entry
+          FROM (SELECT own.* FROM file_changes own WHERE own.agent_id = _agent_id
+                UNION ALL
+                SELECT shared.* FROM forks f
+                JOIN file_changes shared ON shared.agent_id = f.source_id AND shared.tick <= f.last_file_tick
+                WHERE f.agent_id = _agent_id) c
+          ORDER BY c.path COLLATE "C", c.tick DESC) newest
+    WHERE newest.entry IS NOT NULL;
+END;
+
+-- In the order asked for, with NULL for a chunk that the tree does not have.
+CREATE FUNCTION workspace_contents(_root_id uuid, _hashes text[]) RETURNS bytea[]
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(SELECT (SELECT c.content FROM chunks c WHERE c.root_id = _root_id AND c.hash = wanted.hash)
+                 FROM unnest(_hashes) WITH ORDINALITY wanted(hash, n) ORDER BY wanted.n);
+END $$;
+
+-- An object from paths to entries.
 CREATE FUNCTION agents_worker.read_workspace(_run_id uuid) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _agent_id uuid := (SELECT r.agent_id FROM run_with_workspace(_run_id) r);
 BEGIN
-    RETURN (
-        SELECT coalesce(json_object_agg(newest.path, newest.entry), '{}')
-        FROM (SELECT DISTINCT ON (c.path COLLATE "C") c.path, c.entry
-              FROM (SELECT own.* FROM file_changes own WHERE own.agent_id = _agent_id
-                    UNION ALL
-                    SELECT shared.* FROM forks f
-                    JOIN file_changes shared ON shared.agent_id = f.source_id AND shared.tick <= f.last_file_tick
-                    WHERE f.agent_id = _agent_id) c
-              ORDER BY c.path COLLATE "C", c.tick DESC) newest
-        WHERE newest.entry IS NOT NULL);
+    RETURN (SELECT coalesce(json_object_agg(e.path, e.entry), '{}') FROM workspace_entries(_agent_id) e);
 END $$;
 
--- In the order asked for, with NULL for a chunk that the tree does not have.
 CREATE FUNCTION agents_worker.read_chunks(_run_id uuid, _hashes text[]) RETURNS bytea[]
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
-DECLARE
-    _root_id uuid := (SELECT r.path[1] FROM run_with_workspace(_run_id) r);
 BEGIN
-    RETURN ARRAY(SELECT (SELECT c.content FROM chunks c WHERE c.root_id = _root_id AND c.hash = wanted.hash)
-                 FROM unnest(_hashes) WITH ORDINALITY wanted(hash, n) ORDER BY wanted.n);
+    RETURN workspace_contents((run_with_workspace(_run_id)).path[1], _hashes);
 END $$;
 
 CREATE FUNCTION agents_worker.store_chunks(_run_id uuid, _hashes text[], _contents bytea[]) RETURNS boolean

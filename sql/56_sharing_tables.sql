@@ -1,0 +1,48 @@
+-- What volumes hold, and where MCP servers run.
+
+-- Whoever changes a volume locks its row. Workers never wait for that lock.
+CREATE TABLE volumes (
+    id uuid PRIMARY KEY,
+    -- The transaction that made it, and that may fill it even if it is read-only.
+    xact xid8 NOT NULL DEFAULT pg_current_xact_id()
+);
+
+-- Paths and entries are as in file_changes.
+CREATE TABLE volume_files (
+    volume_id uuid NOT NULL,
+    path text COLLATE "C" NOT NULL,
+    -- NULL where the path was removed.
+    entry jsonb,
+    -- Counts the volume's changes, in the order of their commits.
+    version bigint NOT NULL,
+    -- The whole volume's size at that version. One counter row would make a long transaction quadratic.
+    volume_bytes bigint NOT NULL,
+    PRIMARY KEY (volume_id, path),
+    UNIQUE (volume_id, version)
+);
+
+-- Equal chunks are kept once an owner. The key is not unique, so that no writer waits for another.
+CREATE TABLE contents (
+    id bigint PRIMARY KEY DEFAULT nextval('ticks'),
+    owner text NOT NULL,
+    hash text NOT NULL,
+    content bytea NOT NULL
+);
+CREATE INDEX ON contents (hash);
+
+CREATE TABLE volume_chunks (
+    volume_id uuid NOT NULL,
+    hash text NOT NULL,
+    content_id bigint NOT NULL,
+    PRIMARY KEY (volume_id, hash)
+);
+CREATE INDEX ON volume_chunks (content_id);
+
+-- Resources that have ended, or may hold content that no file has any more.
+CREATE TABLE untidy_resources (
+    id bigint PRIMARY KEY DEFAULT nextval('ticks'),
+    resource_id uuid NOT NULL,
+    not_before timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON untidy_resources (resource_id);
+CREATE INDEX ON untidy_resources (not_before);

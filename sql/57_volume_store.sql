@@ -1,0 +1,140 @@
+-- The store behind volumes. The caller of each function that writes holds the volume's lock.
+
+CREATE FUNCTION volume_version(_volume_id uuid) RETURNS bigint
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (SELECT coalesce(max(f.version), 0) FROM volume_files f WHERE f.volume_id = _volume_id);
+END $$;
+
+CREATE FUNCTION chunks_of(_entry jsonb) RETURNS text[]
+LANGUAGE sql IMMUTABLE RETURN texts(_entry #> '{content,file,chunks}');
+
+-- What an entry counts for, as the worker reckons it.
+CREATE FUNCTION entry_bytes(_key text, _entry jsonb) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN _entry IS NULL THEN 0 ELSE 256 + octet_length(_key)
+    + coalesce((_entry #>> '{content,file,size}')::bigint, octet_length(_entry #>> '{content,symlink}'), 0) END;
+
+CREATE FUNCTION mark_untidy(_resource_id uuid) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    INSERT INTO untidy_resources (resource_id)
+    SELECT _resource_id WHERE NOT EXISTS (SELECT FROM untidy_resources u WHERE u.resource_id = _resource_id);
+END $$;
+
+-- Returns the volume's new size.
+CREATE FUNCTION put_entry(_volume_id uuid, _key text, _entry jsonb) RETURNS bigint
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _old jsonb := (SELECT f.entry FROM volume_files f WHERE f.volume_id = _volume_id AND f.path = _key);
+    _newest volume_files;
+    _bytes bigint;
+BEGIN
+    SELECT * INTO _newest FROM volume_files f WHERE f.volume_id = _volume_id ORDER BY f.version DESC LIMIT 1;
+    _bytes := coalesce(_newest.volume_bytes, 0) - entry_bytes(_key, _old) + entry_bytes(_key, _entry);
+    INSERT INTO volume_files VALUES (_volume_id, _key, _entry, coalesce(_newest.version, 0) + 1, _bytes)
+    ON CONFLICT (volume_id, path) DO UPDATE
+    SET entry = excluded.entry, version = excluded.version, volume_bytes = excluded.volume_bytes;
+    IF NOT chunks_of(_old) <@ chunks_of(_entry) THEN
+        PERFORM mark_untidy(_volume_id);
+    END IF;
+    RETURN _bytes;
+END $$;
+
+-- Returns the chunk's hash.
+CREATE FUNCTION keep_chunk(_volume resources, _content bytea) RETURNS text
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _hash text := encode(sha256(_content), 'hex');
+    _id bigint;
+BEGIN
+    IF NOT EXISTS (SELECT FROM volume_chunks c WHERE c.volume_id = _volume.id AND c.hash = _hash) THEN
+        -- The lock keeps release_chunks off it. One that is being deleted is stored anew.
+        SELECT c.id INTO _id FROM contents c WHERE c.hash = _hash AND c.owner = _volume.owner
+        LIMIT 1 FOR KEY SHARE SKIP LOCKED;
+        IF NOT FOUND THEN
+            INSERT INTO contents (owner, hash, content) VALUES (_volume.owner, _hash, _content) RETURNING id INTO _id;
+        END IF;
+        INSERT INTO volume_chunks VALUES (_volume.id, _hash, _id);
+    END IF;
+    RETURN _hash;
+END $$;
+
+-- In the order asked for, with NULL for a chunk that the volume does not have.
+CREATE FUNCTION volume_contents(_volume_id uuid, _hashes text[]) RETURNS bytea[]
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(SELECT (SELECT c.content FROM contents c WHERE c.id = (
+                             SELECT v.content_id FROM volume_chunks v WHERE v.volume_id = _volume_id AND v.hash = wanted.hash))
+                 FROM unnest(_hashes) WITH ORDINALITY wanted(hash, n) ORDER BY wanted.n);
+END $$;
+
+-- Lets go of the chunks that no file of the volume has. Returns false if some were busy.
+CREATE FUNCTION release_chunks(_volume_id uuid) RETURNS boolean
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _hashes text[] := ARRAY(SELECT c.hash FROM volume_chunks c WHERE c.volume_id = _volume_id
+                            EXCEPT
+                            SELECT unnest(chunks_of(f.entry)) FROM volume_files f WHERE f.volume_id = _volume_id);
+    _unused bigint[] := ARRAY(SELECT c.content_id FROM volume_chunks c WHERE c.volume_id = _volume_id AND c.hash = ANY (_hashes));
+    _locked bigint[] := ARRAY(SELECT c.id FROM contents c WHERE c.id = ANY (_unused) FOR UPDATE SKIP LOCKED);
+BEGIN
+    DELETE FROM volume_chunks c WHERE c.content_id = ANY (_locked) AND c.volume_id = _volume_id;
+    DELETE FROM contents c
+    WHERE c.id = ANY (_locked) AND (SELECT true FROM volume_chunks v WHERE v.content_id = c.id LIMIT 1) IS NULL;
+    RETURN cardinality(_locked) = cardinality(_unused);
+END $$;
+
+-- Deletes what a volume no longer needs, which is everything once it has ended. Returns false to be called again.
+CREATE FUNCTION tidy_volume(_volume_id uuid) RETURNS boolean
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM FROM volumes v WHERE v.id = _volume_id FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        RETURN false;
+    ELSIF EXISTS (SELECT FROM resources r WHERE r.id = _volume_id) THEN
+        -- A live run may be about to read an older file, or to merge one whose chunks it has stored.
+        IF EXISTS (SELECT FROM grants g JOIN runs r ON r.agent_id = g.grantee_agent_id AND r.ended_at IS NULL
+                   WHERE g.target_agent_id = _volume_id) THEN
+            RETURN false;
+        END IF;
+        RETURN release_chunks(_volume_id);
+    END IF;
+    DELETE FROM volume_files f WHERE f.volume_id = _volume_id;
+    IF NOT release_chunks(_volume_id) THEN
+        RETURN false;
+    END IF;
+    DELETE FROM volumes v WHERE v.id = _volume_id;
+    RETURN true;
+END $$;
+
+CREATE FUNCTION forget_volume(_volume resources) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    -- An older snapshot would not show who else has come to use a chunk.
+    IF current_setting('transaction_isolation') = 'read committed' THEN
+        IF tidy_volume(_volume.id) THEN
+            RETURN;
+        END IF;
+    END IF;
+    INSERT INTO untidy_resources (resource_id) VALUES (_volume.id);
+END $$;
+
+-- A chore of any worker's.
+CREATE FUNCTION tidy_resources() RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _untidy untidy_resources;
+    _is_done boolean;
+BEGIN
+    FOR _untidy IN SELECT * FROM untidy_resources u WHERE u.not_before <= now()
+                   ORDER BY u.not_before LIMIT 20 FOR UPDATE SKIP LOCKED LOOP
+        _is_done := true;
+        IF EXISTS (SELECT FROM volumes v WHERE v.id = _untidy.resource_id) THEN
+            _is_done := tidy_volume(_untidy.resource_id);
+        END IF;
+        DELETE FROM untidy_resources u WHERE u.id = _untidy.id AND _is_done;
+        UPDATE untidy_resources u SET not_before = now() + interval '5 seconds' WHERE u.id = _untidy.id;
+        EXIT WHEN clock_timestamp() > now() + interval '100 ms';
+    END LOOP;
+END $$;
