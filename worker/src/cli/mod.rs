@@ -1,5 +1,8 @@
 //! The commands that people run, as their own Postgres role.
 
+pub mod database;
+pub mod format;
+pub mod table;
 pub mod terminal;
 
 use crate::db;
