@@ -70,6 +70,10 @@ impl Target {
         &self.database
     }
 
+    pub fn first_server(&self) -> Option<(&str, u16)> {
+        self.servers.first().map(|server| (server.host.as_str(), server.port))
+    }
+
     /// The same database as another role, without the `options` that were meant for this one.
     pub fn as_role(&self, role: &str, password: &Secret) -> Target {
         Target { user: role.to_owned(), password: Some(password.clone()), options: None, ..self.clone() }
