@@ -1,7 +1,8 @@
-//! The scripted model server as a program, for the benchmark and the Compose check.
+//! The scripted model server as a program, for the benchmark and the checks of Compose and the packages.
 //!
 //! Usage: `scripted-provider [ADDRESS]`. It prints its base URL, gives every call the same short reply, and
-//! keeps nothing. It asks for the key in `SCRIPTED_PROVIDER_KEY` if that is set.
+//! keeps nothing. It asks for the key in `SCRIPTED_PROVIDER_KEY` if that is set, and
+//! `SCRIPTED_PROVIDER_REPLY` sets the reply.
 
 use std::env;
 
@@ -21,7 +22,8 @@ async fn main() -> anyhow::Result<()> {
         remember: false,
         ..Options::default()
     };
-    let provider = Provider::start_with(options, |_| Reply::text("Hello from the scripted provider.")).await;
+    let reply = env::var("SCRIPTED_PROVIDER_REPLY").unwrap_or("Hello from the scripted provider.".to_owned());
+    let provider = Provider::start_with(options, move |_| Reply::text(&reply)).await;
     println!("{}", provider.url());
     std::future::pending().await
 }
