@@ -1,5 +1,6 @@
 //! Sandboxes: one a run, with no network, and one link to the worker.
 
+mod agentctl;
 mod auto;
 mod backend;
 mod bubblewrap;
@@ -70,7 +71,7 @@ impl Sandboxes {
         let Options { install, link_volume, images_dir, .. } = &options;
         let agentctl = match &options.agentctl {
             Some(path) => std::path::absolute(path)?,
-            None => std::env::current_exe()?.with_file_name("agentctl"),
+            None => agentctl::find(&options.state_dir)?,
         };
         let folders = LinkFolders::new(&options.state_dir, install)?;
         let docker = || docker::Docker::new(install.clone(), link_volume.clone());
