@@ -1,0 +1,104 @@
+-- The one place where status is derived, from tasks, runs and stop requests.
+
+CREATE TYPE agents.agent_result AS (
+    agent_id uuid,
+    status text,
+    final_result jsonb,
+    result_message_id uuid,
+    error_code text,
+    error text,
+    message_count int,
+    cost_usd numeric,
+    input jsonb,
+    labels jsonb
+);
+COMMENT ON TYPE agents.agent_result IS 'An agent''s status and latest result. cost_usd includes its descendants.';
+
+-- A stopped task counts as cancelled from the moment the request commits, before a worker closes it.
+CREATE VIEW task_states WITH (security_invoker) AS
+SELECT t.*,
+       coalesce(t.outcome, (SELECT 'cancelled' FROM stops_of(t.path, t.id) LIMIT 1)) AS state
+FROM tasks t;
+
+CREATE VIEW open_tasks WITH (security_invoker) AS
+SELECT t.* FROM tasks t WHERE t.outcome IS NULL AND NOT EXISTS (SELECT FROM stops_of(t.path, t.id));
+
+-- OFFSET 0 keeps each lookup to one evaluation a row.
+CREATE VIEW agent_states WITH (security_invoker) AS
+SELECT a.*, s.status, s.last_task_id,
+       CASE WHEN s.status = 'waiting' THEN (SELECT w.waiting_for FROM waits w WHERE w.agent_id = a.id LIMIT 1) END
+           AS waiting_for
+FROM agents a
+LEFT JOIN LATERAL (
+    SELECT last.id AS last_task_id, CASE
+        WHEN (SELECT true FROM stop_requests s WHERE s.agent_id = ANY (a.path) AND s.kind = 'terminate' LIMIT 1)
+            THEN 'terminated'
+        WHEN (SELECT true FROM runs r WHERE r.agent_id = a.id AND r.ended_at IS NULL
+                                        AND NOT EXISTS (SELECT FROM stops_of(r.path, r.tick)))
+            THEN 'running'
+        WHEN last.id IS NULL THEN coalesce(
+            (SELECT CASE s.kind WHEN 'cancel' THEN 'cancelled' END FROM stop_requests s
+             WHERE s.agent_id = ANY (a.path) AND s.id > a.tick ORDER BY s.id + 0 DESC LIMIT 1), 'idle')
+        ELSE coalesce(
+            (SELECT CASE WHEN bool_and(t.is_shown) AND (SELECT true FROM waits w WHERE w.agent_id = a.id LIMIT 1)
+                         THEN 'waiting' ELSE 'pending' END
+             FROM open_tasks t WHERE t.agent_id = a.id HAVING count(*) > 0),
+            last.outcome, 'cancelled')
+        END AS status
+    FROM (SELECT) one
+    LEFT JOIN LATERAL (SELECT t.id, t.outcome FROM tasks t WHERE t.agent_id = a.id
+                       ORDER BY t.id DESC LIMIT 1) last ON true
+    OFFSET 0) s ON true;
+
+CREATE VIEW results WITH (security_invoker) AS
+SELECT a.id AS agent_id, a.status,
+       (SELECT m.content FROM messages m WHERE m.id = t.reply_id) AS final_result,
+       t.reply_id AS result_message_id, t.error_code, t.error,
+       coalesce((SELECT max(e.seq) + 1 FROM events e WHERE e.agent_id = a.id),
+                (SELECT max(f.event_count) FROM forks f WHERE f.agent_id = a.id), 0) AS message_count,
+       coalesce((SELECT trim_scale(c.total_usd) FROM accounts c WHERE c.id = a.id), 0) AS cost_usd,
+       (SELECT CASE m.schema_type WHEN 'task' THEN m.content -> 'input' ELSE m.content END
+        FROM messages m WHERE m.id = a.input_message_id) AS input,
+       a.labels
+FROM agent_states a
+LEFT JOIN tasks t ON t.id = a.last_task_id AND a.status NOT IN ('pending', 'running', 'waiting');
+
+CREATE FUNCTION result_of(_agent_id uuid) RETURNS agents.agent_result
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _result agents.agent_result;
+BEGIN
+    SELECT * INTO _result FROM results r WHERE r.agent_id = _agent_id;
+    RETURN _result;
+END $$;
+
+-- The open tasks that a wait for this agent waits for: its own, or its descendants' if it never had one.
+CREATE FUNCTION awaited_tasks(_agent_id uuid) RETURNS SETOF tasks
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT t.* FROM open_tasks t WHERE t.agent_id = _agent_id
+    UNION ALL
+    SELECT t.* FROM open_tasks t
+    WHERE NOT EXISTS (SELECT FROM tasks own WHERE own.agent_id = _agent_id)
+      AND t.path[1] = (SELECT a.root_id FROM agents a WHERE a.id = _agent_id) AND _agent_id = ANY (t.path);
+END;
+
+CREATE FUNCTION is_at_rest(_agent_id uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM awaited_tasks(_agent_id))
+       AND NOT EXISTS (SELECT FROM runs r WHERE r.agent_id = _agent_id AND r.ended_at IS NULL)
+       AND (EXISTS (SELECT FROM tasks t WHERE t.agent_id = _agent_id)
+            OR NOT EXISTS (SELECT FROM runs r WHERE r.ended_at IS NULL AND _agent_id = ANY (r.path)));
+END $$;
+
+CREATE FUNCTION get_status(_caller caller, _agent_id uuid) RETURNS agents.agent_result
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM readable_agent(_caller, _agent_id);
+    RETURN result_of(_agent_id);
+END $$;
+
+CREATE FUNCTION agents.get_status(agent_id uuid) RETURNS agents.agent_result
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.get_status IS 'An agent''s status and latest result, without waiting.';

@@ -1,0 +1,265 @@
+-- Making agents: spawning one, and moving one on to another definition.
+
+-- The agent that a new one goes under, and a NULL row for a root.
+CREATE FUNCTION parent_for(_caller caller, _parent_id uuid) RETURNS agents
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _spawner_id uuid := coalesce(_caller.agent_id, _caller.via_agent_id);
+    _parent agents;
+BEGIN
+    IF _spawner_id IS NOT NULL THEN
+        SELECT * INTO _parent FROM agents a WHERE a.id = _spawner_id;
+        IF _parent_id <> _spawner_id THEN
+            PERFORM not_allowed('an agent''s spawns are always its own children', 'Leave parent_id out.');
+        ELSIF _parent.owner <> ALL (_caller.owners) AND NOT _caller.is_admin THEN
+            PERFORM not_allowed('this function belongs to another owner, and may not spawn for this agent',
+                'A SECURITY DEFINER function spawns only for its own owner''s agents, unless an admin owns it.');
+        END IF;
+    ELSIF _parent_id IS NOT NULL THEN
+        _parent := agent_for(_caller, _parent_id, 'administer_grants');
+    ELSE
+        RETURN _parent;
+    END IF;
+    PERFORM require_not_terminated(_parent);
+    RETURN _parent;
+END $$;
+
+-- Fills in what an agent takes from its definition. Arguments win, but an agent's only lower a limit.
+CREATE FUNCTION apply_definition(_caller caller, _agent agents, _definition definitions, _model text,
+                                 _output_schema jsonb, _timeout_seconds int) RETURNS agents
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _spec jsonb := _definition.spec;
+    _owners text[] := CASE WHEN _output_schema IS NULL THEN _definition.owner END || (_agent.owner || _caller.owners);
+    _ceiling int := coalesce(_spec -> 'timeout_seconds', spec_defaults() -> 'timeout_seconds');
+BEGIN
+    IF _model IS NOT NULL THEN
+        PERFORM check_model(_model);
+    END IF;
+    IF _timeout_seconds < 0 THEN
+        PERFORM bad_input(format('timeout_seconds is %s', _timeout_seconds), 'Give a number of seconds, or 0 for none.');
+    END IF;
+    _output_schema := coalesce(_output_schema, _spec -> 'output_schema');
+    _agent.definition_ref := _definition.ref;
+    _agent.model := coalesce(_model, _spec ->> 'model', _agent.model, default_model());
+    _agent.input_schema := CASE WHEN _spec ? 'input_schema'
+        THEN resolve_schema(_definition.owner || _owners, 'input_schema', _spec -> 'input_schema') END;
+    _agent.output_schema := CASE WHEN _output_schema IS NOT NULL
+        THEN resolve_schema(_owners, 'output_schema', _output_schema) END;
+    _agent.output_schema_type := schema_type_of(coalesce(_output_schema, '"plaintext"'));
+    _agent.timeout_seconds := CASE WHEN _caller.agent_id IS NOT NULL AND _ceiling > 0
+        THEN least(nullif(_timeout_seconds, 0), _ceiling) ELSE coalesce(_timeout_seconds, _ceiling) END;
+    IF _spec ? 'on_complete' THEN
+        _agent.on_complete := jsonb_build_object('function', _spec -> 'on_complete', 'role', _definition.owner,
+                                                 'schemas', _definition.schemas);
+    END IF;
+    RETURN _agent;
+END $$;
+
+CREATE FUNCTION apply_options(_caller caller, _agent agents, _options jsonb) RETURNS agents
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM check_settings('options', '{
+        "labels": {"type": ["object", "array"]},
+        "type_config": true,
+        "priority": {"type": "integer", "minimum": -1000000, "maximum": 1000000},
+        "run_at": {"type": "string"},
+        "budget_period": {"enum": ["day", "month"]},
+        "on_complete": {"type": "string"}}', _options);
+    IF _options ?| ARRAY['on_complete', 'budget_period'] THEN
+        PERFORM require_owner(_caller, 'set on_complete or budget_period');
+    END IF;
+    _agent.labels := coalesce(_options -> 'labels', '{}');
+    _agent.type_config := _options -> 'type_config';
+    _agent.priority := coalesce((_options -> 'priority')::int, _agent.priority);
+    _agent.budget_period := _options ->> 'budget_period';
+    IF _options ? 'on_complete' THEN
+        _agent.on_complete := jsonb_build_object('role', _caller.role, 'schemas', _caller.schemas, 'function',
+            resolve_callback(_caller, 'on_complete', _options ->> 'on_complete', 'agents.agent_result'));
+    END IF;
+    IF _options ? 'run_at' THEN
+        BEGIN
+            _agent.run_at := _options ->> 'run_at';
+        EXCEPTION WHEN data_exception THEN
+            PERFORM bad_input(format('run_at is not a time: %s', left(_options ->> 'run_at', 100)),
+                'Write it like "2030-01-31T09:00:00Z".');
+        END;
+    END IF;
+    RETURN _agent;
+END $$;
+
+-- A new agent's place in its tree.
+CREATE FUNCTION place_under(_caller caller, _parent agents) RETURNS agents
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent agents;
+BEGIN
+    _agent.id := gen_random_uuid();
+    _agent.tick := nextval('ticks');
+    _agent.created_at := clock_timestamp();
+    _agent.owner := coalesce(_parent.owner, _caller.role);
+    _agent.user_id := CASE WHEN _parent.id IS NULL THEN _caller.user_id ELSE _parent.user_id END;
+    _agent.parent_id := _parent.id;
+    _agent.root_id := coalesce(_parent.root_id, _agent.id);
+    _agent.path := _parent.path || _agent.id;
+    _agent.priority := coalesce(_parent.priority, 0);
+    _agent.labels := '{}';
+    _agent.spawner_id := coalesce(_caller.agent_id, _caller.via_agent_id);
+    _agent.seal_id := CASE WHEN _caller.via_agent_id IS NULL THEN _parent.seal_id ELSE _agent.id END;
+    _agent.parent_capabilities := CASE WHEN _parent.id IS NULL OR _caller.via_agent_id IS NOT NULL
+                                       THEN '{}' ELSE all_capabilities() END;
+    _agent.waiters := _parent.waiters;
+    IF _agent.spawner_id IS NOT NULL THEN
+        _agent.waiters := _agent.waiters || _parent.id;
+        _agent.cause_id := (current_task(_parent.id)).message_id;
+        _agent.origin_id := origin_of(_parent.id);
+    ELSIF _parent.id IS NOT NULL AND EXISTS (SELECT FROM tasks t WHERE t.agent_id = _parent.id) THEN
+        _agent.waiters := _agent.waiters || _parent.id;
+    END IF;
+    RETURN _agent;
+END $$;
+
+-- Says which of its owner's limits an agent is past, or returns NULL. Spawns can race, so a claim asks again.
+CREATE FUNCTION limit_problem(_agent agents, _limits owner_limits) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF cardinality(_agent.path) - 1 > _limits.max_depth THEN
+        RETURN format('a tree may be %s levels deep (max_depth)', _limits.max_depth);
+    ELSIF _agent.origin_id IS NULL THEN
+        RETURN NULL;
+    ELSIF (SELECT count(*) FROM agents a WHERE a.origin_id = _agent.origin_id AND a.tick < _agent.tick)
+          >= _limits.max_descendants THEN
+        RETURN format('agents may spawn %s others for one task of the owner''s (max_descendants)',
+                      _limits.max_descendants);
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- Returns false if another transaction took the idempotency key first.
+CREATE FUNCTION insert_agent(_agent agents) RETURNS boolean
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _limits owner_limits := limits_of(_agent.owner);
+    _problem text := limit_problem(_agent, _limits);
+BEGIN
+    IF _problem IS NOT NULL THEN
+        PERFORM past_limit(_problem, 'Do the work with fewer agents, or have an admin raise it with set_owner_limits.');
+    ELSIF _limits.require_user_id AND _agent.user_id IS NULL THEN
+        PERFORM not_allowed(format('owner "%s" may spawn only for an end user', _agent.owner),
+            'First run: SET LOCAL agents.user_id = ''...'';');
+    ELSIF length(_agent.user_id) > 200 THEN
+        PERFORM check_name('agents.user_id', _agent.user_id);
+    END IF;
+    INSERT INTO agents SELECT _agent.* ON CONFLICT DO NOTHING;
+    RETURN FOUND;
+END $$;
+
+CREATE FUNCTION spawned_before(_agent agents) RETURNS uuid
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (SELECT a.id FROM agents a
+            WHERE a.owner = _agent.owner AND a.idempotency_key = _agent.idempotency_key
+              AND (a.user_id, a.spawner_id) IS NOT DISTINCT FROM (_agent.user_id, _agent.spawner_id));
+END $$;
+
+CREATE FUNCTION spawn_agent(_caller caller, _prompt text, _definition_name text, _input jsonb, _model text,
+                            _output_schema jsonb, _budget_usd numeric, _timeout_seconds int, _name text,
+                            _parent_id uuid, _idempotency_key text, _options jsonb) RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _parent agents := parent_for(_caller, _parent_id);
+    _agent agents := place_under(_caller, _parent);
+    _definition definitions := definition_for(_caller, _agent.owner, coalesce(_definition_name, 'basic'));
+    _ceiling numeric := _definition.spec -> 'budget_usd';
+    _message_id uuid := gen_random_uuid();
+    _earlier uuid;
+BEGIN
+    IF _idempotency_key IS NOT NULL THEN
+        PERFORM check_name('idempotency_key', _idempotency_key);
+        _agent.idempotency_key := _idempotency_key;
+        _earlier := spawned_before(_agent);
+        IF _earlier IS NOT NULL THEN
+            RETURN _earlier;
+        END IF;
+    END IF;
+    IF _name IS NOT NULL THEN
+        PERFORM check_name('name', _name);
+        _agent.name := _name;
+    END IF;
+    IF _budget_usd IS NOT NULL THEN
+        PERFORM check_usd('budget_usd', _budget_usd);
+    END IF;
+    _agent.budget_usd := CASE WHEN _caller.agent_id IS NOT NULL THEN least(_budget_usd, _ceiling)
+        ELSE coalesce(_budget_usd, _ceiling, CASE WHEN _parent.id IS NULL THEN 1.00 END) END;
+    IF _caller.agent_id IS NOT NULL AND _definition.ref = _parent.definition_ref THEN
+        _agent.model := _parent.model;
+    END IF;
+    _agent := apply_definition(_caller, _agent, _definition, _model, _output_schema, _timeout_seconds);
+    IF _options <> '{}' THEN
+        _agent := apply_options(_caller, _agent, _options);
+    END IF;
+    IF _input IS NOT NULL THEN
+        PERFORM check_fits('input', _agent.input_schema, _input);
+        _agent.input_message_id := _message_id;
+    END IF;
+
+    IF NOT insert_agent(_agent) THEN
+        RETURN spawned_before(_agent);
+    END IF;
+    IF _prompt IS NOT NULL OR _input IS NOT NULL THEN
+        PERFORM deliver(_caller, _agent, write_message(_caller, _agent, _message_id,
+            CASE WHEN _input IS NULL THEN 'plaintext' WHEN _prompt IS NOT NULL THEN 'task'
+                 ELSE coalesce(nullif(schema_type_of(_definition.spec -> 'input_schema'), 'task'), 'json') END,
+            CASE WHEN _input IS NULL THEN jsonb_build_object('text', _prompt)
+                 WHEN _prompt IS NOT NULL THEN jsonb_build_object('text', _prompt, 'input', _input)
+                 ELSE _input END));
+    END IF;
+    RETURN _agent.id;
+END $$;
+
+CREATE FUNCTION agents.spawn_agent(prompt text = NULL, definition text = 'basic', input jsonb = NULL,
+                                   model text = NULL, output_schema jsonb = NULL, budget_usd numeric = NULL,
+                                   timeout_seconds int = NULL, name text = NULL, parent_id uuid = NULL,
+                                   idempotency_key text = NULL, options jsonb = '{}') RETURNS uuid
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.spawn_agent IS
+    'Makes an agent, which starts when this transaction commits. With no prompt and no input it stays idle.';
+
+CREATE FUNCTION set_definition(_caller caller, _agent_id uuid, _definition_name text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent agents;
+    _old definitions;
+    _new definitions;
+    _was agents;
+BEGIN
+    PERFORM require_owner(_caller, 'change an agent''s definition');
+    _was := agent_for(_caller, _agent_id, 'administer_grants');
+    PERFORM require_not_terminated(_was);
+    SELECT * INTO _old FROM definitions d WHERE d.ref = _was.definition_ref;
+    _new := definition_for(_caller, _was.owner, _definition_name);
+    IF _old.kind LIKE '%loop' <> _new.kind LIKE '%loop' OR (_old.kind = 'external') <> (_new.kind = 'external') THEN
+        PERFORM wrong_state('an agent cannot move between the built-in loop, a program and an external process',
+            'Pick a definition of the same kind, or spawn a new agent.');
+    END IF;
+
+    -- What the spawn's arguments chose stays, unless either definition has a say in it.
+    _agent := _was;
+    _agent.model := CASE WHEN NOT _old.spec ? 'model' THEN _was.model END;
+    _agent.on_complete := CASE WHEN NOT _old.spec ? 'on_complete' THEN _was.on_complete END;
+    _agent := apply_definition(_caller, _agent, _new, NULL, NULL,
+        CASE WHEN NOT (_old.spec || _new.spec) ? 'timeout_seconds' THEN _was.timeout_seconds END);
+    IF NOT (_old.spec || _new.spec) ? 'output_schema' THEN
+        _agent.output_schema := _was.output_schema;
+        _agent.output_schema_type := _was.output_schema_type;
+    END IF;
+    UPDATE agents a
+    SET definition_ref = _new.ref, model = _agent.model, input_schema = _agent.input_schema,
+        output_schema = _agent.output_schema, output_schema_type = _agent.output_schema_type,
+        timeout_seconds = _agent.timeout_seconds, on_complete = _agent.on_complete
+    WHERE a.id = _agent_id;
+END $$;
+
+CREATE FUNCTION agents.set_definition(agent_id uuid, definition text) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.set_definition IS 'Moves an agent on to another definition, from its next run (owners).';

@@ -1,0 +1,106 @@
+-- Workers' leases, and the chores that any worker does for all: recovery, and carrying out stop requests.
+
+CREATE FUNCTION agents_worker.register(_id uuid, _host text, _version text, _max_running int, _lease_seconds float8)
+RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    INSERT INTO workers (id, host, version, max_running, lease)
+    VALUES (_id, _host, _version, _max_running, make_interval(secs => _lease_seconds)) ON CONFLICT DO NOTHING;
+    -- Names this database among all that may share a Docker daemon.
+    RETURN (SELECT s.system_identifier || ':' || d.oid
+            FROM pg_control_system() s, pg_database d WHERE d.datname = current_database());
+END $$;
+
+-- Returns the extension's version, or NULL if the lease is gone.
+CREATE FUNCTION agents_worker.renew_lease(_id uuid) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    UPDATE workers w SET last_seen_at = clock_timestamp() WHERE w.id = _id;
+    RETURN CASE WHEN FOUND THEN (SELECT e.extversion FROM pg_extension e WHERE e.extname = 'pg_agents') END;
+END $$;
+
+CREATE FUNCTION recover() RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run runs;
+BEGIN
+    -- No worker could renew its lease while the server was down.
+    DELETE FROM workers w WHERE w.id = ANY (ARRAY(
+        SELECT dead.id FROM workers dead
+        WHERE greatest(dead.last_seen_at, pg_postmaster_start_time()) + dead.lease < now() FOR UPDATE SKIP LOCKED));
+    PERFORM charge_abandoned_calls();
+    FOR _run IN
+        SELECT * FROM runs r
+        WHERE r.ended_at IS NULL AND CASE WHEN r.worker_id IS NULL
+            THEN r.deadline < now() OR EXISTS (SELECT FROM stops_of(r.path, r.tick))
+            ELSE NOT EXISTS (SELECT FROM workers w WHERE w.id = r.worker_id) END
+        ORDER BY r.owner FOR NO KEY UPDATE SKIP LOCKED
+    LOOP
+        IF _run.worker_id IS NULL THEN
+            PERFORM end_run(_run.id, 'timed_out', NULL, 'the run passed its timeout_seconds');
+        ELSE
+            -- Waits out a settlement of that worker's that is under way, so that the next run sees its events.
+            PERFORM lock_owners(ARRAY[owner_account(_run.owner)]);
+            PERFORM end_run(_run.id, 'lost', NULL, 'its worker died or lost its lease');
+        END IF;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION agents_worker.retire(_id uuid) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    DELETE FROM workers w WHERE w.id = _id;
+    PERFORM recover();
+    RETURN true;
+END $$;
+
+-- Closes up to 1,000 of the tasks that a request covers, and returns whether that was all.
+CREATE FUNCTION carry_out(_stop stop_requests) RETURNS boolean
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _root_id uuid := (SELECT a.root_id FROM agents a WHERE a.id = _stop.agent_id);
+    _closed int;
+BEGIN
+    PERFORM close_task(covered.id, 'cancelled')
+    FROM (SELECT t.id FROM tasks t
+          WHERE t.path[1] = _root_id AND t.outcome IS NULL AND _stop.agent_id = ANY (t.path)
+            AND (_stop.kind = 'terminate' OR t.id < _stop.id) LIMIT 1000) covered;
+    GET DIAGNOSTICS _closed = ROW_COUNT;
+    IF _closed = 1000 THEN
+        RETURN false;
+    END IF;
+    -- Until the request committed, the runs that it stops could still give work to agents under it.
+    PERFORM request_stop(a, 'cancel')
+    FROM open_tasks t JOIN agents a ON a.id = t.agent_id
+    WHERE t.path[1] = _root_id AND _stop.agent_id = ANY (t.path) AND t.reopens IS NULL
+      AND EXISTS (SELECT FROM runs r
+                  WHERE r.agent_id = t.sender_agent_id AND r.tick < _stop.id AND _stop.agent_id = ANY (r.path)
+                    AND t.created_at BETWEEN r.started_at AND coalesce(r.ended_at, 'infinity'))
+      AND NOT EXISTS (SELECT FROM stop_requests s WHERE s.agent_id = ANY (t.path) AND s.kind = 'resume' AND s.id > _stop.id);
+    RETURN true;
+END $$;
+
+-- Does the chores, and returns this worker's runs, each with whether it may go on.
+CREATE FUNCTION agents_worker.tend(_worker_id uuid) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _stop stop_requests;
+BEGIN
+    PERFORM recover(), sweep_roles();
+    FOR _stop IN SELECT * FROM stop_requests s WHERE NOT s.is_handled ORDER BY s.id LIMIT 200 FOR UPDATE SKIP LOCKED LOOP
+        EXIT WHEN NOT carry_out(_stop);
+        UPDATE stop_requests s SET is_handled = true WHERE s.id = _stop.id;
+    END LOOP;
+    IF _stop.id IS NOT NULL THEN
+        PERFORM pg_notify('agents_stop', '');
+    END IF;
+    RETURN (SELECT coalesce(jsonb_object_agg(r.id, NOT EXISTS (SELECT FROM stops_of(r.path, r.tick))), '{}')
+            FROM runs r WHERE r.ended_at IS NULL AND r.worker_id = _worker_id);
+END $$;
+
+-- Which of these runs have ended or were never known, so that their sandboxes are orphans.
+CREATE FUNCTION agents_worker.dead_runs(_run_ids uuid[]) RETURNS uuid[]
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(SELECT unnest(_run_ids) EXCEPT SELECT r.id FROM runs r WHERE r.id = ANY (_run_ids) AND r.ended_at IS NULL);
+END $$;

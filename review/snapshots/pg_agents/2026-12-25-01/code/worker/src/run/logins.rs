@@ -1,0 +1,67 @@
+//! Sharing out the connections that agents may have.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::db::Connection;
+use crate::ids::{AgentId, RunId};
+use crate::locking::{Lanes, lock};
+
+pub type Slot = Option<OwnedSemaphorePermit>;
+
+pub struct Logins {
+    slots: Arc<Semaphore>,
+    /// An agent that is blocked on its descendants may be holding a slot, so they have one more among them.
+    spares: Lanes<AgentId>,
+    /// The sql tool's connections between steps, oldest first. They are closed when somebody needs the slot.
+    parked: Mutex<VecDeque<(RunId, Connection, Slot)>>,
+    waiting: AtomicUsize,
+}
+
+struct Waiting<'a>(&'a AtomicUsize);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+impl Logins {
+    pub fn new(slots: usize) -> Logins {
+        let (parked, waiting) = Default::default();
+        Logins { slots: Arc::new(Semaphore::new(slots)), spares: Lanes::of_width(1), parked, waiting }
+    }
+
+    pub async fn slot(&self, waiter: Option<AgentId>) -> Slot {
+        if let Ok(slot) = self.slots.clone().try_acquire_owned() {
+            return Some(slot);
+        }
+        self.waiting.fetch_add(1, Ordering::SeqCst);
+        let _waiting = Waiting(&self.waiting);
+        if let Some((_, _, slot)) = lock(&self.parked).pop_front() {
+            return slot;
+        }
+        tokio::select! {
+            biased;
+            slot = self.slots.clone().acquire_owned() => slot.ok(),
+            Some(spare) = async { self.spares.enter(waiter?).await } => Some(spare),
+        }
+    }
+
+    pub fn park(&self, run: RunId, connection: Connection, slot: Slot) {
+        let is_spare = slot.as_ref().is_none_or(|slot| !Arc::ptr_eq(slot.semaphore(), &self.slots));
+        let mut parked = lock(&self.parked);
+        if !is_spare && self.waiting.load(Ordering::SeqCst) == 0 {
+            parked.push_back((run, connection, slot));
+        }
+    }
+
+    pub fn unpark(&self, run: RunId) -> Option<(Connection, Slot)> {
+        let mut parked = lock(&self.parked);
+        let at = parked.iter().position(|(owner, ..)| *owner == run)?;
+        parked.remove(at).map(|(_, connection, slot)| (connection, slot))
+    }
+}

@@ -1,0 +1,187 @@
+-- Who is calling. Rights follow current_user; the agent of a session follows session_user.
+
+CREATE TYPE caller AS (
+    role text,
+    -- The owners whose trees it shares, its own role first. For an agent, its owner.
+    owners text[],
+    is_admin boolean,
+    is_superuser boolean,
+    user_id text,
+    -- Set when the rights are an agent's own.
+    agent_id uuid,
+    run_id uuid,
+    -- Set when an owner's function runs for an agent: SECURITY DEFINER, or a callback.
+    via_agent_id uuid,
+    schemas text[]
+);
+
+CREATE FUNCTION role_name(_run_id uuid) RETURNS text
+LANGUAGE sql IMMUTABLE RETURN 'agent_' || replace(_run_id::text, '-', '');
+
+CREATE FUNCTION run_of_role(_role text) RETURNS uuid
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN length(_role) = 38 AND _role ~ '^agent_[0-9a-f]+$' THEN substr(_role, 7)::uuid END;
+
+CREATE FUNCTION role_oid(_role text) RETURNS oid
+LANGUAGE sql STABLE RETURN to_regrole(quote_ident(_role))::oid;
+
+-- A stop request covers whatever lies under its agent and is older than it.
+CREATE FUNCTION stops_of(_path uuid[], _tick bigint) RETURNS SETOF stop_requests
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT s.* FROM stop_requests s
+    WHERE s.agent_id = ANY (_path) AND (s.kind = 'terminate' OR s.kind = 'cancel' AND s.id > _tick);
+END;
+
+CREATE VIEW live_runs WITH (security_invoker) AS
+SELECT r.* FROM runs r
+WHERE r.status = 'running'
+  AND coalesce(r.deadline > clock_timestamp(), true)
+  AND NOT EXISTS (SELECT FROM stops_of(r.path, r.tick));
+
+CREATE FUNCTION agents.current_agent_run_id() RETURNS uuid
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run_id uuid := run_of_role(session_user::text);
+BEGIN
+    IF _run_id IS NOT NULL THEN
+        RETURN (SELECT r.id FROM live_runs r WHERE r.id = _run_id AND r.role_oid = role_oid(session_user::text));
+    ELSIF callback_agent() IS NOT NULL THEN
+        RETURN (SELECT r.id FROM live_runs r WHERE r.agent_id = callback_agent()::uuid);
+    END IF;
+    RETURN NULL;
+END $$;
+COMMENT ON FUNCTION agents.current_agent_run_id IS 'The live run that this session belongs to, or NULL.';
+
+CREATE FUNCTION agents.current_agent_id() RETURNS uuid
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run_id uuid;
+BEGIN
+    IF callback_agent() IS NOT NULL OR run_of_role(session_user::text) IS NULL THEN
+        RETURN callback_agent()::uuid;
+    END IF;
+    _run_id := agents.current_agent_run_id();
+    RETURN (SELECT r.agent_id FROM runs r WHERE r.id = _run_id);
+END $$;
+COMMENT ON FUNCTION agents.current_agent_id IS
+    'The agent that this session or callback acts for, or NULL. A session has one only while its run is live.';
+
+CREATE FUNCTION agents.current_agent_type() RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent_id uuid := agents.current_agent_id();
+BEGIN
+    RETURN (SELECT coalesce(d.spec ->> 'type', 'generic')
+            FROM agents a JOIN definitions d ON d.ref = a.definition_ref WHERE a.id = _agent_id);
+END $$;
+COMMENT ON FUNCTION agents.current_agent_type IS 'The type label of the current agent''s definition, or NULL.';
+
+CREATE FUNCTION agents.current_end_user() RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _run_id uuid := run_of_role(session_user::text);
+BEGIN
+    IF callback_agent() IS NOT NULL THEN
+        RETURN (SELECT a.user_id FROM agents a WHERE a.id = callback_agent()::uuid);
+    ELSIF _run_id IS NOT NULL THEN
+        -- Also for a run that has just been stopped: many policies read NULL as "no limit".
+        RETURN (SELECT r.user_id FROM runs r WHERE r.id = _run_id);
+    END IF;
+    RETURN nullif(current_setting('agents.user_id', true), '');
+END $$;
+COMMENT ON FUNCTION agents.current_end_user IS
+    'The end user: the stamp of an agent''s tree, or else the setting agents.user_id. Call it in your policies.';
+
+-- A role, and the roles whose rights it inherits. Our group roles own nothing on their members' behalf.
+CREATE FUNCTION owners_of(_role text) RETURNS text[]
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _oid oid := role_oid(_role);
+    _seen oid[] := array_remove(ARRAY[_oid, role_oid('agents_user'), role_oid('agents_admin')], NULL);
+    _reached oid[] := ARRAY[_oid];
+    _next oid;
+    _owners text[] := ARRAY[_role];
+BEGIN
+    WHILE _reached <> '{}' LOOP
+        _reached := ARRAY(SELECT m.roleid FROM pg_auth_members m WHERE m.member = ANY (_reached) AND m.roleid <> ALL (_seen));
+        FOREACH _next IN ARRAY _reached LOOP
+            IF _next <> ALL (_seen) AND pg_has_role(_oid, _next, 'USAGE') THEN
+                _owners := _owners || pg_get_userbyid(_next)::text;
+            END IF;
+            _seen := _seen || _next;
+        END LOOP;
+    END LOOP;
+    RETURN _owners;
+END $$;
+
+CREATE FUNCTION caller_of_run(_run_id uuid) RETURNS caller
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _caller caller;
+BEGIN
+    SELECT role_name(r.id), ARRAY[r.owner], false, false, r.user_id, r.agent_id, r.id, NULL, '{}'
+    INTO _caller FROM live_runs r WHERE r.id = _run_id;
+    IF NOT FOUND THEN
+        PERFORM not_allowed('this run has ended', 'An agent''s role and key last for one run.');
+    END IF;
+    RETURN _caller;
+END $$;
+
+-- Every entry point calls this first, with the role and the search path that it was called under.
+CREATE FUNCTION identify(_role_oid oid, _schemas name[]) RETURNS caller
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _caller caller;
+BEGIN
+    _caller.role := pg_get_userbyid(_role_oid);
+    IF run_of_role(_caller.role) IS NOT NULL THEN
+        RETURN caller_of_run(CASE WHEN _caller.role = session_user THEN agents.current_agent_run_id() END);
+    END IF;
+    _caller.is_admin := pg_has_role(_role_oid, 'agents_admin', 'USAGE');
+    IF NOT _caller.is_admin AND NOT pg_has_role(_role_oid, 'agents_user', 'USAGE') THEN
+        PERFORM not_allowed(format('role "%s" may not use agents', _caller.role),
+            format('Run: GRANT agents_user TO %I;', _caller.role));
+    END IF;
+    _caller.is_superuser := _caller.is_admin AND (SELECT r.rolsuper FROM pg_roles r WHERE r.oid = _role_oid);
+    _caller.owners := owners_of(_caller.role);
+    _caller.user_id := agents.current_end_user();
+    _caller.schemas := _schemas;
+    IF callback_agent() IS NOT NULL THEN
+        _caller.via_agent_id := callback_agent();
+    ELSIF run_of_role(session_user::text) IS NOT NULL THEN
+        _caller.via_agent_id := (caller_of_run(agents.current_agent_run_id())).agent_id;
+    END IF;
+    RETURN _caller;
+END $$;
+
+CREATE FUNCTION owns(_caller caller, _owner text, _user_id text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (_caller).agent_id IS NULL
+   AND ((_caller).is_superuser OR _owner = ANY ((_caller).owners))
+   AND ((_caller).user_id IS NULL OR (_caller).user_id IS NOT DISTINCT FROM _user_id);
+
+CREATE FUNCTION require_admin(_caller caller, _action text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF NOT _caller.is_admin THEN
+        PERFORM not_allowed(format('only an admin may %s', _action), 'Use a role that is a member of agents_admin.');
+    END IF;
+END $$;
+
+CREATE FUNCTION require_owner(_caller caller, _action text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _caller.agent_id IS NOT NULL THEN
+        PERFORM not_allowed(format('an agent may not %s', _action), 'That is for the agent''s owner to do.');
+    END IF;
+END $$;
+
+CREATE FUNCTION require_agent(_caller caller, _action text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _caller.agent_id IS NULL THEN
+        PERFORM not_allowed(format('only an agent may %s', _action),
+            'Call it from an agent''s own session. CALL start_external_run(...) gives you one.');
+    END IF;
+END $$;

@@ -1,0 +1,176 @@
+-- The tools for teams. Each only turns JSON arguments into a call of the function that SQL callers use.
+
+CREATE FUNCTION as_id(_text text) RETURNS uuid
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN _text ~* '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' THEN _text::uuid END;
+
+-- Takes an id or a token.
+CREATE FUNCTION named_agent(_caller caller, _name text) RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _token tokens;
+BEGIN
+    IF as_id(_name) IS NULL THEN
+        PERFORM no_such_agent();
+    END IF;
+    SELECT * INTO _token FROM tokens t WHERE t.hash = token_hash(as_id(_name)) AND t.expires_at > clock_timestamp();
+    RETURN CASE WHEN NOT FOUND THEN as_id(_name)
+                WHEN _token.creator_agent_id = _caller.agent_id THEN _token.target_agent_id
+                ELSE redeem_token(_caller, as_id(_name)) END;
+END $$;
+
+CREATE FUNCTION spawn_child(_caller caller, _arguments jsonb) RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF NOT _arguments ?| ARRAY['prompt', 'input'] THEN
+        PERFORM bad_input('the child has no task', 'Give it a prompt, an input or both.');
+    END IF;
+    RETURN spawn_agent(_caller, _arguments ->> 'prompt',
+        coalesce(_arguments ->> 'definition', (definition_of_run(_caller.run_id)).id), _arguments -> 'input',
+        _arguments ->> 'model', _arguments -> 'output_schema', (_arguments -> 'budget_usd')::numeric,
+        (_arguments -> 'timeout_seconds')::int, NULL, NULL, NULL, '{}');
+END $$;
+
+CREATE FUNCTION fork_self(_caller caller, _arguments jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _ids uuid[] := fork_agent(_caller, _caller.agent_id, texts(_arguments -> 'continuations'));
+    _seconds int := _arguments -> 'timeout_seconds';
+BEGIN
+    UPDATE agents a SET timeout_seconds = least(_seconds, nullif(a.timeout_seconds, 0))
+    WHERE a.id = ANY (_ids) AND _seconds > 0;
+    RETURN jsonb_build_object('agent_ids', _ids,
+                              'tokens', ARRAY(SELECT create_token(_caller, id, NULL, NULL) FROM unnest(_ids) id));
+END $$;
+
+CREATE FUNCTION send_any(_caller caller, _arguments jsonb) RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent_id uuid := named_agent(_caller, _arguments ->> 'agent');
+    _message_id uuid := as_id(_arguments ->> 'message_id');
+BEGIN
+    IF num_nonnulls(_arguments -> 'text', _arguments -> 'message_id', _arguments -> 'content') <> 1 THEN
+        PERFORM bad_input('there is not exactly one message', 'Give text, or message_id, or schema_type with content.');
+    ELSIF _arguments ? 'text' THEN
+        RETURN send_text(_caller, _agent_id, _arguments ->> 'text');
+    ELSIF _arguments ? 'content' THEN
+        _message_id := upsert_message(_caller, coalesce(_arguments ->> 'schema_type', 'json'), _arguments -> 'content', NULL, NULL);
+    END IF;
+    PERFORM send_message(_caller, _agent_id, _message_id);
+    RETURN _message_id;
+END $$;
+
+-- Once an agent has been told another's result, the reply is not shown to it a second time.
+CREATE FUNCTION tell_result(_caller caller, _result agents.agent_result) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    UPDATE tasks t SET is_reply_seen = true
+    WHERE t.id = (SELECT a.last_task_id FROM agent_states a WHERE a.id = _result.agent_id)
+      AND t.sender_agent_id = _caller.agent_id AND _result.status NOT IN ('pending', 'running', 'waiting');
+    RETURN to_jsonb(_result) - 'input' - 'labels';
+END $$;
+
+-- Cut off at about 100 KB, so that one call cannot fill a model's context.
+CREATE FUNCTION transcript_page(_caller caller, _agent_id uuid, _since int) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _row record;
+    _rows jsonb[] := '{}';
+    _bytes int := 0;
+BEGIN
+    FOR _row IN SELECT * FROM read_transcript(_caller, _agent_id, _since) LOOP
+        IF _bytes > 100000 THEN
+            RETURN to_jsonb(_rows || jsonb_build_object('notice', format('cut off; go on with since_index %s', _row.index)));
+        END IF;
+        _row.content := left(_row.content, 100000);
+        _rows := _rows || to_jsonb(_row);
+        _bytes := _bytes + octet_length(to_jsonb(_row)::text);
+    END LOOP;
+    RETURN to_jsonb(_rows);
+END $$;
+
+-- Runs a tool that answers at once.
+CREATE FUNCTION run_tool(_caller caller, _tool text, _arguments jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _id uuid;
+BEGIN
+    CASE _tool
+    WHEN 'spawn_subagent' THEN
+        _id := spawn_child(_caller, _arguments);
+        RETURN jsonb_build_object('agent_id', _id, 'token', create_token(_caller, _id, NULL, NULL));
+    WHEN 'fork_and_continue' THEN
+        RETURN fork_self(_caller, _arguments);
+    WHEN 'get_status' THEN
+        RETURN tell_result(_caller, get_status(_caller, named_agent(_caller, _arguments ->> 'agent')));
+    WHEN 'read_transcript' THEN
+        RETURN transcript_page(_caller, named_agent(_caller, _arguments ->> 'agent'), (_arguments -> 'since_index')::int);
+    WHEN 'send_message' THEN
+        RETURN jsonb_build_object('message_id', send_any(_caller, _arguments));
+    WHEN 'upsert_message' THEN
+        RETURN jsonb_build_object('message_id', upsert_message(_caller, _arguments ->> 'schema_type',
+            _arguments -> 'content', (_arguments ->> 'in_reply_to')::uuid, (_arguments ->> 'id')::uuid));
+    WHEN 'define_agent' THEN
+        RETURN jsonb_build_object('definition', define_agent(_caller, NULL, _arguments -> 'spec'));
+    WHEN 'grant_access' THEN
+        PERFORM grant_access(_caller, named_agent(_caller, _arguments ->> 'target'),
+                             named_agent(_caller, _arguments ->> 'grantee'), _arguments ->> 'capability');
+    WHEN 'revoke_access' THEN
+        PERFORM revoke_access(_caller, named_agent(_caller, _arguments ->> 'target'),
+                              named_agent(_caller, _arguments ->> 'grantee'), _arguments ->> 'capability');
+    WHEN 'cancel_agent' THEN
+        PERFORM cancel_agent(_caller, named_agent(_caller, coalesce(_arguments ->> 'agent', _arguments ->> 'agent_id')));
+    WHEN 'report_failure' THEN
+        PERFORM report_failure(_caller, _arguments ->> 'message');
+    END CASE;
+    RETURN '{"ok": true}';
+END $$;
+
+CREATE FUNCTION begin_wait(_caller caller, _call_id text, _tool text, _arguments jsonb) RETURNS waits
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _seconds numeric := CASE WHEN _tool <> 'run_subagent'
+                             THEN coalesce(_arguments -> 'seconds', _arguments -> 'timeout_seconds') END;
+    _targets uuid[] := CASE _tool
+        WHEN 'run_subagent' THEN ARRAY[spawn_child(_caller, _arguments)]
+        WHEN 'await_completion' THEN ARRAY[named_agent(_caller, _arguments ->> 'agent')]
+        ELSE ARRAY(SELECT named_agent(_caller, n) FROM unnest(texts(_arguments -> 'agents')) n) END;
+    _wait waits;
+BEGIN
+    PERFORM check_wait(_caller, _targets, coalesce(_seconds, 0));
+    IF EXISTS (WITH RECURSIVE awaited(id) AS (
+                   SELECT unnest(_targets)
+                   UNION
+                   SELECT unnest(w.targets) FROM awaited a JOIN waits w ON w.agent_id = a.id
+                   WHERE EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = a.id) AND NOT is_wait_over(w))
+               SELECT FROM awaited a WHERE a.id = _caller.agent_id) THEN
+        PERFORM wrong_state('that agent is waiting for this one, so the wait could never end', 'Finish your task instead.');
+    END IF;
+    INSERT INTO waits (agent_id, call_id, owner, user_id, waiting_for, targets, until)
+    VALUES (_caller.agent_id, _call_id, _caller.owners[1], _caller.user_id,
+            CASE _tool WHEN 'sleep' THEN 'timer' ELSE 'agents' END, _targets,
+            coalesce(clock_timestamp() + _seconds * interval '1 second', 'infinity'))
+    RETURNING * INTO _wait;
+    RETURN _wait;
+END $$;
+
+-- Runs a tool that waits. It returns NULL to sleep, and is called again when the agent wakes.
+CREATE FUNCTION run_waiting_tool(_caller caller, _call_id text, _tool text, _arguments jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _wait waits;
+    _results jsonb;
+BEGIN
+    SELECT * INTO _wait FROM waits w WHERE (w.agent_id, w.call_id) = (_caller.agent_id, _call_id);
+    IF NOT FOUND THEN
+        _wait := begin_wait(_caller, _call_id, _tool, _arguments);
+    END IF;
+    IF NOT is_wait_over(_wait) THEN
+        RETURN NULL;
+    ELSIF _tool = 'sleep' THEN
+        RETURN CASE WHEN _wait.until <= clock_timestamp() THEN '{"slept": true}' ELSE '{"interrupted": "a new task came"}' END;
+    END IF;
+    SELECT coalesce(jsonb_agg(tell_result(_caller, awaited_result((readable_agent(_caller, t.id)).id)) ORDER BY t.place), '[]')
+    INTO _results FROM unnest(_wait.targets) WITH ORDINALITY t(id, place);
+    RETURN CASE _tool WHEN 'await_many' THEN _results ELSE _results -> 0 END;
+END $$;

@@ -1,0 +1,26 @@
+-- Group roles and schemas. The files of this folder, joined in order, are the install script.
+
+SET LOCAL search_path = pg_catalog, pg_temp;
+
+DO $$
+DECLARE
+    _role text;
+BEGIN
+    FOREACH _role IN ARRAY ARRAY['agents_user', 'agents_admin', 'agents_worker', 'agents_agent'] LOOP
+        IF to_regrole(_role) IS NULL THEN
+            EXECUTE format('CREATE ROLE %I NOLOGIN', _role);
+        END IF;
+    END LOOP;
+END $$;
+
+CREATE SCHEMA agents;
+COMMENT ON SCHEMA agents IS 'Durable, sandboxed LLM agents: the functions and views that users and agents call.';
+
+CREATE SCHEMA agents_private;
+COMMENT ON SCHEMA agents_private IS 'The tables and rules behind the schema agents. No role may name them.';
+
+CREATE SCHEMA agents_worker;
+COMMENT ON SCHEMA agents_worker IS 'What the pg-agents worker calls. It changes between versions.';
+
+-- From here on, a bare name is a private one.
+SET LOCAL search_path = agents_private, pg_temp;

@@ -1,0 +1,30 @@
+-- Whose rows a caller has, and which snapshots it means.
+
+-- As in pg_agents, a role shares what belongs to the roles that it inherits from.
+CREATE FUNCTION my_owners() RETURNS text[]
+LANGUAGE sql STABLE
+RETURN ARRAY(SELECT r.rolname::text FROM pg_roles r
+             WHERE r.rolname NOT IN ('agents_user', 'agents_admin') AND pg_has_role(r.oid, 'USAGE'));
+
+-- No part of a volume's path may begin with a dot.
+CREATE FUNCTION review.mount_path(snapshot text) RETURNS text
+LANGUAGE sql IMMUTABLE RETURN replace('/snapshots/' || snapshot, '/.', '/_.');
+COMMENT ON FUNCTION review.mount_path IS 'Where agents find a snapshot''s code.';
+
+-- The caller's own. The test split is run only when it is asked for.
+CREATE FUNCTION chosen_snapshots(_split text, _slug text) RETURNS SETOF snapshots
+LANGUAGE plpgsql STABLE SET search_path = review_private, review, pg_temp AS $$
+BEGIN
+    IF _split NOT IN ('train', 'valid', 'test') THEN
+        PERFORM bad_input(format('unknown split "%s"', left(_split, 100)), 'The valid ones are: train, valid, test.');
+    END IF;
+    RETURN QUERY SELECT * FROM snapshots s
+                 WHERE s.owner = current_user AND s.slug = coalesce(_slug, s.slug)
+                   AND coalesce(s.split = _split, _slug IS NOT NULL OR s.split <> 'test')
+                 ORDER BY s.slug;
+    IF NOT FOUND THEN
+        PERFORM bad_input(concat_ws(' ', 'you have no snapshot', '"' || left(_slug, 200) || '"',
+                                    'in ' || coalesce(_split, CASE WHEN _slug IS NULL THEN 'train or valid' END)),
+            'review.snapshots lists them, and pg-agents review import adds them.');
+    END IF;
+END $$;
