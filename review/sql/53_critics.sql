@@ -96,10 +96,10 @@ BEGIN
         END IF;
         _ids := _ids || _id;
         PERFORM check_issue_count(count(DISTINCT i)) FROM unnest(_ids || _recorded) i;
-        RETURN NEXT (_critique.owner, _critique.id, _id, _entry.given ->> 'rationale', checked_files(
+        RETURN QUERY SELECT _critique.owner, _critique.id, _id, _entry.given ->> 'rationale', checked_files(
             _critique.owner, _critique.snapshot, coalesce(nullif(_entry.given -> 'files', 'null'), '{}') || coalesce(
                 one_place(_entry.fields ->> 'file', _entry.fields -> 'start_line', _entry.fields -> 'end_line'), '{}'),
-            false))::reported_issues;
+            false);
     END LOOP;
 EXCEPTION WHEN invalid_parameter_value THEN
     GET STACKED DIAGNOSTICS _hint = PG_EXCEPTION_HINT;

@@ -10,7 +10,7 @@ BEGIN
         IF _totals.split <> 'train' THEN
             _totals.failed := NULL;
         END IF;
-        RETURN NEXT _totals;
+        RETURN QUERY SELECT _totals.*;
     END LOOP;
 END $$;
 
