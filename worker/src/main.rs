@@ -32,10 +32,14 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches};
 use tracing_subscriber::EnvFilter;
 
+use cli::terminal::Stream;
+
 /// Durable, sandboxed LLM agents, run from Postgres. DATABASE_URL, or the PG* variables, name the database
 #[derive(clap::Parser)]
-#[command(version)]
+#[command(name = "pg-agents", version)]
 enum Command {
+    #[command(flatten)]
+    Cli(cli::Command),
     /// Run agents, and serve the model gateway
     Worker(Box<config::Settings>),
     /// Start a private Postgres, a worker and a model, in the foreground
@@ -44,6 +48,8 @@ enum Command {
     Prices(prices::Args),
     /// Exit with 0 if a worker is healthy
     Health(health::Args),
+    /// Print a script that completes this program's commands and flags
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
@@ -58,15 +64,15 @@ fn main() -> ExitCode {
     let _ = rustls::crypto::ring::default_provider().install_default();
 
     match run() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
-            eprintln!("pg-agents: {error:#}");
+            Stream::Err.say(format!("pg-agents: {error:#}"));
             ExitCode::FAILURE
         }
     }
 }
 
-fn run() -> anyhow::Result<()> {
+fn run() -> anyhow::Result<ExitCode> {
     // The command line names the config file, and is then read again with the file's values as defaults.
     let file = match parse(&toml::Table::new())? {
         Command::Worker(settings) => config::read_file(settings.config.as_deref())?,
@@ -76,11 +82,14 @@ fn run() -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Worker(settings) => worker::serve(*settings, config::tables(&file)?).await,
-            Command::Dev(args) => dev::run(args).await,
-            Command::Prices(args) => prices::run(args).await,
-            Command::Health(args) => health::check(args).await,
+            Command::Cli(command) => return cli::run(command).await,
+            Command::Worker(settings) => worker::serve(*settings, config::tables(&file)?).await?,
+            Command::Dev(args) => dev::run(args).await?,
+            Command::Prices(args) => prices::run(args).await?,
+            Command::Health(args) => health::check(args).await?,
+            Command::Completions { shell } => print_completions(shell),
         }
+        Ok(ExitCode::SUCCESS)
     });
     runtime.shutdown_background();
     outcome
@@ -91,4 +100,11 @@ fn parse(file: &toml::Table) -> anyhow::Result<Command> {
     let worker = program.find_subcommand("worker").cloned().unwrap_or_default();
     let worker = config::with_sources(worker, file)?;
     Ok(Command::from_arg_matches(&program.mut_subcommand("worker", |_| worker).get_matches())?)
+}
+
+fn print_completions(shell: clap_complete::Shell) {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "pg-agents", &mut script);
+    // For bash, clap_complete spells the hyphen in our name in two ways, and then completes no subcommand's flags.
+    Stream::Out.say(String::from_utf8_lossy(&script).replace("pg__subcmd__agents", "pg__agents").trim_end());
 }

@@ -1,1 +1,4 @@
-//! The command line, as a user runs it.
+//! The command line, as a person or a script uses it.
+
+pub mod program;
+mod setting_up;
