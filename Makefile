@@ -5,7 +5,7 @@ export PG_CONFIG PG_MAJOR
 PREFIX ?= /usr/local
 export PREFIX DESTDIR
 # Handed to scripts through the environment, so that no value is ever parsed by a shell.
-export B T FILE ROWS
+export B T FILE ROWS PROFILE PG_MAJORS
 
 # Where rustup and scripts/install-tool put Rust, for a shell that does not have it on PATH yet.
 export PATH := $(shell scripts/install-tool --where rust):$(PATH):$(HOME)/.cargo/bin
@@ -14,7 +14,7 @@ PG_AGENTS := "$${CARGO_TARGET_DIR:-target}/debug/pg-agents"
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo dev build agent-image test-image lint check test test-full bench install
+.PHONY: help demo dev build agent-image test-image lint check test test-full bench install package
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
@@ -49,19 +49,23 @@ lint: ## Check the Rust, shell, Python and SQL
 check: test-image ## Run the tests without lint; T=name runs those whose name holds that
 	@scripts/install-packages build python test
 	@scripts/install-tool test-python >/dev/null
+	@scripts/install-tool node-pg >/dev/null
 	@scripts/with-docker scripts/test
 
 test: ## Install what is missing, then lint and run the tests
 	@scripts/install-packages build docker bubblewrap python lint test
 	@$(MAKE) --no-print-directory lint check
 
-test-full: test ## Also the slow tests, Postgres 18, the demo and Compose
+test-full: test ## Also the slow tests, Postgres 18, the demo, Compose and the packages
 	@scripts/with-docker scripts/test --ignored
 	@PG_CONFIG= PG_MAJOR=18 scripts/with-docker scripts/test
 	@$(MAKE) --no-print-directory build
 	@scripts/with-docker scripts/check-dev
 	@scripts/with-docker scripts/check-demo
 	@scripts/with-docker scripts/check-compose
+	@scripts/install-packages package
+	@scripts/with-docker packaging/check-debs
+	@scripts/with-docker packaging/check-cargo-install
 	@scripts/with-docker bench/check
 
 bench: agent-image ## Run the benchmarks beside their peers, on a release build; B="name ..." runs those
@@ -71,3 +75,7 @@ bench: agent-image ## Run the benchmarks beside their peers, on a release build;
 install: ## Install a release build: the extension for PG_CONFIG's server, the programs under PREFIX/bin
 	@scripts/install-packages build
 	@scripts/install
+
+package: ## Build the .debs and a tarball into target/packages; PG_MAJORS="17 18" limits the servers
+	@scripts/install-packages build package
+	@packaging/build
