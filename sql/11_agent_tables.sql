@@ -38,6 +38,8 @@ CREATE TABLE agents (
     run_at timestamptz,
     -- {function, role, schemas}
     on_complete jsonb,
+    -- The same, where the spawn put one in the place of the definition's.
+    completion_check jsonb,
     idempotency_key text,
     created_at timestamptz NOT NULL DEFAULT now()
 );

@@ -157,12 +157,20 @@ LANGUAGE sql STABLE
 RETURN CASE WHEN (_agent).output_schema_type = 'plaintext' AND jsonb_typeof(_result) = 'string'
             THEN jsonb_build_object('text', _result) ELSE _result END;
 
+-- A run's completion check, as {function, role, schemas}, or NULL.
+CREATE FUNCTION check_of(_run_id uuid) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN coalesce(
+        (agent_of_run(_run_id)).completion_check,
+        (SELECT jsonb_build_object('function', d.spec -> 'completion_check', 'role', d.owner, 'schemas', d.schemas)
+         FROM definition_of_run(_run_id) d WHERE d.spec ? 'completion_check'));
+END $$;
+
 CREATE FUNCTION check_reply(_caller caller, _content jsonb, _is_checked boolean = false) RETURNS void
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
-DECLARE
-    _definition definitions := definition_of_run(_caller.run_id);
 BEGIN
-    IF _definition.spec ? 'completion_check' AND _definition.kind LIKE '%loop' AND NOT _is_checked THEN
+    IF NOT _is_checked AND check_of(_caller.run_id) IS NOT NULL AND (definition_of_run(_caller.run_id)).kind LIKE '%loop' THEN
         PERFORM wrong_state('this agent''s results must pass a completion check', 'Answer with the submit tool.');
     END IF;
     PERFORM require_argument('result', _content IS NOT NULL);

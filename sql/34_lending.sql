@@ -109,13 +109,12 @@ END $$;
 CREATE FUNCTION verdict_on(_run runs, _result jsonb) RETURNS text
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _definition definitions;
+    _check jsonb := check_of(_run.id);
     _verdict text;
 BEGIN
-    SELECT * INTO _definition FROM definitions d WHERE d.ref = _run.definition_ref;
-    _verdict := call_back(_definition.owner, _definition.schemas, _run.agent_id,
+    _verdict := call_back(_check ->> 'role', texts(_check -> 'schemas'), _run.agent_id,
         format('SELECT %s(%L::pg_catalog.uuid, $1::pg_catalog.jsonb)::pg_catalog.text',
-               _definition.spec ->> 'completion_check', _run.agent_id), _result::text);
+               _check ->> 'function', _run.agent_id), _result::text);
     RETURN CASE WHEN _verdict = '' THEN 'the completion check refused the result'
                 ELSE coalesce(left(_verdict, 10000), '') END;
 EXCEPTION WHEN OTHERS THEN

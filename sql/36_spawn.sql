@@ -66,9 +66,10 @@ BEGIN
         "run_at": {"type": "string"},
         "budget_period": {"enum": ["day", "month"]},
         "resources": {"type": "array", "items": {"type": "string"}, "maxItems": 100},
+        "completion_check": {"type": "string"},
         "on_complete": {"type": "string"}}', _options);
-    IF _options ?| ARRAY['on_complete', 'budget_period'] THEN
-        PERFORM require_owner(_caller, 'set on_complete or budget_period');
+    IF _options ?| ARRAY['on_complete', 'completion_check', 'budget_period'] THEN
+        PERFORM require_owner(_caller, 'set on_complete, completion_check or budget_period');
     END IF;
     _agent.labels := coalesce(_options -> 'labels', '{}');
     _agent.type_config := _options -> 'type_config';
@@ -77,6 +78,10 @@ BEGIN
     IF _options ? 'on_complete' THEN
         _agent.on_complete := jsonb_build_object('role', _caller.role, 'schemas', _caller.schemas, 'function',
             resolve_callback(_caller, 'on_complete', _options ->> 'on_complete', 'agents.agent_result'));
+    END IF;
+    IF _options ? 'completion_check' THEN
+        _agent.completion_check := jsonb_build_object('role', _caller.role, 'schemas', _caller.schemas, 'function',
+            resolve_callback(_caller, 'completion_check', _options ->> 'completion_check', 'uuid, jsonb'));
     END IF;
     IF _options ? 'run_at' THEN
         BEGIN

@@ -122,9 +122,8 @@ BEGIN
         -- A reply is passed on before its run ends, unless a completion check has yet to see it.
         SELECT t.state, t.error, (SELECT is_uncommitted(raw) FROM tasks raw WHERE raw.id = t.id) AS is_uncommitted,
                coalesce(t.reply_id, (
-                   SELECT w.reply_id FROM answers w JOIN runs r ON r.id = w.run_id
-                   JOIN definitions d ON d.ref = r.definition_ref
-                   WHERE w.task_id = t.id AND t.state IS NULL AND NOT d.spec ? 'completion_check'
+                   SELECT w.reply_id FROM answers w
+                   WHERE w.task_id = t.id AND t.state IS NULL AND check_of(w.run_id) IS NULL
                    ORDER BY w.id LIMIT 1)) AS reply_id
         INTO _task FROM task_states t
         WHERE t.message_id = _message_id AND t.agent_id IS DISTINCT FROM _caller.agent_id

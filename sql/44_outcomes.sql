@@ -74,7 +74,7 @@ BEGIN
             PERFORM close_task(_answer.task_id, 'failed', NULL, 'reported_failure', _answer.failure);
         ELSIF _answer.task_id = ANY (_void) THEN
             CONTINUE;
-        ELSIF _answer.verdict = '' OR NOT (definition_of_run(_run.id)).spec ? 'completion_check' THEN
+        ELSIF _answer.verdict = '' OR check_of(_run.id) IS NULL THEN
             PERFORM close_task(_answer.task_id, 'completed', _answer.reply_id);
         ELSE
             PERFORM close_task(_answer.task_id, 'failed', NULL, 'check_failed',

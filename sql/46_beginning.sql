@@ -175,7 +175,8 @@ BEGIN
             'kind', (d.d).kind, 'definition_ref', (d.d).ref, 'first_item_id', nextval('item_blocks'),
             'model_revision', (SELECT m.revision FROM current_models m WHERE m.model = (b.run).model),
             'output_schema', CASE WHEN a.output_schema_type <> 'plaintext' THEN a.output_schema END,
-            'has_check', (d.d).spec ? 'completion_check', 'has_callback', a.on_complete IS NOT NULL,
+            'has_check', (d.d).spec ? 'completion_check' OR a.completion_check IS NOT NULL,
+            'has_callback', a.on_complete IS NOT NULL,
             'waiter_id', CASE WHEN (b.run).waiters IS NOT NULL THEN (
                 SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY ((b.run).waiters) AND r.ended_at IS NULL
                 ORDER BY array_position((b.run).waiters, r.agent_id) DESC LIMIT 1) END,

@@ -64,7 +64,7 @@ BEGIN
     ELSIF _exit_code <> 0 THEN
         PERFORM end_run(_run.id, 'failed', 'exit_code', format('the program exited with %s', _exit_code), _exit_code);
     ELSE
-        IF (definition_of_run(_run.id)).spec ? 'completion_check' THEN
+        IF check_of(_run.id) IS NOT NULL THEN
             PERFORM check_answers(_run, NULL);
         END IF;
         PERFORM end_run(_run.id, 'completed', _exit_code => 0);
