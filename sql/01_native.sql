@@ -18,6 +18,9 @@ LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'nearest_wrapper';
 CREATE FUNCTION scram_verifier(_key text) RETURNS text
 LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'scram_verifier_wrapper';
 
+CREATE FUNCTION next_cron_time(_cron text, _after timestamp) RETURNS timestamp
+LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'next_cron_time_wrapper';
+
 CREATE FUNCTION run_as(_role oid, _schemas text, _agent_id text, _query text, _argument text) RETURNS text
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'run_as_wrapper';
 

@@ -1,4 +1,4 @@
--- What agents are made from: models, definitions, message schemas and owners' limits.
+-- What agents are made from: models, definitions, message schemas, tools and owners' limits.
 --
 -- No table here or later has a foreign key. An uncommitted child row would block the workers, so
 -- the functions keep references whole instead. Roles are stored by name, so that a dump restores.
@@ -56,6 +56,16 @@ CREATE TABLE message_schemas (
     description text,
     created_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (owner, name)
+);
+
+CREATE TABLE tools (
+    name text NOT NULL,
+    owner text NOT NULL,
+    spec jsonb NOT NULL,
+    -- The search path under which its function runs as a callback.
+    schemas text[] NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (name, owner)
 );
 
 -- The row of the owner '' holds the defaults.

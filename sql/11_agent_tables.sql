@@ -11,6 +11,8 @@ CREATE TABLE agents (
     root_id uuid NOT NULL,
     -- The root first, the agent itself last.
     path uuid[] NOT NULL,
+    -- How many agents led to this one: its ancestors, or those whose writes fired its trigger.
+    depth int NOT NULL,
     -- The ancestors that have work of their own, and so may block on this agent.
     waiters uuid[],
     -- The grants made on spawn. They live here, so that a batch needs no three more rows an agent.
@@ -40,6 +42,7 @@ CREATE TABLE agents (
     on_complete jsonb,
     -- The same, where the spawn put one in the place of the definition's.
     completion_check jsonb,
+    is_daemon boolean NOT NULL,
     idempotency_key text,
     created_at timestamptz NOT NULL DEFAULT now()
 );
@@ -59,6 +62,7 @@ CREATE TABLE forks (
     last_file_tick bigint NOT NULL,
     PRIMARY KEY (agent_id, source_id)
 );
+CREATE INDEX ON forks (source_id);
 
 CREATE TABLE messages (
     id uuid PRIMARY KEY,
@@ -86,6 +90,10 @@ CREATE TABLE tasks (
     sender_agent_id uuid,
     -- The owner's message that all this work is for.
     origin_id uuid NOT NULL,
+    -- The agent that was given that message, or the automation that began the work. NULL for the message's own task.
+    chat_id uuid,
+    -- No task of anybody's, but the turn that wake_on_reply gives an agent when a reply has come.
+    is_wake boolean NOT NULL DEFAULT false,
     -- The task that resume_agent replaced with this one.
     reopens bigint,
     xact xid8 NOT NULL DEFAULT pg_current_xact_id(),
@@ -97,7 +105,9 @@ CREATE TABLE tasks (
     error text,
     is_reply_seen boolean NOT NULL DEFAULT false,
     created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
-    closed_at timestamptz
+    closed_at timestamptz,
+    closed_xact xid8,
+    changed_xact xid8 GENERATED ALWAYS AS (coalesce(closed_xact, xact)) STORED
 ) WITH (fillfactor = 85);
 CREATE INDEX ON tasks (agent_id, closed_at, id);
 CREATE INDEX ON tasks (message_id);
@@ -107,7 +117,9 @@ CREATE INDEX ON tasks (owner, user_id);
 CREATE INDEX ON tasks ((path[1])) WHERE outcome IS NULL;
 CREATE INDEX ON tasks (owner) WHERE is_foreign;
 CREATE INDEX ON tasks (sender_agent_id, is_reply_seen) WHERE sender_agent_id IS NOT NULL;
-CREATE INDEX ON tasks (origin_id) WHERE sender_agent_id IS NOT NULL;
+CREATE INDEX ON tasks (origin_id) WHERE chat_id IS NOT NULL;
+CREATE INDEX ON tasks (chat_id) WHERE chat_id IS NOT NULL;
+CREATE INDEX ON tasks (changed_xact);
 CREATE UNIQUE INDEX ON tasks (reopens) WHERE reopens IS NOT NULL;
 
 -- What a run says of a task. The host turns it into the task's outcome.

@@ -21,6 +21,7 @@ CREATE TABLE workers (
     host text NOT NULL,
     version text NOT NULL,
     max_running int NOT NULL,
+    allowed_hosts text[] NOT NULL,
     lease interval NOT NULL,
     started_at timestamptz NOT NULL DEFAULT now(),
     last_seen_at timestamptz NOT NULL DEFAULT now()
@@ -70,7 +71,9 @@ CREATE TABLE waits (
     call_id text NOT NULL,
     owner text NOT NULL,
     user_id text,
+    tool text NOT NULL,
     waiting_for text NOT NULL,
+    -- Agents, or a question or an approval.
     targets uuid[] NOT NULL,
     since timestamptz NOT NULL DEFAULT clock_timestamp(),
     until timestamptz NOT NULL,

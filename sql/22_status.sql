@@ -14,6 +14,11 @@ CREATE TYPE agents.agent_result AS (
 );
 COMMENT ON TYPE agents.agent_result IS 'An agent''s status and latest result. cost_usd includes its descendants.';
 
+-- Postgres may test a plain comparison before a policy, and EXPLAIN then shows how it came out on hidden
+-- rows. It does not do that through an operator that is not leakproof, so views pass free text through this one.
+CREATE FUNCTION unprobed(_text text) RETURNS text
+LANGUAGE sql IMMUTABLE PARALLEL SAFE RETURN _text || '';
+
 -- A stopped task counts as cancelled from the moment the request commits, before a worker closes it.
 CREATE VIEW task_states WITH (security_invoker) AS
 SELECT t.*,
@@ -27,8 +32,8 @@ SELECT t.* FROM tasks t WHERE t.closed_at IS NULL AND NOT EXISTS (SELECT FROM st
 -- OFFSET 0 keeps each lookup to one evaluation a row.
 CREATE VIEW agent_states WITH (security_invoker) AS
 SELECT a.*, s.status, s.last_task_id,
-       CASE WHEN s.status = 'waiting' THEN (SELECT w.waiting_for FROM waits w WHERE w.agent_id = a.id LIMIT 1) END
-           AS waiting_for
+       CASE WHEN s.status = 'waiting' THEN
+           coalesce((SELECT w.waiting_for FROM waits w WHERE w.agent_id = a.id LIMIT 1), 'work') END AS waiting_for
 FROM agents a
 LEFT JOIN LATERAL (
     SELECT last.id AS last_task_id, CASE
@@ -39,11 +44,16 @@ LEFT JOIN LATERAL (
             THEN 'running'
         WHEN last.id IS NULL THEN coalesce(
             (SELECT CASE s.kind WHEN 'cancel' THEN 'cancelled' END FROM stop_requests s
-             WHERE s.agent_id = ANY (a.path) AND s.id > a.tick ORDER BY s.id + 0 DESC LIMIT 1), 'idle')
+             WHERE s.agent_id = ANY (a.path) AND s.id > a.tick ORDER BY s.id + 0 DESC LIMIT 1),
+            CASE WHEN a.is_daemon THEN 'waiting' ELSE 'idle' END)
         ELSE coalesce(
-            (SELECT CASE WHEN bool_and(t.is_shown) AND (SELECT true FROM waits w WHERE w.agent_id = a.id LIMIT 1)
+            (SELECT CASE WHEN bool_or(t.is_shown) AND (SELECT bool_and(t.is_shown OR t.is_wake) OR w.waiting_for = 'approval'
+                                                       FROM waits w WHERE w.agent_id = a.id LIMIT 1)
                          THEN 'waiting' ELSE 'pending' END
              FROM open_tasks t WHERE t.agent_id = a.id HAVING count(*) > 0),
+            CASE WHEN a.is_daemon AND last.outcome = 'completed' THEN coalesce(
+                (SELECT CASE s.kind WHEN 'cancel' THEN 'cancelled' END FROM stop_requests s
+                 WHERE s.agent_id = a.id AND s.id > last.id ORDER BY s.id DESC LIMIT 1), 'waiting') END,
             last.outcome, 'cancelled')
         END AS status
     FROM (SELECT) one
@@ -54,7 +64,7 @@ LEFT JOIN LATERAL (
 CREATE VIEW results WITH (security_invoker) AS
 SELECT a.id AS agent_id, a.status,
        (SELECT m.content FROM messages m WHERE m.id = t.reply_id) AS final_result,
-       t.reply_id AS result_message_id, t.error_code, t.error,
+       t.reply_id AS result_message_id, t.error_code, unprobed(t.error) AS error,
        coalesce((SELECT max(e.seq) + 1 FROM events e WHERE e.agent_id = a.id),
                 (SELECT max(f.event_count) FROM forks f WHERE f.agent_id = a.id), 0) AS message_count,
        coalesce((SELECT trim_scale(c.total_usd) FROM accounts c WHERE c.id = a.id), 0) AS cost_usd,

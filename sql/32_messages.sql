@@ -90,7 +90,10 @@ DECLARE
 BEGIN
     PERFORM require_argument('content', _content IS NOT NULL);
     PERFORM check_fits('content', find_schema(_caller.owners, _schema_type), _content);
-    IF _in_reply_to IS NOT NULL THEN
+    IF _id IS NOT NULL AND (SELECT a.seal_id IS NOT NULL FROM agents a WHERE a.id = _caller.agent_id) THEN
+        -- Whether an id is taken shows outside the seal.
+        PERFORM not_allowed('a sealed agent may not choose a message''s id', 'Leave id out.');
+    ELSIF _in_reply_to IS NOT NULL THEN
         PERFORM message_for(_caller, _in_reply_to);
     END IF;
 

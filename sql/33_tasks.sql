@@ -31,27 +31,35 @@ END $$;
 CREATE FUNCTION origin_of(_agent_id uuid) RETURNS uuid
 LANGUAGE sql STABLE RETURN coalesce((current_task(_agent_id)).origin_id, _agent_id);
 
-CREATE FUNCTION deliver(_caller caller, _agent agents, _message messages) RETURNS void
+CREATE FUNCTION deliver(_caller caller, _agent agents, _message messages, _automation_id uuid = NULL) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _sender_id uuid := coalesce(_caller.agent_id, _caller.via_agent_id);
-    _origin_id uuid := CASE WHEN _sender_id IS NULL THEN _message.id ELSE origin_of(_sender_id) END;
+    _origin_id uuid := _message.id;
+    _chat_id uuid := _automation_id;
     _most bigint;
+    _task tasks;
 BEGIN
+    IF _sender_id IS NOT NULL THEN
+        _task := current_task(_sender_id);
+        _origin_id := coalesce(_task.origin_id, _sender_id);
+        _chat_id := coalesce(_task.chat_id, _sender_id);
+    END IF;
     IF _caller.agent_id IS NOT NULL THEN
         -- Two agents could otherwise keep each other busy for ever on a free model.
         _most := 10::bigint * (limits_of(_caller.owners[1])).max_descendants;
-        IF (SELECT count(*) FROM tasks t WHERE t.origin_id = _origin_id AND t.sender_agent_id IS NOT NULL) >= _most
-        THEN
+        IF (SELECT count(t.sender_agent_id) FROM tasks t WHERE t.origin_id = _origin_id AND t.chat_id IS NOT NULL) >= _most THEN
             PERFORM past_limit(format('agents have given each other %s tasks for one of the owner''s', _most),
                 'Finish with what you have. The limit is ten times the owner''s max_descendants.');
         END IF;
     END IF;
-    INSERT INTO tasks (owner, user_id, agent_id, path, message_id, is_foreign, sender_agent_id, origin_id)
+    INSERT INTO tasks (owner, user_id, agent_id, path, message_id, is_foreign, sender_agent_id, origin_id, chat_id)
     VALUES (_agent.owner, _agent.user_id, _agent.id, _agent.path, _message.id,
             (_message.owner, _message.user_id) IS DISTINCT FROM (_agent.owner, _agent.user_id),
-            _caller.agent_id, _origin_id);
-    PERFORM enqueue(_agent, _caller.agent_id);
+            _caller.agent_id, _origin_id, _chat_id)
+    RETURNING * INTO _task;
+    PERFORM enqueue(_agent, _caller.agent_id), pg_notify('agents_changes', ''),
+            CASE WHEN EXISTS (SELECT FROM webhooks h WHERE h.owner = _agent.owner) THEN emit_created(_task, _message) END;
 END $$;
 
 -- A message that is written for one agent. An owner's belongs to that agent's tree.

@@ -90,19 +90,26 @@ BEGIN
     RETURN _found;
 END $$;
 
--- Runs _query, with _argument as $1, as the role that registered a callback.
-CREATE FUNCTION call_back(_role text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
+-- Runs _query, with _argument as $1, as an owner, in a security-restricted context. Returns its first value.
+CREATE FUNCTION run_as_owner(_role text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     IF role_oid(_role) IS NULL THEN
         PERFORM wrong_state(format('role "%s" no longer exists', _role), 'Create it again, or purge its agents.');
     END IF;
-    -- A deferred trigger cannot fire in the restricted context in which callbacks run.
-    SET CONSTRAINTS ALL IMMEDIATE;
     RETURN run_as(role_oid(_role),
                   array_to_string(ARRAY(SELECT quote_ident(s) FROM unnest(_schemas) s WHERE s !~ '^pg_temp')
                                   || 'pg_temp'::text, ', '),
-                  _agent_id::text, _query, _argument);
+                  coalesce(_agent_id::text, ''), _query, _argument);
+END $$;
+
+-- The same for a query that may write, in a transaction of the worker's.
+CREATE FUNCTION call_back(_role text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    -- A deferred trigger cannot fire in that context.
+    SET CONSTRAINTS ALL IMMEDIATE;
+    RETURN run_as_owner(_role, _schemas, _agent_id, _query, _argument);
 END $$;
 
 -- What the run's completion check finds wrong with a result, or ''.

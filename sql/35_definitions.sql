@@ -8,7 +8,7 @@ RETURN '{"timeout_seconds": 300, "max_steps": 100, "memory_mb": 1024, "cpus": 1,
 CREATE FUNCTION hash_of(_spec jsonb) RETURNS text
 LANGUAGE sql STABLE RETURN encode(sha256(convert_to(_spec::text, 'UTF8')), 'hex');
 
-CREATE FUNCTION check_spec(_caller caller, _spec jsonb) RETURNS void
+CREATE FUNCTION check_spec(_caller caller, _owner text, _spec jsonb) RETURNS void
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _name text;
@@ -41,6 +41,11 @@ BEGIN
         "memory_mb": {"type": "integer", "minimum": 8, "maximum": 10000000},
         "cpus": {"type": "number", "minimum": 0.01, "maximum": 1024},
         "disk_mb": {"type": "integer", "minimum": 1, "maximum": 10000000},
+        "wake_on_reply": {"type": "boolean"},
+        "require_approval": {"type": "array", "items": {"type": "string"}},
+        "end_user_approves": {"type": "boolean"},
+        "approval_timeout_seconds": {"type": "integer", "minimum": 1, "maximum": 1000000000},
+        "question_timeout_seconds": {"type": "integer", "minimum": 1, "maximum": 1000000000},
         "completion_check": {"type": "string"},
         "on_complete": {"type": "string"}}', _spec);
 
@@ -48,9 +53,11 @@ BEGIN
     PERFORM check_defined_servers(_caller, _spec -> 'mcp_servers') WHERE _spec ? 'mcp_servers';
     PERFORM check_model(m) FROM unnest(texts(_spec -> 'extra_models') || (_spec ->> 'model')) m;
     PERFORM resolve_schema(_caller.owners, k, _spec -> k) FROM unnest(ARRAY['input_schema', 'output_schema']) k;
-    FOR _name IN SELECT t FROM unnest(texts(_spec -> 'tools')) t WHERE t <> ALL (builtin_tools()) LOOP
-        PERFORM unknown_name('tool', _name, builtin_tools());
-    END LOOP;
+    PERFORM check_tool_name(_owner, t) FROM unnest(texts(_spec -> 'tools')) t;
+    -- A server's tools are not known until it has started.
+    PERFORM unknown_name('require_approval tool', t, tool_names(_spec), 'It must be one of the definition''s tools.')
+    FROM unnest(texts(_spec -> 'require_approval')) t
+    WHERE t <> ALL (tool_names(_spec)) AND strpos(t, '__') = 0 AND _caller.agent_id IS NULL;
     FOR _name IN SELECT k FROM jsonb_object_keys(_spec -> 'env') k
                  WHERE k ~ '^(AGENT_(RUN_)?ID|MODEL|PG(HOST|PORT|USER|PASSWORD|DATABASE)|PG_AGENTS_.*|(OPENAI|ANTHROPIC)_(BASE_URL|API_KEY))$'
     LOOP
@@ -66,24 +73,29 @@ BEGIN
     END IF;
 END $$;
 
+-- Whoever can run a command can already do all that the built-in tools do.
+CREATE FUNCTION runs_commands(_definition definitions) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (_definition).kind IN ('program', 'external') OR (_definition).spec @> '{"tools": ["exec"]}';
+
 -- An agent's definition has no right that its own lacks, and no higher limit.
 CREATE FUNCTION narrow_spec(_caller caller, _own definitions, _spec jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _ceilings jsonb := spec_defaults() || '{"max_attempts": 3}' || _own.spec;
-    -- Whoever can run a command can already do all that the tools do.
-    _runs_commands boolean := _own.kind IN ('program', 'external') OR coalesce(_own.spec -> 'tools' ? 'exec', false);
     _key text;
 BEGIN
     FOR _key IN
         SELECT k FROM jsonb_object_keys(_spec) k
         WHERE true IS DISTINCT FROM CASE
-            WHEN k IN ('db_roles', 'can_spawn', 'extra_models', 'allow_hosts') THEN texts(_spec -> k) <@ texts(_own.spec -> k)
-            WHEN k = 'tools' THEN _runs_commands
-                 OR texts(_spec -> k) <@ (texts(_own.spec -> k) || ARRAY['submit', 'report_failure'])
-            WHEN k IN ('command', 'loop') THEN _runs_commands OR _spec ->> k = 'builtin'
+            -- An approved function runs as the owner, so to need approval is also a right.
+            WHEN k IN ('db_roles', 'can_spawn', 'extra_models', 'allow_hosts', 'require_approval')
+                THEN texts(_spec -> k) <@ texts(_own.spec -> k)
+            WHEN k = 'tools' THEN texts(_spec -> k) <@ tools_of_caller(_caller) AND NOT EXISTS (
+                SELECT FROM unnest(texts(_spec -> k)) t WHERE _own.owner = '' AND (user_tool(_caller.owners[1], t)).name IS NOT NULL)
+            WHEN k IN ('command', 'loop') THEN runs_commands(_own) OR _spec ->> k = 'builtin'
             WHEN k = 'image' THEN may_run_image(_caller, _spec ->> k)
-            WHEN k = 'push_images' THEN _spec -> k IN ('false', _own.spec -> k)
+            WHEN k IN ('push_images', 'end_user_approves') THEN _spec -> k IN ('false', _own.spec -> k)
             WHEN k = 'sandbox' THEN _spec ->> k <> 'external' OR _own.kind = 'external'
             ELSE k NOT IN ('completion_check', 'on_complete') END
     LOOP
@@ -97,6 +109,9 @@ BEGIN
             _spec := _spec || jsonb_build_object(_key, _ceilings -> _key);
         END IF;
     END LOOP;
+    IF _own.spec ? 'require_approval' THEN
+        _spec := _spec || jsonb_build_object('require_approval', _own.spec -> 'require_approval');
+    END IF;
     RETURN _spec;
 END $$;
 
@@ -129,7 +144,8 @@ BEGIN
             UNION
             SELECT lookup_definition('{}', 'basic')
             UNION
-            SELECT lookup_definition(owners_of(own.owner), n) FROM unnest(texts(own.spec -> 'can_spawn')) n
+            SELECT lookup_definition(owners_of(coalesce(nullif(own.owner, ''), r.owner)), n)
+            FROM unnest(texts(own.spec -> 'can_spawn')) n
             UNION
             SELECT d.ref FROM definitions d
             WHERE d.author_agent_id = ANY (r.agent_id || ARRAY(SELECT f.source_id FROM forks f WHERE f.agent_id = r.agent_id))
@@ -167,6 +183,14 @@ BEGIN
     RETURN (SELECT d FROM definitions d WHERE d.ref = _ref);
 END $$;
 
+CREATE FUNCTION store_definition(_owner text, _author_id uuid, _spec jsonb, _schemas text[]) RETURNS text
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    INSERT INTO definitions (id, owner, author_agent_id, spec, schemas)
+    VALUES (hash_of(_spec), _owner, _author_id, _spec, _schemas) ON CONFLICT DO NOTHING;
+    RETURN hash_of(_spec);
+END $$;
+
 CREATE FUNCTION define_agent(_caller caller, _name text, _spec jsonb) RETURNS text
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -175,7 +199,7 @@ DECLARE
     _owner text := coalesce(nullif(_own.owner, ''), _caller.owners[1]);
     _child text;
 BEGIN
-    PERFORM check_spec(_caller, _spec);
+    PERFORM check_spec(_caller, _owner, _spec);
     -- JSON Schema takes 5.0 for an integer.
     SELECT coalesce(jsonb_object_agg(e.key, CASE jsonb_typeof(e.value)
                WHEN 'number' THEN to_jsonb(trim_scale(e.value::numeric)) ELSE e.value END), '{}')
@@ -194,8 +218,8 @@ BEGIN
         WHERE _spec ? c.key;
     END IF;
 
-    INSERT INTO definitions (id, owner, author_agent_id, spec, schemas)
-    VALUES (hash_of(_spec), _owner, _caller.agent_id, _spec, _caller.schemas) ON CONFLICT DO NOTHING;
+    PERFORM check_approvals(_owner, _spec);
+    PERFORM store_definition(_owner, _caller.agent_id, _spec, _caller.schemas);
     IF _caller.agent_id IS NULL THEN
         INSERT INTO definition_names
         SELECT _owner, _name, d.ref FROM definitions d

@@ -66,10 +66,18 @@ BEGIN
         "run_at": {"type": "string"},
         "budget_period": {"enum": ["day", "month"]},
         "resources": {"type": "array", "items": {"type": "string"}, "maxItems": 100},
+        "sealed": {"type": "boolean"},
         "completion_check": {"type": "string"},
         "on_complete": {"type": "string"}}', _options);
-    IF _options ?| ARRAY['on_complete', 'completion_check', 'budget_period'] THEN
-        PERFORM require_owner(_caller, 'set on_complete, completion_check or budget_period');
+    IF _options ?| ARRAY['on_complete', 'completion_check', 'budget_period', 'sealed'] THEN
+        PERFORM require_owner(_caller, 'set on_complete, completion_check, budget_period or sealed');
+    END IF;
+    IF _options @> '{"sealed": false}' AND _caller.via_agent_id IS NOT NULL THEN
+        _agent.seal_id := (SELECT a.seal_id FROM agents a WHERE a.id = _agent.parent_id);
+        _agent.parent_capabilities := all_capabilities();
+    ELSIF _options @> '{"sealed": true}' THEN
+        _agent.seal_id := _agent.id;
+        _agent.parent_capabilities := '{}';
     END IF;
     _agent.labels := coalesce(_options -> 'labels', '{}');
     _agent.type_config := _options -> 'type_config';
@@ -108,6 +116,8 @@ BEGIN
     _agent.parent_id := _parent.id;
     _agent.root_id := coalesce(_parent.root_id, _agent.id);
     _agent.path := _parent.path || _agent.id;
+    _agent.depth := coalesce(_parent.depth + 1, 0);
+    _agent.is_daemon := false;
     _agent.priority := coalesce(_parent.priority, 0);
     _agent.labels := '{}';
     _agent.spawner_id := coalesce(_caller.agent_id, _caller.via_agent_id);
@@ -131,7 +141,7 @@ END $$;
 CREATE FUNCTION limit_problem(_agent agents, _limits owner_limits) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    IF cardinality(_agent.path) - 1 > _limits.max_depth THEN
+    IF _agent.depth > _limits.max_depth THEN
         RETURN format('a tree may be %s levels deep (max_depth)', _limits.max_depth);
     ELSIF _agent.origin_id IS NULL THEN
         RETURN NULL;
@@ -143,9 +153,8 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Returns false if another transaction took the idempotency key first.
-CREATE FUNCTION insert_agent(_agent agents) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+CREATE FUNCTION check_limits(_agent agents) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _limits owner_limits := limits_of(_agent.owner);
     _problem text := limit_problem(_agent, _limits);
@@ -158,8 +167,53 @@ BEGIN
     ELSIF length(_agent.user_id) > 200 THEN
         PERFORM check_name('agents.user_id', _agent.user_id);
     END IF;
-    INSERT INTO agents SELECT _agent.* ON CONFLICT DO NOTHING;
+END $$;
+
+-- Returns false if another transaction took the idempotency key first.
+CREATE FUNCTION insert_agent(_agent agents) RETURNS boolean
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _agent.idempotency_key IS NULL THEN
+        INSERT INTO agents SELECT _agent.*;
+    ELSE
+        INSERT INTO agents SELECT _agent.* ON CONFLICT DO NOTHING;
+    END IF;
     RETURN FOUND;
+END $$;
+
+CREATE FUNCTION equip(_caller caller, _agent agents, _definition definitions, _options jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM pass_resource(_caller, _agent, r) FROM unnest(texts(_options -> 'resources')) r;
+    IF _definition.spec ? 'mcp_servers' THEN
+        PERFORM create_defined_servers(_caller, _agent, _definition);
+    END IF;
+END $$;
+
+-- Stores an agent that has been checked, with its resources and its first task. Returns what insert_agent does.
+CREATE FUNCTION launch(_caller caller, _agent agents, _definition definitions, _prompt text, _input jsonb, _options jsonb,
+                       _automation_id uuid = NULL) RETURNS boolean
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _message_id uuid := CASE WHEN _definition.spec ? 'tool' THEN _agent.id ELSE gen_random_uuid() END;
+BEGIN
+    IF _input IS NOT NULL THEN
+        _agent.input_message_id := _message_id;
+    END IF;
+    IF NOT insert_agent(_agent) THEN
+        RETURN false;
+    ELSIF _options ? 'resources' OR _definition.spec ? 'mcp_servers' THEN
+        PERFORM equip(_caller, _agent, _definition, _options);
+    END IF;
+    IF _prompt IS NOT NULL OR _input IS NOT NULL THEN
+        PERFORM deliver(_caller, _agent, write_message(_caller, _agent, _message_id,
+            CASE WHEN _input IS NULL THEN 'plaintext' WHEN _prompt IS NOT NULL THEN 'task'
+                 ELSE coalesce(nullif(schema_type_of(_definition.spec -> 'input_schema'), 'task'), 'json') END,
+            CASE WHEN _input IS NULL THEN jsonb_build_object('text', _prompt)
+                 WHEN _prompt IS NOT NULL THEN jsonb_build_object('text', _prompt, 'input', _input)
+                 ELSE _input END), _automation_id);
+    END IF;
+    RETURN true;
 END $$;
 
 CREATE FUNCTION spawned_before(_agent agents) RETURNS uuid
@@ -180,17 +234,8 @@ DECLARE
     _agent agents := place_under(_caller, _parent);
     _definition definitions := definition_for(_caller, _agent.owner, coalesce(_definition_name, 'basic'));
     _ceiling numeric := _definition.spec -> 'budget_usd';
-    _message_id uuid := gen_random_uuid();
     _earlier uuid;
 BEGIN
-    IF _idempotency_key IS NOT NULL THEN
-        PERFORM check_name('idempotency_key', _idempotency_key);
-        _agent.idempotency_key := _idempotency_key;
-        _earlier := spawned_before(_agent);
-        IF _earlier IS NOT NULL THEN
-            RETURN _earlier;
-        END IF;
-    END IF;
     IF _name IS NOT NULL THEN
         PERFORM check_name('name', _name);
         _agent.name := _name;
@@ -216,27 +261,20 @@ BEGIN
     IF _options <> '{}' THEN
         _agent := apply_options(_caller, _agent, _options);
     END IF;
+    IF _idempotency_key IS NOT NULL THEN
+        PERFORM check_name('idempotency_key', _idempotency_key);
+        _agent.idempotency_key := _idempotency_key;
+        _earlier := spawned_before(_agent);
+        IF _earlier IS NOT NULL THEN
+            RETURN _earlier;
+        END IF;
+    END IF;
     IF _input IS NOT NULL THEN
         PERFORM check_fits('input', _agent.input_schema, _input);
-        _agent.input_message_id := _message_id;
     END IF;
-
-    IF NOT insert_agent(_agent) THEN
+    PERFORM check_limits(_agent);
+    IF NOT launch(_caller, _agent, _definition, _prompt, _input, _options) THEN
         RETURN spawned_before(_agent);
-    END IF;
-    IF _options ? 'resources' THEN
-        PERFORM pass_resource(_caller, _agent, r) FROM unnest(texts(_options -> 'resources')) r;
-    END IF;
-    IF _definition.spec ? 'mcp_servers' THEN
-        PERFORM create_defined_servers(_caller, _agent, _definition);
-    END IF;
-    IF _prompt IS NOT NULL OR _input IS NOT NULL THEN
-        PERFORM deliver(_caller, _agent, write_message(_caller, _agent, _message_id,
-            CASE WHEN _input IS NULL THEN 'plaintext' WHEN _prompt IS NOT NULL THEN 'task'
-                 ELSE coalesce(nullif(schema_type_of(_definition.spec -> 'input_schema'), 'task'), 'json') END,
-            CASE WHEN _input IS NULL THEN jsonb_build_object('text', _prompt)
-                 WHEN _prompt IS NOT NULL THEN jsonb_build_object('text', _prompt, 'input', _input)
-                 ELSE _input END));
     END IF;
     RETURN _agent.id;
 END $$;

@@ -47,20 +47,25 @@ BEGIN
     PERFORM request_stop(_top, 'resume');
     WITH reopened AS (
         INSERT INTO tasks (owner, user_id, agent_id, path, message_id, is_foreign, sender_agent_id, origin_id,
-                           reopens, is_shown)
-        SELECT t.owner, t.user_id, t.agent_id, t.path, t.message_id, t.is_foreign, t.sender_agent_id, t.origin_id, t.id,
+                           chat_id, is_wake, reopens, is_shown)
+        SELECT t.owner, t.user_id, t.agent_id, t.path, t.message_id, t.is_foreign, t.sender_agent_id, t.origin_id,
+               t.chat_id, t.is_wake, t.id,
                -- The loop goes on where it stopped, unless it gave up or has done other work since.
                t.is_shown AND t.error_code IS DISTINCT FROM 'reported_failure'
                    AND NOT EXISTS (SELECT FROM tasks later WHERE later.agent_id = t.agent_id AND later.id > t.id
                                    AND later.is_shown AND later.created_at > t.closed_at)
         FROM task_states t
         WHERE t.agent_id = ANY (_tree) AND t.state <> 'completed'
+          -- A daemon's later batch has taken the place of an earlier one.
+          AND NOT (t.chat_id IS NOT DISTINCT FROM t.agent_id AND NOT t.is_wake
+                   AND EXISTS (SELECT FROM tasks later WHERE later.agent_id = t.agent_id AND later.id > t.id))
           AND NOT EXISTS (SELECT FROM stop_requests s WHERE s.agent_id = ANY (t.path) AND s.kind = 'terminate')
         ORDER BY t.id
         ON CONFLICT (reopens) WHERE reopens IS NOT NULL DO NOTHING
         RETURNING agent_id)
     SELECT coalesce(array_agg(r.agent_id), '{}') INTO _reopened FROM reopened r;
     PERFORM enqueue(a) FROM agents a WHERE a.id = ANY (_reopened) ORDER BY a.tick;
+    PERFORM pg_notify('agents_changes', '');
     RETURN cardinality(_reopened);
 END $$;
 

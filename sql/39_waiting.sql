@@ -32,6 +32,14 @@ BEGIN
     END IF;
 END $$;
 
+CREATE FUNCTION warn_if_no_worker() RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM workers w WHERE w.last_seen_at + w.lease > clock_timestamp()) THEN
+        RAISE NOTICE 'no worker is alive, so no agent starts until one is' USING HINT = 'Start one with: pg-agents worker';
+    END IF;
+END $$;
+
 -- Sleeps for a tenth of the time waited so far, between 2 and 100 ms.
 CREATE FUNCTION pause(_since timestamptz) RETURNS void
 LANGUAGE sql RETURN pg_sleep(least(greatest(extract(epoch FROM clock_timestamp() - _since) / 10, 0.002), 0.1));
@@ -46,11 +54,11 @@ DECLARE
 BEGIN
     PERFORM mark_waiting(true);
     WHILE _next <= cardinality(_ids) LOOP
-        -- A prompt on_complete is waited for too, so that its effect is there when the wait returns.
+        -- A prompt on_complete and a trigger's write are waited for too, so that their effect is there when the wait returns.
         IF is_at_rest(_ids[_next]) AND NOT EXISTS (
             SELECT FROM callbacks c JOIN tasks t ON t.id = c.task_id
-            WHERE c.last_error IS NULL AND t.closed_at > clock_timestamp() - interval '2 seconds'
-              AND _ids[_next] = ANY (t.path))
+            WHERE c.last_error IS NULL AND _ids[_next] = ANY (t.path)
+              AND (t.closed_at > clock_timestamp() - interval '2 seconds' OR EXISTS (SELECT FROM fired_rows f WHERE f.agent_id = t.agent_id)))
         THEN
             _next := _next + 1;
         ELSE
@@ -83,6 +91,7 @@ BEGIN
     IF _timeout_seconds > 0 AND EXISTS (SELECT FROM unnest(_agent_ids) id WHERE NOT is_at_rest(id)) THEN
         PERFORM refuse_endless_wait(pg_current_xact_id_if_assigned() IS NOT NULL AND EXISTS (
             SELECT FROM unnest(_agent_ids) a(id), awaited_tasks(a.id) t WHERE is_uncommitted(t)));
+        PERFORM warn_if_no_worker();
         PERFORM poll_until_at_rest(_agent_ids, make_interval(secs => _timeout_seconds));
         -- The right to read may have been revoked in the meantime.
         PERFORM readable_agent(_caller, id) FROM unnest(_agent_ids) id;
@@ -126,7 +135,7 @@ BEGIN
                    WHERE w.task_id = t.id AND t.state IS NULL AND check_of(w.run_id) IS NULL
                    ORDER BY w.id LIMIT 1)) AS reply_id
         INTO _task FROM task_states t
-        WHERE t.message_id = _message_id AND t.agent_id IS DISTINCT FROM _caller.agent_id
+        WHERE t.message_id = _message_id AND NOT t.is_wake AND t.agent_id IS DISTINCT FROM _caller.agent_id
           AND (owns(_caller, t.owner, t.user_id) OR t.sender_agent_id = _caller.agent_id
                OR holds(_caller.agent_id, t.agent_id, 'read_transcript'))
         ORDER BY t.id DESC LIMIT 1;
@@ -158,6 +167,9 @@ BEGIN
     PERFORM check_wait(_caller, _agent_ids, _timeout_seconds);
     IF clock_timestamp() < _since + make_interval(secs => _timeout_seconds) THEN
         busy := nullif(poll_until_at_rest(_agent_ids, interval '200 ms'), '{}');
+    END IF;
+    IF busy IS NOT NULL AND clock_timestamp() < _since + interval '400 ms' THEN
+        PERFORM warn_if_no_worker();
     END IF;
 END $$;
 

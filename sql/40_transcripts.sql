@@ -1,16 +1,28 @@
 -- Reading the item store: whole requests and responses, and transcripts that look alike for every API.
 
+-- What follows keeps the planner's estimates small. It takes most set-returning functions to give 100 or
+-- 1,000 rows, and a few of those nested would have every read compiled by the JIT, which takes seconds.
+
+CREATE FUNCTION item_ids(_ranges text) RETURNS bigint[]
+LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(SELECT generate_series(split_part(bounds, '-', 1)::bigint, split_part(bounds, '-', 2)::bigint)
+                 FROM string_to_table(nullif(_ranges, ''), ',') bounds);
+END $$;
+
 CREATE FUNCTION item_bodies(_ranges text) RETURNS SETOF text
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT i.body
-    FROM string_to_table(nullif(_ranges, ''), ',') WITH ORDINALITY r(bounds, place)
-    CROSS JOIN LATERAL (
-        SELECT i.id, i.body FROM items i
-        WHERE i.id BETWEEN split_part(r.bounds, '-', 1)::bigint AND split_part(r.bounds, '-', 2)::bigint
-        OFFSET 0) i
-    ORDER BY r.place, i.id;
+    SELECT i.body FROM unnest(item_ids(_ranges)) WITH ORDINALITY wanted(id, place)
+    CROSS JOIN LATERAL (SELECT i.body FROM items i WHERE i.id = wanted.id OFFSET 0) i
+    ORDER BY wanted.place;
 END;
+
+CREATE FUNCTION few_elements(_array jsonb) RETURNS SETOF jsonb
+LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT jsonb_array_elements(_array);
+END $$;
 
 -- Text that jsonb cannot hold, such as a number past its range, comes back as a JSON string.
 CREATE FUNCTION as_json(_text text) RETURNS jsonb
@@ -23,7 +35,7 @@ END $$;
 
 -- An item that begins with chr(1) is an index: it stands for the ranges that follow.
 CREATE FUNCTION expand(_outline text) RETURNS jsonb
-LANGUAGE sql STABLE
+LANGUAGE sql STABLE SET jit = off
 RETURN as_json((
     SELECT string_agg(CASE p.place % 2 WHEN 1 THEN p.part
                       ELSE (SELECT string_agg(CASE WHEN NOT starts_with(body, chr(1)) THEN body ELSE
@@ -39,12 +51,14 @@ RETURN CASE WHEN jsonb_typeof(_content) = 'string' THEN _content #>> '{}' ELSE (
     FROM jsonb_path_query(_content, 'lax $[*]') block) END;
 
 -- The three APIs' items differ in shape, so one reader serves them all.
-CREATE FUNCTION read_event(_event events)
+CREATE FUNCTION read_items(_event_type text, _detail jsonb, _bodies text[])
 RETURNS TABLE (role text, content text, tool_calls jsonb, tool_call_id text)
-LANGUAGE sql STABLE
-BEGIN ATOMIC
+LANGUAGE plpgsql STABLE SECURITY DEFINER ROWS 1
+SET search_path = agents_private, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
     WITH item AS (
-        SELECT as_json(body) AS item FROM item_bodies((_event).item_ranges) body
+        SELECT as_json(body) AS item FROM unnest(_bodies) body
     ), block AS (
         SELECT block FROM item, jsonb_path_query(item, 'lax $.content[*]') block
     ), tool_call AS (
@@ -55,17 +69,24 @@ BEGIN ATOMIC
         FROM item WHERE item ->> 'type' = 'function_call'
         UNION ALL
         SELECT block ->> 'id', block ->> 'name', block -> 'input' FROM block WHERE block ->> 'type' = 'tool_use')
-    SELECT CASE (_event).event_type WHEN 'assistant' THEN 'assistant' WHEN 'tool_result' THEN 'tool'
+    SELECT CASE _event_type WHEN 'assistant' THEN 'assistant' WHEN 'tool_result' THEN 'tool'
                                     WHEN 'system' THEN 'system' ELSE 'user' END,
            coalesce((SELECT string_agg(text_of(block -> 'content'), E'\n') FROM block
-                     WHERE block ->> 'tool_use_id' = (_event).detail ->> 'call_id'),
+                     WHERE block ->> 'tool_use_id' = _detail ->> 'call_id'),
                     (SELECT string_agg(text_of(coalesce(item -> 'output', item -> 'content', item)), E'\n')
                      FROM item WHERE item ->> 'type' IS DISTINCT FROM 'reasoning')),
            coalesce((SELECT jsonb_agg(jsonb_build_object('id', c ->> 'id', 'name', c ->> 'name',
                                                          'arguments', as_json(c ->> 'arguments')))
-                     FROM jsonb_array_elements((_event).detail -> 'calls') c),
+                     FROM jsonb_array_elements(_detail -> 'calls') c),
                     (SELECT jsonb_agg(to_jsonb(c)) FROM tool_call c)),
-           (_event).detail ->> 'call_id';
+           _detail ->> 'call_id';
+END $$;
+
+CREATE FUNCTION read_event(_event events)
+RETURNS TABLE (role text, content text, tool_calls jsonb, tool_call_id text)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT * FROM read_items((_event).event_type, (_event).detail, ARRAY(SELECT * FROM item_bodies((_event).item_ranges)));
 END;
 
 -- An agent's events, with those that it shares with the agents that it was forked from.

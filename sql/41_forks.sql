@@ -40,6 +40,7 @@ BEGIN
              _fork.output_schema_type, _fork.type_config, _fork.labels, _fork.timeout_seconds;
         _fork.budget_usd := CASE WHEN _parent.id <> _source_id THEN _source.budget_usd END;
         _fork.run_at := CASE WHEN _ids <> '{}' AND _is_cache_cold THEN clock_timestamp() + interval '3 seconds' END;
+        PERFORM check_limits(_fork);
         PERFORM insert_agent(_fork);
         PERFORM deliver(_caller, _fork, write_message(_caller, _fork, gen_random_uuid(), 'plaintext',
                                                       jsonb_build_object('text', _text)));

@@ -1,22 +1,19 @@
 -- Deleting trees that are at rest, with all that belongs to them.
 
-CREATE FUNCTION purge_tree(_root_id uuid, _before timestamptz) RETURNS bigint
+CREATE FUNCTION purge_subtree(_top_id uuid, _before timestamptz) RETURNS bigint
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _tree uuid[];
+    _tree uuid[] := subtree(_top_id);
     _message_ids uuid[];
 BEGIN
-    -- A claim locks the root too, so no run starts in a tree that is being deleted.
-    PERFORM FROM agents a WHERE a.id = _root_id FOR UPDATE SKIP LOCKED;
-    IF NOT FOUND OR EXISTS (SELECT FROM open_tasks t WHERE t.outcome IS NULL AND t.path[1] = _root_id) THEN
-        RETURN 0;
-    END IF;
-    _tree := subtree(_root_id);
     IF EXISTS (SELECT FROM agents a WHERE a.id = ANY (_tree) AND a.created_at > _before)
+       OR EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = ANY (_tree))
+       OR EXISTS (SELECT FROM deliveries d JOIN webhooks h ON h.id = d.webhook_id
+                  WHERE d.agent_id = ANY (_tree) AND d.next_attempt_at IS NOT NULL)
        OR EXISTS (SELECT FROM tasks t WHERE t.agent_id = ANY (_tree) AND coalesce(t.closed_at, t.created_at) > _before)
        OR EXISTS (SELECT FROM runs r WHERE r.agent_id = ANY (_tree) AND coalesce(r.ended_at, 'infinity') > _before)
        OR EXISTS (SELECT FROM callbacks c WHERE c.agent_id = ANY (_tree) AND c.last_error IS NULL)
-       OR EXISTS (SELECT FROM accounts c WHERE c.id = _root_id AND c.reserved_usd > 0) THEN
+       OR EXISTS (SELECT FROM accounts c WHERE c.id = _top_id AND c.reserved_usd > 0) THEN
         RETURN 0;
     END IF;
 
@@ -24,9 +21,11 @@ BEGIN
                           UNION
                           SELECT t.reply_id FROM tasks t WHERE t.sender_agent_id = ANY (_tree)
                           UNION
-                          SELECT m.id FROM messages m WHERE m.created_by_agent_id = ANY (_tree));
-    DELETE FROM audit_log l WHERE l.target_agent_id = ANY (ARRAY(SELECT r.id FROM resources r WHERE r.path @> ARRAY[_root_id]));
-    PERFORM delete_resources_under(_root_id);
+                          SELECT m.id FROM messages m WHERE m.created_by_agent_id = ANY (_tree)
+                          UNION
+                          SELECT answer_id(k.id) FROM asks k WHERE k.agent_id = ANY (_tree));
+    DELETE FROM audit_log l WHERE l.target_agent_id = ANY (ARRAY(SELECT r.id FROM resources r WHERE r.path @> ARRAY[_top_id]));
+    PERFORM delete_resources_under(_top_id);
     DELETE FROM attachments t WHERE t.agent_id = ANY (_tree);
     DELETE FROM answers w USING tasks t WHERE t.id = w.task_id AND t.agent_id = ANY (_tree);
     DELETE FROM tasks t WHERE t.agent_id = ANY (_tree);
@@ -45,6 +44,10 @@ BEGIN
     DELETE FROM stop_requests s WHERE s.agent_id = ANY (_tree);
     DELETE FROM callbacks c WHERE c.agent_id = ANY (_tree);
     DELETE FROM waits w WHERE w.agent_id = ANY (_tree);
+    DELETE FROM asks k WHERE k.agent_id = ANY (_tree);
+    DELETE FROM deliveries d WHERE d.agent_id = ANY (_tree);
+    DELETE FROM fired_rows f WHERE f.agent_id = ANY (_tree);
+    DELETE FROM automation_states s WHERE s.id = _top_id;
     DELETE FROM forks f WHERE f.agent_id = ANY (_tree);
     DELETE FROM runs r WHERE r.agent_id = ANY (_tree);
     DELETE FROM events e WHERE e.agent_id = ANY (_tree);
@@ -52,8 +55,28 @@ BEGIN
     DELETE FROM ledger l WHERE l.agent_id = ANY (_tree);
     DELETE FROM accounts c WHERE c.id = ANY (_tree);
     DELETE FROM file_changes c WHERE c.agent_id = ANY (_tree);
-    DELETE FROM chunks c WHERE c.root_id = _root_id;
+    DELETE FROM chunks c WHERE c.root_id = _top_id;
     RETURN cardinality(_tree);
+END $$;
+
+-- An automation keeps its batch, and loses the agents under it one by one.
+CREATE FUNCTION purge_tree(_root_id uuid, _before timestamptz) RETURNS bigint
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    -- A claim locks the root too, so no run starts in a tree that is being deleted.
+    PERFORM FROM agents a WHERE a.id = _root_id FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        RETURN 0;
+    ELSIF EXISTS (SELECT FROM automations m WHERE m.id = _root_id) THEN
+        -- A fork may point at a sibling of its own, and a daemon's at the daemon.
+        RETURN (SELECT coalesce(sum(purge_subtree(old.id, _before)), 0) FROM (
+            SELECT a.id FROM agents a WHERE a.parent_id = _root_id AND a.created_at <= _before
+              AND NOT EXISTS (SELECT FROM forks f WHERE f.source_id = a.id
+                              AND (SELECT a.id <> ALL (fork.path) FROM agents fork WHERE fork.id = f.agent_id))
+            ORDER BY a.tick) old);
+    END IF;
+    RETURN CASE WHEN EXISTS (SELECT FROM open_tasks t WHERE t.outcome IS NULL AND t.path[1] = _root_id) THEN 0
+                ELSE purge_subtree(_root_id, _before) END;
 END $$;
 
 CREATE FUNCTION purge_agents(_caller caller, _older_than interval, _root_id uuid, _user_id text) RETURNS bigint

@@ -19,7 +19,8 @@ END $$;
 CREATE FUNCTION nudge_waiters(_path uuid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    UPDATE waits w SET check_at = now() WHERE w.targets && _path;
+    UPDATE waits w SET check_at = now(), until = CASE w.waiting_for WHEN 'work' THEN now() ELSE w.until END
+    WHERE w.targets && _path;
     IF FOUND THEN
         PERFORM pg_notify('agents_work', '');
     END IF;
@@ -32,28 +33,61 @@ CREATE TYPE closing AS (
     error text
 );
 
+-- Gives the sender of a task that has ended a turn, if its definition has wake_on_reply.
+CREATE FUNCTION wake_sender(_task tasks) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _sender agents := (SELECT a FROM agents a WHERE a.id = _task.sender_agent_id);
+    _message_id uuid := coalesce(_task.reply_id, gen_random_uuid());
+BEGIN
+    IF (SELECT d.spec @> '{"wake_on_reply": true}' FROM definitions d WHERE d.ref = _sender.definition_ref) IS NOT TRUE
+       OR EXISTS (SELECT FROM stops_of(_sender.path, _task.id)) THEN
+        RETURN;
+    ELSIF _task.reply_id IS NULL THEN
+        INSERT INTO messages (id, owner, user_id, schema_type, content)
+        VALUES (_message_id, _sender.owner, _sender.user_id, 'plaintext', jsonb_build_object('text', ending_text(_task)));
+    END IF;
+    INSERT INTO tasks (owner, user_id, agent_id, path, message_id, origin_id, chat_id, is_wake)
+    VALUES (_sender.owner, _sender.user_id, _sender.id, _sender.path, _message_id, _task.origin_id, _task.chat_id, true);
+    PERFORM enqueue(_sender);
+END $$;
+
+CREATE FUNCTION ending_text(_task tasks) RETURNS text
+LANGUAGE sql STABLE
+RETURN format('Your task for agent %s ended as %s', (_task).agent_id, concat_ws(': ', (_task).outcome, left((_task).error, 2000)));
+
 -- A task that fails or times out stops the children that were spawned for it.
 CREATE FUNCTION close_tasks(_task_ids bigint[], _closings closing[]) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _paths uuid[];
     _failed tasks[];
+    _awaited tasks[];
+    _heard tasks[];
 BEGIN
     WITH closed AS (
         UPDATE tasks t
-        SET (outcome, reply_id, error_code, error) = (SELECT (_closings[array_position(_task_ids, t.id)]).*), closed_at = now()
+        SET (outcome, reply_id, error_code, error) = (SELECT (_closings[array_position(_task_ids, t.id)]).*),
+            closed_at = now(), closed_xact = pg_current_xact_id()
+        -- num_nulls keeps the planner from reading "closed_at IS NULL" off an index of all tasks.
         WHERE t.id = ANY (_task_ids) AND num_nulls(t.closed_at) = 1 RETURNING t AS task, t.*
     ), called_back AS (
         INSERT INTO callbacks (task_id, owner, user_id, agent_id)
         SELECT c.id, c.owner, c.user_id, c.agent_id FROM closed c
         WHERE (SELECT a.on_complete IS NOT NULL FROM agents a WHERE a.id = c.agent_id))
-    SELECT ARRAY(SELECT unnest(c.path) FROM closed c), ARRAY(SELECT c.task FROM closed c WHERE c.outcome IN ('failed', 'timed_out'))
-    INTO _paths, _failed;
+    SELECT ARRAY(SELECT unnest(c.path) FROM closed c), ARRAY(SELECT c.task FROM closed c WHERE c.outcome IN ('failed', 'timed_out')),
+           ARRAY(SELECT c.task FROM closed c WHERE c.sender_agent_id IS NOT NULL AND c.outcome <> 'cancelled'),
+           ARRAY(SELECT c.task FROM closed c WHERE (SELECT true FROM webhooks h WHERE h.owner = c.owner LIMIT 1))
+    INTO _paths, _failed, _awaited, _heard;
+    IF _awaited <> '{}' OR _heard <> '{}' THEN
+        PERFORM wake_sender(t) FROM unnest(_awaited) t;
+        PERFORM emit_closed(t) FROM unnest(_heard) t;
+    END IF;
     IF _failed <> '{}' THEN
         PERFORM request_stop(child.a, 'cancel')
         FROM unnest(_failed) t, LATERAL (SELECT a FROM agents a WHERE a.parent_id = t.agent_id AND a.cause_id = t.message_id OFFSET 0) child;
     END IF;
-    PERFORM nudge_waiters(_paths);
+    PERFORM nudge_waiters(_paths), pg_notify('agents_changes', '') WHERE _paths <> '{}';
 END $$;
 
 CREATE FUNCTION close_task(_task_id bigint, _outcome text, _reply_id uuid = NULL, _error_code text = NULL,
@@ -171,7 +205,8 @@ BEGIN
     LOOP
         _run := _row.run;
         _end := _ends[array_position(_ids, _run.id)];
-        _paths := _paths || _run.path;
+        -- An agent that waits for work under it must not be woken by its own going to sleep.
+        _paths := _paths || CASE WHEN _end.status <> 'waiting' THEN _run.path END;
         IF _run.role_oid IS NOT NULL THEN
             PERFORM drop_role(_run.id);
         END IF;
@@ -195,6 +230,7 @@ BEGIN
                CASE e.status WHEN 'timed_out' THEN -1 ELSE e.exit_code END
         FROM (SELECT (_ends[array_position(_ids, r.id)]).*) e)
     WHERE r.id = ANY (_ids) AND r.status = 'running';
+    -- Closing its task was not enough: an agent is at rest only once its run has ended.
     PERFORM nudge_waiters(_paths);
 END $$;
 

@@ -76,7 +76,11 @@ BEGIN
     IF _problem IS NULL AND _definition.spec ? 'db_roles' THEN
         SELECT max(lending_problem(_definition.owner, r)) INTO _problem FROM unnest(texts(_definition.spec -> 'db_roles')) r;
     END IF;
-    IF _problem IS NULL AND _definition.kind LIKE '%loop' AND coalesce(_agent.model, default_model()) IS NULL THEN
+    IF _problem IS NULL AND _definition.spec ? 'require_approval' THEN
+        _problem := approval_problem(_definition.owner, _definition.spec);
+    END IF;
+    IF _problem IS NULL AND _definition.kind LIKE '%loop' AND NOT _definition.spec ? 'tool'
+       AND coalesce(_agent.model, default_model()) IS NULL THEN
         RETURN 'the agent names no model, and there is no default. Start the worker with OPENAI_API_KEY or '
                'ANTHROPIC_API_KEY, or call register_model with the option "default": true.';
     END IF;
@@ -151,7 +155,7 @@ BEGIN
             PERFORM close_task(id, 'failed', NULL, 'start_failed', _problem) FROM unnest(_run.task_ids) id;
             CONTINUE;
         END IF;
-        _problem := CASE WHEN _entry.needs_sandbox THEN spent_budget(_run) END;
+        _problem := CASE WHEN _entry.needs_sandbox AND NOT (_entry.definition).spec ? 'tool' THEN spent_budget(_run) END;
         IF _problem IS NOT NULL THEN
             PERFORM close_task(id, 'failed', NULL, 'budget_exceeded', _problem) FROM unnest(_run.task_ids) id;
             CONTINUE;
@@ -176,7 +180,8 @@ BEGIN
             'model_revision', (SELECT m.revision FROM current_models m WHERE m.model = (b.run).model),
             'output_schema', CASE WHEN a.output_schema_type <> 'plaintext' THEN a.output_schema END,
             'has_check', (d.d).spec ? 'completion_check' OR a.completion_check IS NOT NULL,
-            'has_callback', a.on_complete IS NOT NULL,
+            'has_callback', a.on_complete IS NOT NULL, 'is_tool_task', (d.d).spec ? 'tool', 'is_daemon', a.is_daemon,
+            'has_servers', (SELECT true FROM attachments t WHERE t.agent_id = a.id LIMIT 1) IS NOT NULL,
             'waiter_id', CASE WHEN (b.run).waiters IS NOT NULL THEN (
                 SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY ((b.run).waiters) AND r.ended_at IS NULL
                 ORDER BY array_position((b.run).waiters, r.agent_id) DESC LIMIT 1) END,

@@ -1,18 +1,26 @@
 -- Claiming agents: who wakes, and whose turn it is.
 
+-- A new task ends any wait but that for an approval. A reply to wake_on_reply can wait its turn.
+CREATE FUNCTION is_interrupted(_wait waits) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (SELECT coalesce(NOT bool_or(t.is_shown) OR bool_or(NOT t.is_shown AND NOT t.is_wake) AND _wait.waiting_for <> 'approval', false)
+            FROM open_tasks t WHERE t.agent_id = _wait.agent_id);
+END $$;
+
 CREATE FUNCTION is_wait_over(_wait waits) RETURNS boolean
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    RETURN _wait.until <= clock_timestamp()
-        OR EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = _wait.agent_id AND NOT t.is_shown)
-        OR _wait.waiting_for = 'agents' AND NOT EXISTS (SELECT FROM unnest(_wait.targets) id WHERE NOT is_at_rest(id));
+    RETURN _wait.until <= clock_timestamp() OR is_interrupted(_wait) OR CASE _wait.waiting_for
+        WHEN 'agents' THEN NOT EXISTS (SELECT FROM unnest(_wait.targets) id WHERE NOT is_at_rest(id))
+        ELSE EXISTS (SELECT FROM asks k WHERE k.id = _wait.targets[1] AND k.outcome IS NOT NULL) END;
 END $$;
 
--- A wait is looked at when something that it waits for ends. In case that raced with its start, it
+-- A wait for agents is looked at when one of them ends. In case that raced with its start, it
 -- is also looked at each time its age has doubled.
 CREATE FUNCTION look_again(_wait waits) RETURNS timestamptz
 LANGUAGE sql STABLE
-RETURN CASE WHEN (_wait).waiting_for = 'timer' THEN (_wait).until
+RETURN CASE WHEN (_wait).waiting_for <> 'agents' THEN (_wait).until
             ELSE least((_wait).until, now() + greatest(now() - (_wait).since, interval '1 second')) END;
 
 CREATE FUNCTION wake_sleepers() RETURNS void
@@ -83,6 +91,7 @@ BEGIN
         EXCEPT
         SELECT unnest(r.waiters) FROM runs r WHERE r.ended_at IS NULL);
     FOR _turn IN 1..100 LOOP
+        -- num_nulls keeps the planner on the index of waiters, and off that of all due rows.
         SELECT * INTO _entry FROM queue q WHERE q.waiters && _alone AND num_nulls(q.not_before) = 1
         ORDER BY q.priority DESC, q.id + 0 LIMIT 1 FOR UPDATE SKIP LOCKED;
         EXIT WHEN NOT FOUND;

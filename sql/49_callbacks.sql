@@ -44,20 +44,27 @@ BEGIN
     _result.result_message_id := _task.reply_id;
     _result.error_code := _task.error_code;
     _result.error := _task.error;
-    PERFORM call_back(_callback ->> 'role', texts(_callback -> 'schemas'), _task.agent_id,
-                      format('SELECT %s($1::agents.agent_result)', _callback ->> 'function'), _result::text);
+    PERFORM write_back(f.agent_id, _result.final_result) FROM fired_rows f WHERE f.agent_id = _task.agent_id;
+    IF _callback ? 'function' THEN
+        PERFORM call_back(_callback ->> 'role', texts(_callback -> 'schemas'), _task.agent_id,
+                          format('SELECT %s($1::agents.agent_result)', _callback ->> 'function'), _result::text);
+    END IF;
     RETURN true;
 END $$;
 
 -- The pause doubles from a second to an hour.
 CREATE FUNCTION agents_worker.put_off_callback(_task_id bigint, _error text) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent_id uuid;
 BEGIN
     UPDATE callbacks c
     SET attempts = c.attempts + 1, last_error = left(_error, 10000),
         next_attempt_at = now() + least(2 ^ least(c.attempts, 12), 3600) * interval '1 second'
-    WHERE c.task_id = _task_id;
-    RETURN FOUND;
+    WHERE c.task_id = _task_id RETURNING c.agent_id INTO _agent_id;
+    PERFORM note_error(m, 'a result was not written: ' || _error)
+    FROM fired_rows f JOIN automations m ON m.id = f.automation_id WHERE f.agent_id = _agent_id;
+    RETURN _agent_id IS NOT NULL;
 END $$;
 
 -- Checks the answers of a program that exited with 0.

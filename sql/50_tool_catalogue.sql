@@ -53,6 +53,17 @@ BEGIN ATOMIC
     ('fork_and_continue', 'Makes one copy of you for each continuation, with this conversation and your files. '
      'Returns their agent_ids and tokens at once.', '{continuations}',
      '{"continuations": {"type": "array", "items": {"type": "string"}}, "timeout_seconds": {"type": "integer"}}'),
+    ('create_shared_volume', 'Makes files that you can share: they appear under path for each agent that is given the '
+     'volume, by its id in resources or by its token.', '{path,content}',
+     '{"path": {"type": "string"}, "mode": {"enum": ["ro", "rw"]},
+       "content": {"type": "object", "additionalProperties": {"type": "string"}, "description": "File names and their text"}}'),
+    ('spawn_mcp_server', 'Starts an MCP server, whose tools you get from your next step. Share it as you would a volume.', '{spec}',
+     '{"spec": {"type": "object",
+                "description": "{\"command\": [...]}, {\"url\": ...} or {\"type\": \"runtime\"}, a container to share"}}'),
+    ('attach_mcp_server', 'Gives you the tools of a server that you may use, from your next step.', '{server}',
+     '{"server": {"type": "string"}}'),
+    ('ask_user', 'Asks the user a question, and sleeps at no cost until the answer comes.', '{question}',
+     '{"question": {"type": "string"}, "timeout_seconds": {"type": "number", "minimum": 1, "maximum": 1000000000}}'),
     ('sleep', 'Sleeps at no cost, until the time is up or a new task comes.', '{seconds}',
      '{"seconds": {"type": "number", "minimum": 0, "maximum": 1000000000}}');
 END;
@@ -63,43 +74,65 @@ LANGUAGE sql IMMUTABLE RETURN ARRAY(SELECT t.name FROM tool_catalogue() t);
 CREATE FUNCTION tool_names(_spec jsonb) RETURNS text[]
 LANGUAGE sql IMMUTABLE RETURN texts(_spec -> 'tools') || ARRAY['submit', 'report_failure'];
 
-CREATE FUNCTION tools_of(_definition definitions) RETURNS json
+CREATE FUNCTION waiting_tools() RETURNS text[]
+LANGUAGE sql IMMUTABLE RETURN ARRAY['run_subagent', 'await_completion', 'await_many', 'sleep'];
+
+-- The tools of these names as a model is told of them: the built-ins in their order, then the owner's.
+CREATE FUNCTION describe_tools(_owner text, _names text[], _can_spawn text[]) RETURNS json
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _names text[] := tool_names(_definition.spec);
+    _own tools[] := ARRAY(SELECT t FROM (SELECT DISTINCT unnest(_names)) n(name), user_tool(_owner, n.name) t
+                          WHERE t.name IS NOT NULL ORDER BY t.name);
     _spawnable text;
 BEGIN
     IF _names && ARRAY['spawn_subagent', 'run_subagent'] THEN
         SELECT ' Definitions: ' || string_agg(concat_ws(': ', n.name, d.spec ->> 'description'), '; ' ORDER BY n.name)
         INTO _spawnable
-        FROM unnest(texts(_definition.spec -> 'can_spawn') || 'basic'::text) n(name)
-        JOIN definitions d ON d.ref = lookup_definition(owners_of(_definition.owner), n.name);
+        FROM unnest(_can_spawn || 'basic'::text) n(name) JOIN definitions d ON d.ref = lookup_definition(owners_of(_owner), n.name);
     END IF;
-    RETURN (
-        SELECT json_agg(json_build_object(
+    RETURN to_json(ARRAY(
+        SELECT json_build_object(
             'name', t.name,
             'description', t.description || CASE WHEN t.name LIKE '%subagent' THEN _spawnable ELSE '' END,
-            'parameters', json_build_object('type', 'object', 'properties', t.properties, 'required', t.required)))
-        FROM tool_catalogue() t WHERE t.name = ANY (_names));
+            'parameters', json_build_object('type', 'object', 'properties', t.properties, 'required', t.required))
+        FROM tool_catalogue() t WHERE t.name = ANY (_names) AND t.name NOT IN (SELECT o.name FROM unnest(_own) o)
+        UNION ALL
+        SELECT json_build_object('name', o.name, 'description', o.spec -> 'description', 'parameters', o.spec -> 'parameters')
+        FROM unnest(_own) o));
+END $$;
+
+-- An agent's servers, each with what its tools' names begin with. One whose grant has gone keeps its
+-- tools, so that the model is told why they fail.
+CREATE FUNCTION attached_servers(_agent_id uuid) RETURNS TABLE (id uuid, prefix text)
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN QUERY
+    SELECT r.id, r.name || coalesce(nullif(row_number() OVER (PARTITION BY r.name ORDER BY r.tick), 1)::text, '') || '__'
+    FROM attachments t JOIN live_resources r ON r.id = t.resource_id WHERE t.agent_id = _agent_id ORDER BY r.tick;
 END $$;
 
 -- Returns the arguments without their nulls, which models send for "left out".
-CREATE FUNCTION checked_arguments(_tool text, _arguments jsonb) RETURNS jsonb
+CREATE FUNCTION checked_arguments(_owner text, _tool text, _arguments jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _spec record;
-    _missing text;
+    _schema jsonb := coalesce((user_tool(_owner, _tool)).spec -> 'parameters', (
+        SELECT jsonb_build_object('properties', t.properties, 'required', t.required) FROM tool_catalogue() t WHERE t.name = _tool));
+    _name text;
 BEGIN
-    SELECT * INTO _spec FROM tool_catalogue() t WHERE t.name = _tool;
-    IF jsonb_typeof(_arguments) = 'object' THEN
-        SELECT coalesce(jsonb_object_agg(a.key, a.value), '{}') INTO _arguments
-        FROM jsonb_each(_arguments) a WHERE a.value <> 'null' OR a.key = 'result';
+    IF _schema IS NULL THEN
+        PERFORM wrong_state(format('the tool "%s" has been dropped', _tool), 'Go on without it.');
+    ELSIF jsonb_typeof(_arguments) IS DISTINCT FROM 'object' THEN
+        PERFORM bad_input('arguments is not a JSON object', 'Pass an object, such as ''{}''.');
     END IF;
-    PERFORM check_settings('arguments', _spec.properties::jsonb, _arguments);
-    FOREACH _missing IN ARRAY _spec.required LOOP
-        IF NOT _arguments ? _missing THEN
-            PERFORM bad_input(format('the argument "%s" is missing', _missing), format('%s needs it.', _tool));
-        END IF;
+    SELECT coalesce(jsonb_object_agg(a.key, a.value), '{}') INTO _arguments
+    FROM jsonb_each(_arguments) a WHERE a.value <> 'null' OR _tool = 'submit';
+    FOR _name IN SELECT k FROM jsonb_object_keys(_arguments) k
+                 WHERE NOT _schema -> 'properties' ? k AND coalesce(_schema -> 'additionalProperties', 'false') = 'false' LOOP
+        PERFORM unknown_name('arguments key', _name, ARRAY(SELECT jsonb_object_keys(_schema -> 'properties')));
     END LOOP;
+    FOR _name IN SELECT k FROM unnest(texts(_schema -> 'required')) k WHERE NOT _arguments ? k LOOP
+        PERFORM bad_input(format('the argument "%s" is missing', _name), format('%s needs it.', _tool));
+    END LOOP;
+    PERFORM check_fits('arguments', _schema, _arguments);
     RETURN _arguments;
 END $$;

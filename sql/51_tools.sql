@@ -103,6 +103,14 @@ BEGIN
     WHEN 'spawn_subagent' THEN
         _id := spawn_child(_caller, _arguments);
         RETURN jsonb_build_object('agent_id', _id, 'token', create_token(_caller, _id, NULL, NULL));
+    WHEN 'create_shared_volume' THEN
+        _id := create_shared_volume(_caller, _arguments ->> 'path', _arguments -> 'content', coalesce(_arguments ->> 'mode', 'ro'));
+        RETURN jsonb_build_object('volume_id', _id, 'token', create_token(_caller, _id, NULL, NULL));
+    WHEN 'spawn_mcp_server' THEN
+        _id := spawn_mcp_server(_caller, _arguments -> 'spec');
+        RETURN jsonb_build_object('server_id', _id, 'token', create_token(_caller, _id, NULL, NULL));
+    WHEN 'attach_mcp_server' THEN
+        PERFORM attach_mcp_server(_caller, as_id(_arguments ->> 'server'));
     WHEN 'fork_and_continue' THEN
         RETURN fork_self(_caller, _arguments);
     WHEN 'get_status' THEN
@@ -115,7 +123,7 @@ BEGIN
         RETURN jsonb_build_object('message_id', upsert_message(_caller, _arguments ->> 'schema_type',
             _arguments -> 'content', (_arguments ->> 'in_reply_to')::uuid, (_arguments ->> 'id')::uuid));
     WHEN 'define_agent' THEN
-        RETURN jsonb_build_object('definition', define_agent(_caller, NULL, _arguments -> 'spec'));
+        RETURN jsonb_build_object('definition', define_agent(_caller, _arguments ->> 'name', _arguments -> 'spec'));
     WHEN 'grant_access' THEN
         PERFORM grant_access(_caller, named_target(_caller, _arguments ->> 'target'),
                              named_target(_caller, _arguments ->> 'grantee'), _arguments ->> 'capability');
@@ -132,18 +140,33 @@ BEGIN
     RETURN '{"ok": true}';
 END $$;
 
-CREATE FUNCTION begin_wait(_caller caller, _call_id text, _tool text, _arguments jsonb) RETURNS waits
+-- Takes the place of the call's wait for an approval, if it had one.
+CREATE FUNCTION add_wait(_caller caller, _call_id text, _tool text, _waiting_for text, _targets uuid[], _until timestamptz,
+                         _details jsonb = '{}') RETURNS waits
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _seconds numeric := CASE WHEN _tool <> 'run_subagent'
-                             THEN coalesce(_arguments -> 'seconds', _arguments -> 'timeout_seconds') END;
+    _wait waits;
+BEGIN
+    INSERT INTO waits (agent_id, call_id, owner, user_id, tool, waiting_for, targets, until)
+    VALUES (_caller.agent_id, _call_id, _caller.owners[1], _caller.user_id, _tool, _waiting_for, _targets, _until)
+    ON CONFLICT (agent_id, call_id) DO UPDATE SET waiting_for = _waiting_for, targets = _targets, until = _until, check_at = NULL
+    RETURNING * INTO _wait;
+    IF _waiting_for <> 'work' AND NOT is_wait_over(_wait) THEN
+        PERFORM emit('task.waiting', current_task(_caller.agent_id), jsonb_build_object('waiting_for', _waiting_for) || _details);
+    END IF;
+    RETURN _wait;
+END $$;
+
+-- The agents that a tool waits for. run_subagent spawns its own.
+CREATE FUNCTION wait_targets(_caller caller, _tool text, _arguments jsonb) RETURNS uuid[]
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
     _targets uuid[] := CASE _tool
         WHEN 'run_subagent' THEN ARRAY[spawn_child(_caller, _arguments)]
         WHEN 'await_completion' THEN ARRAY[named_target(_caller, _arguments ->> 'agent')]
         ELSE ARRAY(SELECT named_target(_caller, n) FROM unnest(texts(_arguments -> 'agents')) n) END;
-    _wait waits;
 BEGIN
-    PERFORM check_wait(_caller, _targets, coalesce(_seconds, 0));
+    PERFORM check_wait(_caller, _targets, coalesce((_arguments -> 'timeout_seconds')::numeric, 0));
     IF EXISTS (WITH RECURSIVE awaited(id) AS (
                    SELECT unnest(_targets)
                    UNION
@@ -152,24 +175,20 @@ BEGIN
                SELECT FROM awaited a WHERE a.id = _caller.agent_id) THEN
         PERFORM wrong_state('that agent is waiting for this one, so the wait could never end', 'Finish your task instead.');
     END IF;
-    INSERT INTO waits (agent_id, call_id, owner, user_id, waiting_for, targets, until)
-    VALUES (_caller.agent_id, _call_id, _caller.owners[1], _caller.user_id,
-            CASE _tool WHEN 'sleep' THEN 'timer' ELSE 'agents' END, _targets,
-            coalesce(clock_timestamp() + _seconds * interval '1 second', 'infinity'))
-    RETURNING * INTO _wait;
-    RETURN _wait;
+    RETURN _targets;
 END $$;
 
 -- Runs a tool that waits. It returns NULL to sleep, and is called again when the agent wakes.
-CREATE FUNCTION run_waiting_tool(_caller caller, _call_id text, _tool text, _arguments jsonb) RETURNS jsonb
+CREATE FUNCTION run_waiting_tool(_caller caller, _wait waits, _call_id text, _tool text, _arguments jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _wait waits;
+    _seconds numeric := CASE WHEN _tool <> 'run_subagent' THEN coalesce(_arguments -> 'seconds', _arguments -> 'timeout_seconds') END;
     _results jsonb;
 BEGIN
-    SELECT * INTO _wait FROM waits w WHERE (w.agent_id, w.call_id) = (_caller.agent_id, _call_id);
-    IF NOT FOUND THEN
-        _wait := begin_wait(_caller, _call_id, _tool, _arguments);
+    IF _wait.call_id IS NULL THEN
+        _wait := add_wait(_caller, _call_id, _tool, CASE _tool WHEN 'sleep' THEN 'timer' ELSE 'agents' END,
+                          wait_targets(_caller, _tool, _arguments),
+                          coalesce(clock_timestamp() + _seconds * interval '1 second', 'infinity'));
     END IF;
     IF NOT is_wait_over(_wait) THEN
         RETURN NULL;

@@ -66,10 +66,21 @@ END $$;
 CREATE FUNCTION agents_worker.loop_setup(_definition_ref bigint) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    RETURN (SELECT json_build_object('instructions', d.spec -> 'instructions', 'tools', tools_of(d),
+    RETURN (SELECT json_build_object('instructions', d.spec -> 'instructions',
+                                     'tools', describe_tools(d.owner, tool_names(d.spec), texts(d.spec -> 'can_spawn')),
+                                     'is_fixed', tool_names(d.spec) <@ builtin_tools(),
+                                     'sql_needs_approval', needs_approval(d, 'sql'),
                                      'model_params', coalesce(d.spec -> 'model_params', '{}'),
                                      'max_steps', (spec_defaults() || d.spec) -> 'max_steps')
             FROM definitions d WHERE d.ref = _definition_ref);
+END $$;
+
+CREATE FUNCTION agents_worker.attached_servers(_run_id uuid) RETURNS json
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _agent_id uuid := (caller_of_run(_run_id)).agent_id;
+BEGIN
+    RETURN to_json(ARRAY(SELECT s FROM attached_servers(_agent_id) s));
 END $$;
 
 -- Where an agent that has a transcript left off.
@@ -82,8 +93,10 @@ BEGIN
     SELECT * INTO _last FROM events e WHERE e.agent_id = _agent_id ORDER BY e.seq DESC LIMIT 1;
     RETURN json_build_object(
         'events', events_from(_agent_id, coalesce(
+            (SELECT s.context_from FROM automation_states s WHERE s.id = _agent_id),
             (SELECT (e.detail -> 'keeps_from')::int FROM transcript(_agent_id, 0) e
              WHERE e.event_type = 'compaction' ORDER BY e.seq DESC LIMIT 1), 0)),
+        'next_seq', event_count(_agent_id),
         'next_item_id', next_item_id(_agent_id),
         'is_new_fork', _last.seq IS NULL,
         -- Not if the last reply has already been taken as an earlier task's result.
@@ -94,12 +107,24 @@ BEGIN
                 WHERE t.agent_id = _agent_id AND t.reply_id IS NOT NULL AND t.closed_at > _last.created_at)));
 END $$;
 
--- _slot says where a tool's result goes and how it looks: seq, item_id, detail, and the provider's
+-- _slot says where a tool's result goes and how it looks: seq, item_id, tool, detail, and the provider's
 -- item as the parts before and after the text.
 CREATE FUNCTION record_result(_run runs, _slot jsonb, _text text, _is_error boolean) RETURNS json
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _ask_id uuid;
+    _is_heard boolean;
 BEGIN
-    DELETE FROM waits w WHERE (w.agent_id, w.call_id) = (_run.agent_id, _slot #>> '{detail,call_id}');
+    WITH ended AS (DELETE FROM waits w WHERE (w.agent_id, w.call_id) = (_run.agent_id, _slot #>> '{detail,call_id}') RETURNING w.*)
+    SELECT (SELECT w.targets[1] FROM ended w WHERE w.waiting_for IN ('user', 'approval')),
+           EXISTS (SELECT FROM webhooks h WHERE h.owner = _run.owner)
+    INTO _ask_id, _is_heard;
+    IF _ask_id IS NOT NULL THEN
+        PERFORM close_ask(_ask_id, 'withdrawn');
+    END IF;
+    IF _is_heard THEN
+        PERFORM emit_tool_call(_run, _slot #>> '{detail,call_id}', _text, _is_error);
+    END IF;
     RETURN append_event(_run, (_slot -> 'seq')::int, (_slot -> 'item_id')::bigint, 'tool_result',
         (_slot ->> 'before') || left(substr(to_json(_text)::text, 2), -1) || (_slot ->> 'after'),
         _slot -> 'detail' || CASE WHEN _is_error THEN '{"is_error": true}' ELSE '{}' END::jsonb);
@@ -127,43 +152,4 @@ DECLARE
 BEGIN
     RETURN CASE WHEN event_count(_run.agent_id) <> _seq THEN events_from(_run.agent_id, _seq)
                 ELSE append_event(_run, _seq, _item_id, 'notice', user_item(_text), '{}') END;
-END $$;
-
--- Runs a tool, and records its result or its error in the same transaction. Returns no event to sleep.
-CREATE FUNCTION agents_worker.call_tool(_run_id uuid, _slot jsonb, _tool text, _arguments_text text) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
-DECLARE
-    _run runs := lock_live_run(_run_id);
-    _caller caller := caller_of_run(_run_id);
-    _seq int := _slot -> 'seq';
-    _arguments jsonb;
-    _result jsonb;
-    _is_error boolean := false;
-    _hint text;
-BEGIN
-    IF event_count(_run.agent_id) <> _seq THEN
-        RETURN events_from(_run.agent_id, _seq);
-    END IF;
-    BEGIN
-        _arguments := checked_arguments(_tool, _arguments_text::jsonb);
-        _result := CASE
-            WHEN _tool IN ('run_subagent', 'await_completion', 'await_many', 'sleep')
-                THEN run_waiting_tool(_caller, _slot #>> '{detail,call_id}', _tool, _arguments)
-            ELSE run_tool(_caller, _tool, _arguments) END;
-    EXCEPTION WHEN data_exception OR insufficient_privilege OR program_limit_exceeded OR object_not_in_prerequisite_state THEN
-        -- A lock that timed out is in the last class, but the worker should try that again.
-        IF SQLSTATE = '55P03' THEN
-            RAISE;
-        END IF;
-        GET STACKED DIAGNOSTICS _hint = PG_EXCEPTION_HINT;
-        _result := jsonb_strip_nulls(jsonb_build_object('error', SQLERRM, 'hint', nullif(_hint, '')));
-        _is_error := true;
-    END;
-    IF _result IS NULL THEN
-        RETURN '[]';
-    END IF;
-    IF _tool IN ('report_failure', 'upsert_message') THEN
-        PERFORM close_answered(_run);
-    END IF;
-    RETURN record_result(_run, _slot, _result::text, _is_error);
 END $$;

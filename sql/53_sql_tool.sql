@@ -45,6 +45,6 @@ BEGIN
     IF NOT FOUND THEN
         PERFORM not_allowed('only a live run''s worker records its steps', 'Use the sql tool.');
     END IF;
-    RETURN record_result(lock_live_run(_run_id), slot, result, false);
+    RETURN record_returned(lock_live_run(_run_id), slot, result);
 END $$;
-COMMENT ON FUNCTION agents.sql_tool_record IS 'For the worker: records the result of an agent''s sql tool.';
+COMMENT ON FUNCTION agents.sql_tool_record IS 'For the worker: records the result of an agent''s sql tool or function tool.';

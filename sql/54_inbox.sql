@@ -13,6 +13,13 @@ CREATE TYPE inbox_request AS (
 CREATE FUNCTION show_news(_requests inbox_request[]) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
+    -- A wake is needed only for a reply that has not been seen, and that no other task's turn will show.
+    DELETE FROM tasks wake
+    WHERE wake.agent_id = ANY (ARRAY(SELECT (SELECT r.agent_id FROM runs r WHERE r.id = q.run_id) FROM unnest(_requests) q))
+      AND wake.closed_at IS NULL AND wake.is_wake AND NOT wake.is_shown
+      AND ((SELECT true FROM open_tasks t WHERE t.agent_id = wake.agent_id AND (NOT t.is_wake OR t.id < wake.id) LIMIT 1)
+           OR (SELECT true FROM tasks t WHERE t.sender_agent_id = wake.agent_id AND NOT t.is_reply_seen
+                                          AND t.outcome <> 'cancelled' LIMIT 1) IS NULL);
     WITH reader AS (
         SELECT r.*, q.seq, q.item_id FROM unnest(_requests) q
         CROSS JOIN LATERAL (SELECT r.agent_id, r.owner, r.user_id FROM runs r
@@ -20,7 +27,7 @@ BEGIN
     ), seen AS (
         UPDATE tasks t SET is_reply_seen = true
         WHERE t.sender_agent_id = ANY (ARRAY(SELECT r.agent_id FROM reader r)) AND NOT t.is_reply_seen AND t.outcome IS NOT NULL
-        RETURNING t.*
+        RETURNING t AS task, t.*
     ), shown AS (
         UPDATE tasks t SET is_shown = true
         WHERE t.agent_id = ANY (ARRAY(SELECT r.agent_id FROM reader r)) AND t.closed_at IS NULL AND NOT t.is_shown
@@ -29,10 +36,11 @@ BEGIN
     ), news AS (
         SELECT s.sender_agent_id AS agent_id, false AS is_task, s.id, coalesce(
             (SELECT format(E'Agent %s replied:\n%s', s.agent_id, message_text(m, 8000)) FROM messages m WHERE m.id = s.reply_id),
-            format('Your task for agent %s ended as %s', s.agent_id, concat_ws(': ', s.outcome, left(s.error, 2000)))) AS text
+            ending_text(s.task)) AS text
         FROM seen s WHERE (SELECT true FROM tasks again WHERE again.reopens = s.id) IS NULL
         UNION ALL
-        SELECT s.agent_id, true, s.id, (SELECT message_text(m) FROM messages m WHERE m.id = s.message_id) FROM shown s
+        SELECT s.agent_id, true, s.id, (SELECT message_text(m) FROM messages m WHERE m.id = s.message_id)
+        FROM shown s WHERE NOT s.is_wake
     ), placed AS (
         SELECT r.*, n.text, row_number() OVER (PARTITION BY r.agent_id ORDER BY n.is_task, n.id) - 1 AS later
         FROM news n JOIN reader r USING (agent_id)

@@ -97,6 +97,13 @@ BEGIN
         ('tokens', _in_trees, 'false'),
         ('audit_log', _in_trees, 'actor_agent_id = (SELECT agents.current_agent_id())'),
         ('callbacks', _in_trees, 'false'),
+        ('asks', _in_trees, 'agent_id' || _readable),
+        ('automations', _in_trees, 'false'),
+        ('automation_states', _in_trees, 'false'),
+        ('automation_errors', _in_trees, 'false'),
+        ('webhooks', format('%s AND %s', _owned, _no_end_user), 'false'),
+        ('deliveries', format('%s AND %s', _owned, _no_end_user), 'false'),
+        ('tools', _owned, 'false'),
         ('definitions', format('owner = '''' OR %s AND (author_agent_id IS NULL OR %s)', _owned, _no_end_user),
             'owner = '''' OR ref = ANY ((SELECT my_definitions())::bigint[])'),
         ('definition_names', 'owner = '''' OR ' || _owned, 'owner = '''' OR ref = ANY ((SELECT my_definitions())::bigint[])'),
@@ -109,6 +116,8 @@ BEGIN
         EXECUTE format('CREATE POLICY agents ON %I FOR SELECT TO agents_agent USING (%s)', _policy.relation, _policy.for_agents);
         EXECUTE format('CREATE POLICY admins ON %I FOR SELECT TO agents_admin USING (%s)', _policy.relation, _no_end_user);
         EXECUTE format('GRANT SELECT %s ON %I TO agents_user, agents_agent, agents_admin',
-                       CASE _policy.relation WHEN 'tokens' THEN '(id, expires_at)' END, _policy.relation);
+                       CASE _policy.relation WHEN 'tokens' THEN '(id, expires_at)'
+                                             WHEN 'webhooks' THEN '(id, owner, name, url, events, created_at)' END,
+                       _policy.relation);
     END LOOP;
 END $$;

@@ -1,14 +1,15 @@
 -- The public views of agents, their work and their rights. All read with the caller's rights.
 
 -- Whoever sees an agent sees its definition's hash and type, though perhaps not the rest.
-CREATE FUNCTION definition_label(_ref bigint, OUT id text, OUT type text)
+CREATE FUNCTION definition_label(_ref bigint, OUT id text, OUT type text, OUT tool text)
 LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    SELECT d.id, coalesce(d.spec ->> 'type', 'generic') INTO id, type FROM definitions d WHERE d.ref = _ref;
+    SELECT d.id, coalesce(d.spec ->> 'type', 'generic'), d.spec ->> 'tool' INTO id, type, tool
+    FROM definitions d WHERE d.ref = _ref;
 END $$;
 
 CREATE VIEW agents.agents WITH (security_invoker) AS
-SELECT a.id, a.name, (definition_label(a.definition_ref)).type, a.parent_id, a.root_id, a.owner, a.user_id,
+SELECT a.id, unprobed(a.name) AS name, (definition_label(a.definition_ref)).type, a.parent_id, a.root_id, a.owner, a.user_id,
        (definition_label(a.definition_ref)).id AS definition_id, a.model, a.status, a.waiting_for, a.input_schema,
        a.output_schema, a.type_config, a.labels, a.budget_usd, a.budget_period, a.timeout_seconds, a.priority,
        (SELECT count(*)::int FROM events e WHERE e.agent_id = a.id AND e.event_type = 'assistant') AS step_count,
@@ -25,22 +26,28 @@ COMMENT ON VIEW agents.agent_results IS 'Each agent''s status and latest result,
 
 CREATE VIEW agents.agent_runs WITH (security_invoker) AS
 SELECT r.id, r.agent_id, r.status, r.worker_id, r.started_at, r.ended_at, r.exit_code AS container_exit_code,
-       r.stdout AS container_stdout, r.stderr AS container_stderr, r.error
+       unprobed(r.stdout) AS container_stdout, unprobed(r.stderr) AS container_stderr, unprobed(r.error) AS error
 FROM runs r;
 COMMENT ON VIEW agents.agent_runs IS 'Each waking of an agent. Its output can be read while it goes on.';
 
 CREATE VIEW agents.tasks WITH (security_invoker) AS
-SELECT t.message_id, t.agent_id, 'agent' AS type, t.sender_agent_id, t.origin_id AS trigger_message_id,
+SELECT t.message_id, t.agent_id,
+       (SELECT CASE WHEN (definition_label(a.definition_ref)).tool IS NULL THEN 'agent' ELSE 'tool' END
+        FROM agents a WHERE a.id = t.agent_id) AS type,
+       t.sender_agent_id, t.trigger_message_id,
        CASE WHEN t.state = 'completed' THEN 'success'
             WHEN t.state IS NOT NULL THEN 'failed'
             WHEN (SELECT t.is_shown OR t.id = ANY (r.task_ids) FROM runs r WHERE r.agent_id = t.agent_id AND r.ended_at IS NULL)
                 THEN 'running'
             WHEN t.is_shown AND (SELECT true FROM waits w WHERE w.agent_id = t.agent_id LIMIT 1) THEN 'waiting'
             ELSE 'pending' END AS status,
-       t.reply_id, t.error_code, coalesce(t.error, nullif(t.state, 'completed')) AS error, t.created_at,
-       coalesce(t.closed_at, t.created_at) AS updated_at
-FROM task_states t
-WHERE (SELECT true FROM tasks again WHERE again.reopens = t.id) IS NULL;
+       t.reply_id, t.error_code, coalesce(unprobed(t.error), nullif(t.state, 'completed')) AS error, t.created_at,
+       coalesce(t.closed_at, t.created_at) AS updated_at, t.its_chat_id AS chat_id, t.user_id
+-- In two halves, each with indexes of its own for a chat and for a triggering message.
+FROM (SELECT t.*, t.agent_id AS its_chat_id, t.message_id AS trigger_message_id FROM task_states t WHERE t.chat_id IS NULL
+      UNION ALL
+      SELECT t.*, t.chat_id, t.origin_id FROM task_states t WHERE t.chat_id IS NOT NULL) t
+WHERE NOT t.is_wake AND (SELECT true FROM tasks again WHERE again.reopens = t.id) IS NULL;
 COMMENT ON VIEW agents.tasks IS 'Messages that were given to agents, and what came of each.';
 
 CREATE FUNCTION my_inbox() RETURNS TABLE (message_id uuid, sender_agent_id uuid, schema_type text, content jsonb)
@@ -62,20 +69,23 @@ COMMENT ON VIEW agents.events IS
 
 CREATE VIEW agents.tool_calls WITH (security_invoker) AS
 SELECT e.agent_id, c.call ->> 'id' AS call_id, c.call ->> 'name' AS tool_name, c.call -> 'arguments' AS args,
-       CASE WHEN r.is_error THEN 'failed' WHEN NOT r.is_error THEN 'success' ELSE 'running' END AS status,
+       CASE WHEN r.is_error THEN 'failed' WHEN NOT r.is_error THEN 'success'
+            WHEN (SELECT w.until > now() FROM waits w WHERE (w.agent_id, w.call_id) = (e.agent_id, c.call ->> 'id')) THEN 'waiting'
+            ELSE 'running' END AS status,
        CASE WHEN NOT r.is_error THEN as_json(r.content) END AS result,
        CASE WHEN r.is_error THEN r.content END AS error,
        -- Keeps the calls of one reply in their order.
-       e.created_at + (c.place - 1) * interval '1 microsecond' AS created_at
+       e.created_at + (c.place - 1) * interval '1 microsecond' AS created_at, e.user_id
 FROM events e
 CROSS JOIN LATERAL read_event(e) said
-CROSS JOIN LATERAL jsonb_array_elements(said.tool_calls) WITH ORDINALITY c(call, place)
+CROSS JOIN LATERAL few_elements(said.tool_calls) WITH ORDINALITY c(call, place)
 LEFT JOIN LATERAL (
     SELECT later.detail ? 'is_error' AS is_error, (SELECT told.content FROM read_event(later) told) AS content
     FROM events later
     WHERE later.agent_id = e.agent_id AND later.seq > e.seq AND later.detail ->> 'call_id' = c.call ->> 'id'
     ORDER BY later.seq LIMIT 1) r ON true
-WHERE e.event_type = 'assistant';
+-- A tool task hands in its result by a call that is none of its work.
+WHERE e.event_type = 'assistant' AND NOT e.detail ? 'hands_in';
 COMMENT ON VIEW agents.tool_calls IS 'The tool calls in each agent''s transcript, with their results.';
 
 CREATE FUNCTION my_grants() RETURNS SETOF live_grants
@@ -104,11 +114,11 @@ FROM audit_log l
 UNION ALL
 SELECT 'grant', CASE WHEN a.spawner_id IS NULL THEN a.owner END, a.spawner_id, a.id, a.parent_id, c, NULL, a.created_at
 FROM agents a, unnest(all_capabilities()) c WHERE a.parent_id IS NOT NULL AND a.seal_id IS DISTINCT FROM a.id;
-COMMENT ON VIEW agents.audit_log IS 'Each grant, redemption, revocation, token and termination.';
+COMMENT ON VIEW agents.audit_log IS 'Each grant, redemption, revocation, token, termination and decision on an approval.';
 
 CREATE VIEW agents.callbacks WITH (security_invoker) AS
 SELECT c.agent_id, (SELECT t.message_id FROM tasks t WHERE t.id = c.task_id),
        (SELECT a.on_complete ->> 'function' FROM agents a WHERE a.id = c.agent_id) AS function,
        c.attempts, c.last_error, c.next_attempt_at
 FROM callbacks c;
-COMMENT ON VIEW agents.callbacks IS 'The on_complete calls that have not succeeded yet.';
+COMMENT ON VIEW agents.callbacks IS 'The on_complete calls and triggers'' writes that have not succeeded yet.';

@@ -9,6 +9,12 @@ CREATE VIEW agents.message_schemas WITH (security_invoker) AS
 SELECT s.name, nullif(s.owner, '') AS owner, s.json_schema, s.description, s.created_at FROM message_schemas s;
 COMMENT ON VIEW agents.message_schemas IS 'The JSON Schemas that messages and results can name.';
 
+CREATE VIEW agents.tools WITH (security_invoker) AS
+SELECT t.name, t.owner, t.spec ->> 'description' AS description, t.spec ->> 'signature' AS function, t.spec -> 'http' AS http,
+       t.spec -> 'parameters' AS parameters, t.spec, t.created_at
+FROM tools t;
+COMMENT ON VIEW agents.tools IS 'The tools that define_tool made.';
+
 CREATE VIEW agents.resources WITH (security_invoker) AS
 SELECT r.id, r.kind, r.name, r.spec, r.owner, r.user_id, r.creator_agent_id, r.created_at FROM live_resources r;
 COMMENT ON VIEW agents.resources IS 'Volumes and MCP servers. An agent sees those that it may use.';

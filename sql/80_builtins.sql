@@ -18,7 +18,20 @@ INSERT INTO message_schemas (owner, name, json_schema, description) VALUES
 WITH builtin(ref, name, spec) AS (VALUES
     (-1, 'basic', '{"description": "Answers from its task alone, with no tools."}'::jsonb),
     (-2, 'general', jsonb_build_object(
-        'description', 'Runs commands and SQL, and leads a team of agents.', 'tools', builtin_tools()))
+        'description', 'Runs commands and SQL, and leads a team of agents.', 'tools', builtin_tools())),
+    (-3, 'researcher', jsonb_build_object(
+        'type', 'researcher', 'description', 'Looks into a question with SQL and helpers, and reports what it found.',
+        'instructions', 'Find the answer to your task. Say what you found and where, and what you could not find out. '
+                        'Ask the user only what you cannot look up.',
+        'tools', '["sql", "run_subagent", "read_transcript", "ask_user"]'::jsonb)),
+    (-4, 'orchestrator', jsonb_build_object(
+        'type', 'orchestrator', 'description', 'Talks with a user, and hands the work to others.', 'wake_on_reply', true,
+        'instructions', 'You are in a chat, and each result of yours is shown to the user. Answer at once what you can. '
+                        'For anything that takes work, call spawn_subagent with the definition general or researcher and '
+                        'a prompt that stands alone, then tell the user what you started. Do not wait for it: you get '
+                        'another turn when it ends, in which you tell the user the outcome. Its questions reach the user directly.',
+        'tools', '["spawn_subagent", "send_message", "get_status", "read_transcript", "cancel_agent"]'::jsonb,
+        'can_spawn', '["general", "researcher"]'::jsonb))
 ), stored AS (
     INSERT INTO definitions (ref, id, owner, spec) SELECT b.ref, hash_of(b.spec), '', b.spec FROM builtin b)
 INSERT INTO definition_names SELECT '', b.name, b.ref FROM builtin b;

@@ -11,12 +11,12 @@ GRANT EXECUTE ON ALL ROUTINES IN SCHEMA agents TO agents_user, agents_admin, age
 GRANT SELECT ON ALL TABLES IN SCHEMA agents TO agents_user, agents_admin, agents_agent;
 
 -- What the views and policies use, with their reader's rights. Nobody can name these.
-GRANT SELECT ON agent_states, all_grants, current_models, live_grants, live_resources, open_tasks, results, task_states
+GRANT SELECT ON agent_states, all_grants, current_models, live_grants, live_resources, open_asks, open_tasks, results, task_states
 TO agents_user, agents_admin, agents_agent;
-GRANT EXECUTE ON FUNCTION all_capabilities, as_json, default_model, definition_label, expand, foreign_messages, holds,
-                          item_bodies, my_definitions, my_grants, my_inbox, my_owner, owners_of, read_event,
-                          readable_agents, readable_lineage, received_messages, run_of_role, spent_in, stops_of,
-                          text_of, usable_resources, utc_today
+GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, default_model, definition_label, expand,
+                          few_elements, foreign_messages, holds, item_bodies, item_ids, my_definitions, my_grants, my_inbox,
+                          my_owner, owners_of, read_cursor, read_event, read_items, readable_agents, readable_lineage,
+                          received_messages, run_of_role, spent_in, stops_of, unprobed, usable_resources, utc_today
 TO agents_user, agents_admin, agents_agent;
 
 GRANT USAGE ON SCHEMA agents_worker TO agents_worker;
@@ -38,3 +38,16 @@ END $$;
 -- A tool acts as its agent, and so can meet a row that another caller has not committed. It gives its
 -- connection back at once, and is tried again.
 ALTER FUNCTION agents_worker.call_tool SET lock_timeout = '50ms';
+
+-- A SET clause costs more than most of these functions' work. One that no role may call is reached only
+-- from an entry point or a SECURITY DEFINER function, which has pinned the same search path.
+DO $$
+DECLARE
+    _function regprocedure;
+BEGIN
+    FOR _function IN SELECT p.oid FROM pg_proc p
+                     WHERE p.pronamespace = 'agents_private'::regnamespace AND NOT p.prosecdef AND p.proconfig IS NOT NULL
+                       AND NOT has_function_privilege('agents_user', p.oid, 'EXECUTE') LOOP
+        EXECUTE format('ALTER FUNCTION %s RESET search_path', _function);
+    END LOOP;
+END $$;

@@ -42,7 +42,7 @@ pub fn define_setting() {
 
 #[pg_extern]
 fn callback_agent() -> Option<String> {
-    AGENT.get()?.into_string().ok()
+    AGENT.get()?.into_string().ok().filter(|id| !id.is_empty())
 }
 
 #[unsafe(no_mangle)]

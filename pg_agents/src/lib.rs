@@ -3,6 +3,7 @@
 //! The rules themselves are SQL, in `sql/`, which also declares the functions exported here.
 
 mod callback;
+mod cron;
 mod entry;
 mod guard;
 mod json;

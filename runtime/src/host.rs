@@ -58,6 +58,8 @@ pub struct Briefing {
     pub instructions: Option<String>,
     pub output_schema: Option<Value>,
     pub tools: Vec<ToolSpec>,
+    /// False for a daemon, whose task ends on an overflow, so that its next begins afresh.
+    pub compacts: bool,
     /// Marks the assistant events that were made with this model, prompt and tool list.
     pub setup: String,
     /// The transcript, from what the latest compaction kept.
@@ -108,7 +110,7 @@ pub enum ModelOutcome {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToolOutcome {
     Recorded(Event),
-    /// The call waits for other agents or for a time. The next run makes it again.
+    /// The call waits for other agents, a person or a time. The next run makes it again.
     Asleep,
 }
 
@@ -126,7 +128,7 @@ pub enum Ending {
     /// No task is open.
     Done,
     Asleep,
-    /// The worker is shutting down, and another goes on from here.
+    /// Another run goes on from here: the worker is shutting down, or the agent has new tools.
     Moved,
     Failed(Failure),
 }

@@ -1,5 +1,6 @@
 //! The `pg-agents` program.
 
+mod automation;
 mod callbacks;
 mod cli;
 mod clock;

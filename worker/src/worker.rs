@@ -35,6 +35,7 @@ pub struct Worker {
     pub routes: axum::Router,
     pub sandboxes: Sandboxes,
     pub runs: Runs,
+    pub servers: Arc<crate::run::Servers>,
     pub secrets: Arc<Secrets>,
     pub callbacks: Arc<Callbacks>,
     /// No run begins, and loops leave at their next step.
@@ -158,6 +159,7 @@ impl Worker {
             runs: Runs::new(&pool, settings.max_agent_connections.into()),
             callbacks: Arc::new(Callbacks::new(pool.clone(), target)?),
             secrets: Arc::new(secrets),
+            servers: Arc::new(crate::run::Servers),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
             settings,

@@ -72,6 +72,8 @@ pub fn check_builtin_function(name: &str) -> Result<(), Refusal> {
     let hint = match name {
         "set_config" => "Use SET, which allows the harmless settings.",
         "pg_notify" | "pg_logical_emit_message" | "loread" | "lowrite" => WAY_ROUND,
+        // Other sessions' names and counters would carry words out of a seal.
+        _ if name.starts_with("pg_stat_get_") => WAY_ROUND,
         // Connection pools call these to clean a session.
         _ if name.starts_with("pg_advisory_unlock") => return Ok(()),
         _ if ["pg_advisory_", "pg_try_advisory_", "lo_"].iter().any(|family| name.starts_with(family)) => {

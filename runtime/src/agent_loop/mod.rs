@@ -88,7 +88,7 @@ impl<H: Host> Agent<'_, H> {
         }
         if let Some(window) = self.briefing.context_window
             && self.conversation.tokens().is_some_and(|tokens| tokens > window / 5 * 4)
-            && let Some(plan) = Plan::of(&self.conversation, Some(window))
+            && let Some(plan) = self.plan()
         {
             return self.compact(plan).await;
         }
@@ -98,13 +98,16 @@ impl<H: Host> Agent<'_, H> {
                 let turn = self.conversation.unfinished_turn().unwrap_or_default();
                 self.act_on(turn).await
             }
-            ModelOutcome::Overflow(words) => match Plan::of(&self.conversation, self.briefing.context_window)
-            {
+            ModelOutcome::Overflow(words) => match self.plan() {
                 Some(plan) => self.compact(plan).await,
                 None => Ok(overflowed(&words)),
             },
             ModelOutcome::Failed(failure) => Ok(Some(Ending::Failed(failure))),
         }
+    }
+
+    fn plan(&self) -> Option<Plan> {
+        self.briefing.compacts.then(|| Plan::of(&self.conversation, self.briefing.context_window)).flatten()
     }
 
     async fn compact(&mut self, plan: Plan) -> Flow {

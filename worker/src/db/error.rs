@@ -3,6 +3,8 @@
 use std::error::Error;
 use std::io;
 
+use serde_json::json;
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum DbError {
     #[error("{message}")]
@@ -19,6 +21,15 @@ fn is_passing(code: &str) -> bool {
 }
 
 impl DbError {
+    /// As the result of a tool.
+    pub fn for_model(self) -> String {
+        match self {
+            DbError::Refused { message, hint: Some(hint), .. } => json!({"error": message, "hint": hint}),
+            error => json!({"error": error.to_string()}),
+        }
+        .to_string()
+    }
+
     pub fn of_login(error: anyhow::Error) -> DbError {
         let message = format!("{error:#}");
         match error.downcast_ref::<tokio_postgres::Error>().and_then(|error| error.code()) {

@@ -63,6 +63,26 @@ impl Tier {
 }
 
 impl Model {
+    /// For a run that calls none, and needs only a form for its transcript.
+    pub fn none() -> Model {
+        let (name, provider, upstream_model, allow, tiers) = Default::default();
+        let (context_window, max_output_tokens, image_tokens) = Default::default();
+        let (revision, api, tool_style) = (0, Api::Chat, ToolStyle::Native);
+        Model {
+            name,
+            revision,
+            api,
+            provider,
+            upstream_model,
+            tool_style,
+            context_window,
+            max_output_tokens,
+            image_tokens,
+            allow,
+            tiers,
+        }
+    }
+
     pub fn image_tokens(&self) -> u64 {
         self.image_tokens.unwrap_or(IMAGE_TOKENS)
     }

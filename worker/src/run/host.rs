@@ -16,6 +16,7 @@ use tokio::sync::{MappedMutexGuard, MutexGuard};
 use tokio_postgres::types::Json;
 
 use super::Run;
+use super::server_tools::{Attached, ServerTool, server_tools};
 use super::setups::Setup;
 use crate::db::{DbError, params};
 use crate::gateway::{Model, Refusal, Store};
@@ -25,6 +26,10 @@ pub struct Desk {
     pub api: Api,
     pub tool_style: ToolStyle,
     pub setup: Arc<Setup>,
+    pub servers: Vec<Attached>,
+    pub server_tools: Vec<ServerTool>,
+    /// A call may have attached one, and a run's list of tools is fixed.
+    pub may_have_new_servers: bool,
     /// Marks the replies that were made with this model, prompt and tool list.
     pub mark: String,
     pub store: Arc<Mutex<Store>>,
@@ -49,6 +54,7 @@ pub struct Row {
 #[derive(Default, Deserialize)]
 struct History {
     events: Vec<Row>,
+    next_seq: i32,
     next_item_id: i64,
     is_new_fork: bool,
     resumes: bool,
@@ -117,6 +123,16 @@ impl Run {
         self.worker.pool.call_patiently(sql, params![self.id().0]).await.map(|Json(history)| history)
     }
 
+    async fn attached_servers(&self) -> Result<Vec<Attached>, Stopped> {
+        let sql = "SELECT agents_worker.attached_servers($1)";
+        self.worker
+            .pool
+            .call_patiently(sql, params![self.id().0])
+            .await
+            .map(|Json(list)| list)
+            .map_err(stopped)
+    }
+
     /// Ends the loop from the worker's side.
     pub(super) fn cut_off(&self, ending: Ending) -> Stopped {
         *lock(&self.ending) = Some(ending);
@@ -132,20 +148,31 @@ impl Host for Run {
         }
         let unpriced =
             |refusal: Refusal| Ending::Failed(Failure::new(ErrorCode::ModelError, refusal.message));
-        let model = self.model().await.map_err(|refusal| self.cut_off(unpriced(refusal)))?;
+        let model = match ticket.is_tool_task {
+            true => Arc::new(Model::none()),
+            false => self.model().await.map_err(|refusal| self.cut_off(unpriced(refusal)))?,
+        };
         let setup =
             self.worker.runs.setups.of(&self.worker.pool, ticket.definition_ref).await.map_err(stopped)?;
         let history = self.history().await.map_err(stopped)?;
 
-        let mark =
-            json!([model.upstream_model, model.tool_style, setup.hash, ticket.output_schema]).to_string();
+        let servers = if ticket.has_servers { self.attached_servers().await? } else { Vec::new() };
+        let mut server_tools = Box::pin(server_tools(&self.worker.servers, &servers)).await;
+        server_tools.retain(|tool| setup.tools.iter().all(|own| own.name != tool.spec.name));
+        let added: Vec<_> = server_tools.iter().map(|tool| tool.spec.clone()).collect();
+
+        let mark = json!([model.upstream_model, model.tool_style, setup.hash, added, ticket.output_schema])
+            .to_string();
         let desk = place.insert(Desk {
             api: model.api,
             tool_style: model.tool_style,
             mark: blake3::hash(mark.as_bytes()).to_hex()[..8].to_owned(),
             setup: setup.clone(),
             store: Arc::new(Mutex::new(Store::for_transcript(history.next_item_id, ticket.pass.item_block))),
-            next_seq: 0,
+            servers,
+            server_tools,
+            may_have_new_servers: false,
+            next_seq: history.next_seq,
             task_id: None,
             steps: 0,
             is_done: false,
@@ -160,7 +187,8 @@ impl Host for Run {
             cache_key: (model.provider == "openai").then(|| ticket.root_id.to_string()),
             instructions: setup.instructions.clone(),
             output_schema: ticket.output_schema.clone(),
-            tools: setup.tools.clone(),
+            tools: setup.tools.iter().cloned().chain(added).collect(),
+            compacts: !ticket.is_daemon,
             setup: desk.mark.clone(),
             events: desk.take_in(history.events),
             resumes: history.resumes,
@@ -172,6 +200,9 @@ impl Host for Run {
         let mut desk = self.desk().await?;
         if desk.is_done {
             return Ok(Inbox { events: Vec::new(), state: InboxState::End(Ending::Done) });
+        }
+        if std::mem::take(&mut desk.may_have_new_servers) && self.attached_servers().await? != desk.servers {
+            return Err(self.cut_off(Ending::Moved));
         }
         let request = json!({"run_id": self.id(), "seq": desk.next_seq, "item_id": desk.next_item_id(), "task_id": desk.task_id});
         let taken = self
@@ -198,7 +229,18 @@ impl Host for Run {
     }
 
     async fn call_model(&self, call: ModelCall) -> Result<ModelOutcome, Stopped> {
-        self.ask_model(&mut *self.desk().await?, call).await
+        let mut desk = self.desk().await?;
+        if !self.ticket.is_tool_task {
+            return self.ask_model(&mut desk, call).await;
+        }
+        desk.steps += 1;
+        let sql = "SELECT agents_worker.step_tool_task($1, $2, $3)";
+        let rows = self
+            .worker
+            .pool
+            .call_patiently(sql, params![self.id().0, desk.next_seq, desk.next_item_id()])
+            .await;
+        desk.take_one(rows.map(|Json(rows)| rows).map_err(stopped)?).map(ModelOutcome::Recorded)
     }
 
     async fn call_tool(&self, call: ToolCall) -> Result<ToolOutcome, Stopped> {

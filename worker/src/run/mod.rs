@@ -2,9 +2,11 @@
 
 mod host;
 mod judge;
+mod login_tools;
 mod logins;
 mod logs;
 mod model_calls;
+mod server_tools;
 mod setups;
 mod tools;
 
@@ -31,6 +33,7 @@ use crate::worker::Worker;
 use judge::{Facts, Interruption, Status, Verdict};
 use logins::Logins;
 use logs::Logs;
+pub use server_tools::Servers;
 use setups::Setups;
 
 #[derive(Deserialize)]
@@ -50,6 +53,10 @@ pub struct Ticket {
     timeout_seconds: u64,
     has_check: bool,
     has_callback: bool,
+    has_servers: bool,
+    /// Its steps come from Postgres, not from a model.
+    is_tool_task: bool,
+    is_daemon: bool,
     /// The nearest running ancestor, which may be blocked on this run.
     waiter_id: Option<AgentId>,
     sandbox: Option<SandboxSpec>,

@@ -21,6 +21,9 @@ pub struct Setup {
     pub model_params: Map<String, Value>,
     pub max_steps: u32,
     pub tools: Vec<ToolSpec>,
+    /// It has only built-in tools. An owner's can be defined again at any time.
+    is_fixed: bool,
+    pub sql_needs_approval: bool,
     /// Of all that the model is shown of it.
     #[serde(skip)]
     pub hash: String,
@@ -31,8 +34,9 @@ pub struct Setups(Mutex<HashMap<i64, (Instant, Arc<Setup>)>>);
 
 impl Setups {
     pub async fn of(&self, pool: &Pool, definition: i64) -> Result<Arc<Setup>, DbError> {
-        if let Some((_, setup)) =
-            lock(&self.0).get(&definition).filter(|(since, _)| since.elapsed() < LIFETIME)
+        if let Some((_, setup)) = lock(&self.0)
+            .get(&definition)
+            .filter(|(since, setup)| setup.is_fixed && since.elapsed() < LIFETIME)
         {
             return Ok(setup.clone());
         }

@@ -1,24 +1,38 @@
-//! Running the built-in loop's tools. Each one's effect commits with its result, so it happens once.
-
-use std::time::Duration;
+//! Running the built-in loop's tools. An effect in the database commits with its result, so it happens once.
 
 use pg_agents_runtime::host::{ErrorCode, Failure, Stopped, ToolOutcome, ToolResult, ToolStyle};
 use pg_agents_runtime::transcript::{Detail, Event};
 use pg_agents_wire::json::{Fields, clean, storable_text};
 use pg_agents_wire::{ToolCall, items};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Json;
 use uuid::Uuid;
 
 use super::Run;
 use super::host::{Desk, ENDED, Row, stopped};
-use super::logins::Slot;
-use crate::db::{Connection, DbError, params};
+use super::login_tools::Statement;
+use super::server_tools::ServerTool;
+use crate::db::{DbError, params};
+use crate::outbound::http_tool;
 
-/// How often a statement is tried whose connection was lost, or that met a deadlock.
-const SQL_ATTEMPTS: u32 = 5;
-const LOGIN_PAUSE: Duration = Duration::from_millis(200);
+/// What Postgres made of a call: its event, no event for a sleep, or what is left for the worker to do.
+#[derive(serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Step {
+    Events(Vec<Row>),
+    Sql(String),
+    Query(String),
+    /// A function that runs as the owner, with these arguments.
+    Callback(String),
+    Http(http_tool::Call),
+    Server(Value),
+}
+
+enum Made {
+    Recorded(Vec<Row>),
+    /// By a call that left the database.
+    Unrecorded(String),
+}
 
 #[derive(serde::Deserialize)]
 pub struct Submitted {
@@ -42,14 +56,6 @@ impl Desk {
     }
 }
 
-fn error_text(error: DbError) -> String {
-    match error {
-        DbError::Refused { message, hint: Some(hint), .. } => json!({"error": message, "hint": hint}),
-        error => json!({"error": error.to_string()}),
-    }
-    .to_string()
-}
-
 impl Run {
     pub(super) async fn write_result(&self, desk: &mut Desk, result: ToolResult) -> Result<Event, Stopped> {
         let (slot, text) = (desk.slot_for(&result.call_id), storable_text(result.text.as_bytes()));
@@ -63,36 +69,78 @@ impl Run {
     }
 
     pub(super) async fn run_tool(&self, desk: &mut Desk, call: ToolCall) -> Result<ToolOutcome, Stopped> {
-        if !desk.setup.tools.iter().any(|tool| tool.name == call.name) {
+        let server_tool = desk.server_tools.iter().find(|tool| tool.spec.name == call.name).cloned();
+        if server_tool.is_none() && !desk.setup.tools.iter().any(|tool| tool.name == call.name) {
             return Err(stopped("the loop called a tool that its definition lacks"));
         }
-        let (slot, arguments) = (desk.slot_for(&call.id), clean(&call.arguments));
-        let outcome = match (call.name.as_str(), Fields::parse(&arguments)) {
+        let (mut slot, arguments) = (desk.slot_for(&call.id), clean(&call.arguments));
+        slot["tool"] = call.name.as_str().into();
+        let made = match (call.name.as_str(), Fields::parse(&arguments)) {
             (_, Err(error)) => Err(format!("The arguments are not a valid JSON object: {error}.")),
-            ("sql", Ok(fields)) => match fields.read::<String>("query").filter(|_| fields.0.len() == 1) {
-                Some(query) => self.run_sql(&query, &slot).await,
-                None => Err("The sql tool takes one argument, query, which is a string.".into()),
-            },
-            ("submit", Ok(fields)) => match &fields.0[..] {
-                [(name, result)] if name == "result" => {
-                    self.submit(desk, result, Some(slot)).await?.map_err(|failure| failure.message)
+            ("sql", Ok(fields)) if !desk.setup.sql_needs_approval => {
+                match fields.read::<String>("query").filter(|_| fields.0.len() == 1) {
+                    Some(query) => {
+                        self.run_on_login(Statement::Written(&query), &slot).await.map(Made::Recorded)
+                    }
+                    None => Err("The sql tool takes one argument, query, which is a string.".into()),
                 }
+            }
+            ("submit", Ok(fields)) => match &fields.0[..] {
+                [(name, result)] if name == "result" => self
+                    .submit(desk, result, Some(slot))
+                    .await?
+                    .map(Made::Recorded)
+                    .map_err(|failure| failure.message),
                 _ => Err("The submit tool takes one argument, result.".into()),
             },
-            (tool, Ok(_)) => {
-                let sql = "SELECT agents_worker.call_tool($1, $2, $3, $4)";
-                let rows =
-                    self.worker.pool.call_patiently(sql, params![self.id().0, slot, tool, &*arguments]).await;
-                rows.map(|Json(rows)| rows).map_err(error_text)
-            }
+            (tool, Ok(_)) => Box::pin(self.make_call(tool, server_tool.as_ref(), &arguments, &slot)).await,
         };
-        match outcome {
-            Ok(rows) if rows.is_empty() => Ok(ToolOutcome::Asleep),
-            Ok(rows) => desk.take_one(rows).map(ToolOutcome::Recorded),
-            // If the call did commit after all, this finds its result there and changes nothing.
-            Err(text) => {
-                let result = ToolResult { call_id: call.id.clone(), text, is_error: true, files: Vec::new() };
-                self.write_result(desk, result).await.map(ToolOutcome::Recorded)
+        desk.may_have_new_servers |=
+            [&call.name, &call.arguments].iter().any(|text| text.contains("_mcp_server"));
+        let (text, is_error) = match made {
+            Ok(Made::Recorded(rows)) if rows.is_empty() => return Ok(ToolOutcome::Asleep),
+            Ok(Made::Recorded(rows)) => return desk.take_one(rows).map(ToolOutcome::Recorded),
+            Ok(Made::Unrecorded(text)) => (text, false),
+            // If the call did commit after all, recording this finds its result there and changes nothing.
+            Err(text) => (text, true),
+        };
+        let result = ToolResult { call_id: call.id.clone(), text, is_error, files: Vec::new() };
+        self.write_result(desk, result).await.map(ToolOutcome::Recorded)
+    }
+
+    async fn make_call(
+        &self,
+        tool: &str,
+        server_tool: Option<&ServerTool>,
+        arguments: &str,
+        slot: &Value,
+    ) -> Result<Made, String> {
+        let (worker, run, server) = (&self.worker, self.id().0, server_tool.map(|tool| tool.server));
+        let sql = "SELECT agents_worker.call_tool($1, $2, $3, $4, $5)";
+        let step = worker.pool.call_patiently(sql, params![run, *slot, tool, server, arguments]).await;
+        let as_error = |words: String| json!({"error": words}).to_string();
+        match step.map(|Json(step)| step).map_err(DbError::for_model)? {
+            Step::Events(rows) => Ok(Made::Recorded(rows)),
+            Step::Sql(query) => self.run_on_login(Statement::Written(&query), slot).await.map(Made::Recorded),
+            Step::Query(query) => {
+                self.run_on_login(Statement::Function(&query), slot).await.map(Made::Recorded)
+            }
+            Step::Callback(arguments) => {
+                let sql = "SELECT agents_worker.call_back_tool($1, $2, $3, $4)";
+                let rows = worker
+                    .callbacks
+                    .call(&self.ticket.owner, sql, params![run, *slot, tool, arguments])
+                    .await;
+                rows.map(|Json(rows)| Made::Recorded(rows)).map_err(DbError::for_model)
+            }
+            Step::Http(call) => {
+                let hosts = worker.settings.outbound.hosts();
+                call.make(&hosts, &worker.secrets).await.map(Made::Unrecorded).map_err(as_error)
+            }
+            Step::Server(arguments) => {
+                let ServerTool { server, own_name, .. } = server_tool.ok_or("there is no such server")?;
+                let name = own_name.clone().map_err(as_error)?;
+                worker.servers.call(*server, &name, arguments).await.map(Made::Unrecorded).map_err(as_error)
             }
         }
     }
@@ -138,60 +186,6 @@ impl Run {
                 Some(Failure::new(ErrorCode::CheckFailed, "the completion check did not finish"))
             }
             Err(refused) => Some(Failure::new(ErrorCode::NoResult, refused.to_string())),
-        }
-    }
-
-    /// Trying again is safe: a second commit would collide with the first one's event.
-    async fn run_sql(&self, query: &str, slot: &Value) -> Result<Vec<Row>, String> {
-        let mut attempts = 0;
-        loop {
-            let (connection, place) = self.log_in().await.map_err(error_text)?;
-            let began = Instant::now();
-            attempts += 1;
-            match self.try_sql(&connection, query, slot).await {
-                Err(DbError::Unavailable(_)) if began.elapsed() >= self.worker.settings.sql_timeout() => {
-                    let limit = self.worker.settings.sql_timeout().as_secs();
-                    return Err(json!({"error": format!("the statement passed the time limit of {limit} s, and was rolled back")}).to_string());
-                }
-                Err(DbError::Unavailable(_)) if attempts < SQL_ATTEMPTS => {}
-                outcome => {
-                    self.worker.runs.logins.park(self.id(), connection, place);
-                    return outcome.map_err(error_text);
-                }
-            }
-        }
-    }
-
-    async fn try_sql(&self, connection: &Connection, query: &str, slot: &Value) -> Result<Vec<Row>, DbError> {
-        let is_one_select =
-            query.get(..7).is_some_and(|start| start.eq_ignore_ascii_case("select ")) && !query.contains(';');
-        // Postgres prepares only a single statement.
-        let returns_rows = is_one_select || !connection.prepare(query).await?.columns().is_empty();
-        let sql = "SELECT agents.sql_tool_record($1, $2, agents.sql_tool_run($3, $4))";
-        let recorder = self.ticket.recorder.expose();
-        Ok(connection
-            .query_typed_one(sql, params![recorder, *slot, query, returns_rows])
-            .await?
-            .try_get::<_, Json<_>>(0)?
-            .0)
-    }
-
-    async fn log_in(&self) -> Result<(Connection, Slot), DbError> {
-        if let Some(parked) =
-            self.worker.runs.logins.unpark(self.id()).filter(|(connection, _)| !connection.is_closed())
-        {
-            return Ok(parked);
-        }
-        self.make_role().await?;
-        let queued = self.client.clock.queued();
-        let place = self.worker.runs.logins.slot(self.ticket.waiter_id).await;
-        drop(queued);
-        let target = self.worker.sessions.as_role(&self.id().role(), &self.ticket.key);
-        loop {
-            match Box::pin(target.connect()).await.map_err(DbError::of_login) {
-                Err(DbError::Unavailable(_)) => sleep(LOGIN_PAUSE).await,
-                outcome => return Ok((outcome?, place)),
-            }
         }
     }
 }

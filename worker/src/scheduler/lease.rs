@@ -19,6 +19,7 @@ pub struct Lease {
     pool: Pool,
     length: Duration,
     max_running: i32,
+    allowed_hosts: Vec<String>,
     /// A worker that lost its lease goes on under a new id, since the old one's runs are others' by then.
     id: watch::Sender<WorkerId>,
     renewed: Mutex<Instant>,
@@ -48,6 +49,7 @@ impl Lease {
             pool,
             length: settings.lease(),
             max_running: settings.max_running(),
+            allowed_hosts: settings.outbound.allow_host.clone(),
             id,
             renewed: Mutex::new(Instant::now()),
         };
@@ -67,9 +69,10 @@ impl Lease {
     async fn register(&self) -> Result<String, DbError> {
         let (id, seconds) = (Uuid::new_v4(), self.length.as_secs_f64());
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        let sql = "SELECT agents_worker.register($1, $2, $3, $4, $5)";
+        let hosts: Vec<_> = self.allowed_hosts.iter().map(String::as_str).collect();
+        let sql = "SELECT agents_worker.register($1, $2, $3, $4, $5, $6)";
         let install =
-            self.pool.call(sql, params![id, host.trim(), VERSION, self.max_running, seconds]).await?;
+            self.pool.call(sql, params![id, host.trim(), VERSION, self.max_running, seconds, hosts]).await?;
         self.id.send_replace(WorkerId(id));
         Ok(install)
     }

@@ -11,6 +11,7 @@ use crate::db::Target;
 pub struct Hints {
     pub work: Notify,
     pub stop: Notify,
+    pub automation: Arc<Notify>,
 }
 
 pub async fn listen(target: Target, hints: Arc<Hints>) {
@@ -24,11 +25,15 @@ pub async fn listen(target: Target, hints: Arc<Hints>) {
 
 async fn listen_until_cut_off(target: &Target, hints: &Hints) -> anyhow::Result<()> {
     let mut connection = target.connect().await?;
-    connection.batch_execute("LISTEN agents_work; LISTEN agents_stop").await?;
+    connection.batch_execute("LISTEN agents_work; LISTEN agents_stop; LISTEN agents_automation").await?;
     // Something may have come while nobody listened.
     hints.stop.notify_one();
     while let Some(notification) = connection.notification().await {
-        if notification.channel() == "agents_stop" { &hints.stop } else { &hints.work }.notify_one();
+        match notification.channel() {
+            "agents_stop" => hints.stop.notify_one(),
+            "agents_automation" => hints.automation.notify_one(),
+            _ => hints.work.notify_one(),
+        }
     }
     Ok(())
 }

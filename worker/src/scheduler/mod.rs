@@ -52,6 +52,7 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
     let hints = Arc::new(Hints::default());
     let mut background = JoinSet::new();
     background.spawn(listener::listen(worker.sessions.clone(), hints.clone()));
+    background.spawn(crate::automation::serve(worker.clone(), hints.automation.clone()));
     chores::start(&worker, &mut background);
 
     let mut scheduler = Scheduler {
@@ -91,7 +92,7 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
 }
 
 /// The lease already says when the database is away.
-fn report<T>(what: &str, outcome: Result<T, DbError>) -> Option<T> {
+pub fn report<T>(what: &str, outcome: Result<T, DbError>) -> Option<T> {
     match &outcome {
         Err(error @ DbError::Refused { .. }) => tracing::error!("{what} failed: {error}"),
         Err(error) => tracing::debug!("{what} failed: {error}"),

@@ -1,0 +1,112 @@
+-- What an application adds: questions for people, automations, and webhooks.
+
+-- A question or an approval. The agent sleeps in the tool call that made it.
+CREATE TABLE asks (
+    id uuid PRIMARY KEY,
+    kind text NOT NULL CHECK (kind IN ('question', 'approval')),
+    owner text NOT NULL,
+    user_id text,
+    agent_id uuid NOT NULL,
+    chat_id uuid NOT NULL,
+    origin_id uuid NOT NULL,
+    text text,
+    tool_name text,
+    args jsonb,
+    is_for_end_user boolean NOT NULL,
+    deadline timestamptz,
+    xact xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    outcome text CHECK (outcome IN ('answered', 'approved', 'refused', 'expired', 'withdrawn')),
+    -- The answer, or the reason for a decision.
+    reply text,
+    decided_by text,
+    closed_xact xid8,
+    changed_xact xid8 GENERATED ALWAYS AS (coalesce(closed_xact, xact)) STORED,
+    closed_at timestamptz
+);
+CREATE INDEX ON asks (agent_id);
+CREATE INDEX ON asks (chat_id);
+CREATE INDEX ON asks (owner, user_id, outcome);
+CREATE INDEX ON asks (changed_xact);
+
+-- Its id is that of the batch that a trigger's or a schedule's agents go under, or of the daemon itself.
+CREATE TABLE automations (
+    id uuid PRIMARY KEY,
+    kind text NOT NULL CHECK (kind IN ('trigger', 'schedule', 'daemon')),
+    owner text NOT NULL,
+    user_id text,
+    name text NOT NULL,
+    definition text NOT NULL,
+    relation regclass,
+    options jsonb NOT NULL,
+    -- The search path under which its condition, its write or its view is run.
+    schemas text[] NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE NULLS NOT DISTINCT (owner, kind, name, user_id)
+);
+
+-- Where a schedule or a daemon stands. Workers skip a row that is locked.
+CREATE TABLE automation_states (
+    id uuid PRIMARY KEY,
+    owner text NOT NULL,
+    user_id text,
+    next_fire_at timestamptz,
+    -- A digest of the rows that were pending when the last batch began, and how many batches have left them so.
+    -- wake_daemon sets that to -1.
+    pending_mark numeric,
+    stalls int NOT NULL DEFAULT 0,
+    -- The index of the first event of that batch.
+    context_from int NOT NULL DEFAULT 0
+);
+CREATE INDEX ON automation_states (next_fire_at);
+
+-- Writers of a table add to it, and so never wait for each other.
+CREATE TABLE automation_errors (
+    automation_id uuid NOT NULL,
+    owner text NOT NULL,
+    user_id text,
+    error text NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON automation_errors (automation_id, created_at);
+
+-- The row that a trigger's agent is to write to.
+CREATE TABLE fired_rows (
+    agent_id uuid PRIMARY KEY,
+    tick bigint NOT NULL,
+    automation_id uuid NOT NULL,
+    row_key jsonb NOT NULL
+);
+CREATE INDEX ON fired_rows (automation_id, jsonb_hash_extended(row_key, 0), tick);
+
+CREATE TABLE webhooks (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    owner text NOT NULL,
+    name text NOT NULL,
+    url text NOT NULL,
+    events text[] NOT NULL,
+    secret text NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (owner, name)
+);
+
+-- The outbox, and the log.
+CREATE TABLE deliveries (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    webhook_id uuid NOT NULL,
+    owner text NOT NULL,
+    user_id text,
+    agent_id uuid NOT NULL,
+    event text NOT NULL,
+    data jsonb NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    attempts int NOT NULL DEFAULT 0,
+    -- NULL once it is delivered.
+    next_attempt_at timestamptz DEFAULT clock_timestamp(),
+    last_attempt_at timestamptz,
+    last_status_code int,
+    last_error text
+);
+CREATE INDEX ON deliveries (webhook_id, next_attempt_at);
+CREATE INDEX ON deliveries (agent_id);
+CREATE INDEX ON deliveries (owner, created_at);

@@ -1,0 +1,172 @@
+-- What triggers, schedules and daemons share: a name, a budget, and a place where their errors show.
+
+CREATE FUNCTION owner_as_caller(_automation automations) RETURNS caller
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF (pg_has_role(role_oid(_automation.owner), 'agents_user', 'USAGE')
+        OR pg_has_role(role_oid(_automation.owner), 'agents_admin', 'USAGE')) IS NOT TRUE THEN
+        PERFORM not_allowed(format('role "%s" is gone, or may no longer use agents', _automation.owner),
+            'Grant it agents_user again, or drop what it made.');
+    END IF;
+    RETURN (_automation.owner, owners_of(_automation.owner), false, false, _automation.user_id, NULL, NULL, NULL,
+            _automation.schemas)::caller;
+END $$;
+
+-- The options that go on to each agent.
+CREATE FUNCTION spawn_options(_options jsonb) RETURNS jsonb
+LANGUAGE sql IMMUTABLE
+RETURN (SELECT coalesce(jsonb_object_agg(e.key, e.value), '{}') FROM jsonb_each(_options) e
+        WHERE e.key IN ('labels', 'type_config', 'priority', 'resources', 'on_complete'));
+
+-- An agent for an automation, not yet stored.
+CREATE FUNCTION automated_agent(_caller caller, _automation automations, _definition definitions, _batch agents)
+RETURNS agents
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _options jsonb := spawn_options(_automation.options);
+    _agent agents := apply_definition(_caller, place_under(_caller, _batch), _definition, _automation.options ->> 'model',
+                                      _automation.options -> 'output_schema', NULL);
+BEGIN
+    _agent.budget_usd := _definition.spec -> 'budget_usd';
+    RETURN CASE WHEN _options = '{}' THEN _agent ELSE apply_options(_caller, _agent, _options) END;
+END $$;
+
+-- _keys are the options of this kind alone. A daemon is its own agent; the others get an idle batch.
+CREATE FUNCTION create_automation(_caller caller, _kind text, _name text, _definition text, _relation regclass,
+                                  _keys jsonb, _options jsonb) RETURNS automations
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _automation automations := (NULL, _kind, _caller.role, _caller.user_id, _name, _definition, _relation,
+                                coalesce(_options, '{}'), _caller.schemas, now());
+    _agent agents;
+BEGIN
+    IF coalesce(_caller.agent_id, _caller.via_agent_id) IS NOT NULL THEN
+        PERFORM not_allowed(format('a %s cannot be made by or for an agent', _kind), 'Its owner makes it, in a session of its own.');
+    END IF;
+    PERFORM check_name(format('the %s''s name', _kind), _name);
+    PERFORM check_settings('options', _keys || '{
+        "budget_usd": {"type": "number", "minimum": 0, "maximum": 1e9}, "budget_period": {"enum": ["day", "month", null]},
+        "model": {"type": "string"}, "output_schema": {"type": ["object", "boolean", "string"]},
+        "labels": {"type": "object"}, "type_config": true, "priority": true, "resources": true, "on_complete": true}',
+        _automation.options);
+    -- Every agent's options are tried once here, so that a mistake shows now.
+    _agent := automated_agent(_caller, _automation, definition_for(_caller, _caller.role, _definition), NULL);
+    PERFORM resource_for(_caller, as_id(r), NULL, 'use') FROM unnest(texts(_options -> 'resources')) r
+    WHERE (live_token(as_id(r))).id IS NULL;
+    IF _kind <> 'daemon' THEN
+        _agent := apply_definition(_caller, place_under(_caller, NULL),
+            (SELECT d FROM definitions d WHERE d.ref = lookup_definition('{}', 'basic')), NULL, NULL, NULL);
+    END IF;
+    _agent.name := _name;
+    _agent.is_daemon := _kind = 'daemon';
+    _agent.timeout_seconds := 0;
+    _agent.budget_usd := coalesce((_options -> 'budget_usd')::numeric, 1.00);
+    _agent.budget_period := CASE WHEN _options ? 'budget_period' THEN _options ->> 'budget_period' ELSE 'day' END;
+    -- A trigger's agents get their end user from the writer, so its batch needs none.
+    PERFORM check_usd('budget_usd', _agent.budget_usd), CASE WHEN _kind <> 'trigger' THEN check_limits(_agent) END;
+    PERFORM insert_agent(_agent);
+    -- Or its first agent would open it, perhaps in the name of one end user.
+    INSERT INTO accounts (id, owner, user_id) VALUES (_agent.id, _agent.owner, _agent.user_id);
+
+    _automation.id := _agent.id;
+    INSERT INTO automations SELECT _automation.* ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        PERFORM wrong_state(format('there is a %s "%s" already', _kind, _name), 'Drop it first, or pick another name.');
+    END IF;
+    INSERT INTO automation_states (id, owner, user_id) VALUES (_agent.id, _agent.owner, _agent.user_id);
+    PERFORM pg_notify('agents_automation', '');
+    RETURN _automation;
+END $$;
+
+-- By its name, or by the id that its creation returned.
+CREATE FUNCTION automation_for(_caller caller, _kind text, _name text) RETURNS automations
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _automation automations;
+BEGIN
+    PERFORM require_owner(_caller, format('change a %s', _kind));
+    SELECT * INTO _automation FROM automations m
+    WHERE m.kind = _kind AND owns(_caller, m.owner, m.user_id)
+      AND (m.id = as_id(_name) OR m.name = _name AND m.owner = ANY (_caller.owners) AND m.user_id IS NOT DISTINCT FROM _caller.user_id)
+    ORDER BY array_position(_caller.owners, m.owner) LIMIT 1;
+    IF NOT FOUND THEN
+        PERFORM unknown_name(_kind, _name,
+            ARRAY(SELECT m.name FROM automations m WHERE m.kind = _kind AND owns(_caller, m.owner, m.user_id)),
+            'agents.automations lists them.');
+    END IF;
+    RETURN _automation;
+END $$;
+
+-- Its state goes with its agents, since a worker may be writing that.
+CREATE FUNCTION drop_automation(_caller caller, _kind text, _name text) RETURNS automations
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _automation automations := automation_for(_caller, _kind, _name);
+BEGIN
+    DELETE FROM automations m WHERE m.id = _automation.id;
+    DELETE FROM automation_errors e WHERE e.automation_id = _automation.id;
+    RETURN _automation;
+END $$;
+
+CREATE FUNCTION note_error(_automation automations, _error text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    -- One that repeats is noted once an hour.
+    IF NOT EXISTS (SELECT FROM (SELECT * FROM automation_errors e WHERE e.automation_id = _automation.id
+                                ORDER BY e.created_at DESC LIMIT 1) last
+                   WHERE last.error = left(_error, 2000) AND last.created_at > now() - interval '1 hour') THEN
+        INSERT INTO automation_errors VALUES (_automation.id, _automation.owner, _automation.user_id, left(_error, 2000));
+    END IF;
+END $$;
+
+CREATE FUNCTION agents_worker.note_automation_error(_id uuid, _error text) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM note_error(m, _error) FROM automations m WHERE m.id = _id;
+    RETURN FOUND;
+END $$;
+
+CREATE FUNCTION check_relation(_caller caller, _what text, _relation regclass, _kinds "char"[], _privileges text[]) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _privilege text;
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = _relation AND c.relkind = ANY (_kinds) AND c.relpersistence <> 't'
+                   AND c.relnamespace <> 'agents_private'::regnamespace) THEN
+        PERFORM bad_input(format('%s is NULL, temporary or of the wrong kind', _what),
+            format('Name a lasting %s.', CASE WHEN 'v' = ANY (_kinds) THEN 'view or table' ELSE 'table' END));
+    END IF;
+    FOREACH _privilege IN ARRAY _privileges LOOP
+        IF NOT has_table_privilege(role_oid(_caller.role), _relation, _privilege) THEN
+            PERFORM not_allowed(format('role "%s" lacks %s on %s', _caller.role, _privilege, _relation),
+                format('Run: GRANT %s ON %s TO %I;', _privilege, _relation, _caller.role));
+        END IF;
+    END LOOP;
+END $$;
+
+-- What a worker should look at: the schedules and deliveries that are due, and every daemon.
+CREATE FUNCTION agents_worker.due_automation(_busy_webhooks uuid[]) RETURNS json
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN json_build_object(
+        'schedules', ARRAY(SELECT s.id FROM automation_states s WHERE s.next_fire_at <= now() ORDER BY s.next_fire_at LIMIT 1000),
+        'again_in', (SELECT extract(epoch FROM min(s.next_fire_at) - now()) FROM automation_states s WHERE s.next_fire_at > now()),
+        'daemons', ARRAY(SELECT json_build_object('id', m.id, 'owner', m.owner, 'poll_seconds', coalesce(m.options -> 'poll_seconds', '1'),
+                                                  'is_woken', (SELECT s.stalls < 0 FROM automation_states s WHERE s.id = m.id))
+                         FROM automations m WHERE m.kind = 'daemon'),
+        'webhooks', claim_deliveries(_busy_webhooks));
+END $$;
+
+CREATE VIEW agents.automations WITH (security_invoker) AS
+SELECT m.id AS agent_id, m.kind, m.name, m.owner, m.user_id, m.definition, m.relation, m.options, s.next_fire_at,
+       greatest(s.stalls, 0) AS stalls, e.error AS last_error, e.created_at AS last_error_at, m.created_at
+FROM automations m
+LEFT JOIN automation_states s ON s.id = m.id
+LEFT JOIN LATERAL (
+    SELECT format('its %s has been dropped', CASE m.kind WHEN 'trigger' THEN 'table' ELSE 'view' END) AS error, now() AS created_at
+    WHERE m.relation IS NOT NULL AND NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = m.relation)
+    UNION ALL
+    (SELECT e.error, e.created_at FROM automation_errors e WHERE e.automation_id = m.id ORDER BY e.created_at DESC LIMIT 1)
+    LIMIT 1) e ON true;
+COMMENT ON VIEW agents.automations IS
+    'Triggers, schedules and daemons, each with its latest error. agent_id is its batch, or the daemon itself.';

@@ -1,0 +1,113 @@
+-- Daemons: agents that keep a view empty. Workers read the view as its owner; each batch is one task.
+
+-- {count, mark, rows}. The mark changes whenever the rows do.
+CREATE FUNCTION read_pending(_automation automations) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = _automation.relation) THEN
+        PERFORM wrong_state('its view has been dropped', 'Drop the daemon, and make it again.');
+    END IF;
+    RETURN run_as_owner(_automation.owner, _automation.schemas, _automation.id, format(
+        'WITH pending AS MATERIALIZED (SELECT pg_catalog.to_jsonb(p.*) AS row FROM %s p)
+         SELECT pg_catalog.jsonb_build_object(
+             ''count'', pg_catalog.count(*), ''mark'', pg_catalog.sum(pg_catalog.jsonb_hash_extended(row, 0)),
+             ''rows'', ARRAY(SELECT row FROM pending LIMIT 20))
+         FROM pending', _automation.relation), '');
+END $$;
+
+CREATE FUNCTION create_daemon(_caller caller, _name text, _definition_name text, _pending regclass, _options jsonb) RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _automation automations;
+    _definition definitions := definition_for(_caller, _caller.role, _definition_name);
+BEGIN
+    PERFORM check_relation(_caller, 'pending', _pending, '{r,p,v,m,f}', '{SELECT}');
+    IF _definition.kind = 'external' THEN
+        PERFORM bad_input('an external agent cannot be a daemon', 'Pick a definition that the workers run.');
+    END IF;
+    _automation := create_automation(_caller, 'daemon', _name, _definition_name, _pending, '{
+        "prompt": {"type": "string", "maxLength": 100000},
+        "poll_seconds": {"type": "number", "minimum": 1, "maximum": 86400}}', _options);
+    PERFORM equip(_caller, a, _definition, _automation.options) FROM agents a WHERE a.id = _automation.id;
+    RETURN _automation.id;
+END $$;
+
+CREATE FUNCTION agents.create_daemon(name text, definition text, pending regclass, options jsonb = '{}') RETURNS uuid
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.create_daemon IS 'Makes an agent that works whenever a view has rows, and returns its id.';
+
+CREATE FUNCTION drop_daemon(_caller caller, _name text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    PERFORM terminate_agent(_caller, (drop_automation(_caller, 'daemon', _name)).id);
+END $$;
+
+CREATE FUNCTION agents.drop_daemon(name text) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.drop_daemon IS 'Removes a daemon, and terminates its agent.';
+
+-- A state that is locked is being looked at or woken already.
+CREATE FUNCTION wake_daemon(_caller caller, _name text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _id uuid := (automation_for(_caller, 'daemon', _name)).id;
+BEGIN
+    UPDATE automation_states s SET stalls = -1
+    WHERE s.id = (SELECT free.id FROM automation_states free WHERE free.id = _id AND free.stalls >= 0 FOR UPDATE SKIP LOCKED);
+    PERFORM pg_notify('agents_automation', '');
+END $$;
+
+CREATE FUNCTION agents.wake_daemon(name text) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.wake_daemon IS 'Has a daemon''s view read at once, and ends its backoff. It takes a name or an id.';
+
+CREATE FUNCTION batch_prompt(_automation automations, _pending jsonb) RETURNS text
+LANGUAGE sql STABLE
+RETURN format(E'%s\n\nRows pending in %s: %s. The first of them:\n%s',
+              coalesce((_automation).options ->> 'prompt', 'Work through the pending rows until none is left, then say so.'),
+              (_automation).relation, _pending -> 'count',
+              left((SELECT string_agg(r::text, E'\n') FROM jsonb_array_elements(_pending -> 'rows') r), 16000));
+
+-- Begins a batch if rows are pending, and returns whether one is under way. An idle look writes nothing.
+CREATE FUNCTION agents_worker.call_back_daemon(_id uuid) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _automation automations := (SELECT m FROM automations m WHERE m.id = _id);
+    _state automation_states := (SELECT s FROM automation_states s WHERE s.id = _id);
+    _last tasks := current_task(_id);
+    _agent agents := (SELECT a FROM agents a WHERE a.id = _id);
+    _caller caller;
+    _pending jsonb;
+    _is_stalled boolean;
+BEGIN
+    IF _automation.id IS NULL OR (SELECT a.status IN ('cancelled', 'terminated') FROM agent_states a WHERE a.id = _id) THEN
+        RETURN false;
+    ELSIF NOT is_at_rest(_id) AND _last.id IS NOT NULL THEN
+        RETURN true;
+    END IF;
+    _caller := owner_as_caller(_automation);
+    _pending := read_pending(_automation);
+    _is_stalled := _state.stalls >= 0 AND _pending -> 'count' <> '0'
+                   AND coalesce((_pending -> 'mark')::numeric = _state.pending_mark OR _last.error_code = 'budget_exceeded', false);
+    IF _pending -> 'count' = '0' AND _state.pending_mark IS NULL AND _state.stalls = 0
+       OR _is_stalled AND now() < _last.closed_at + least(2 ^ least(_state.stalls + 1, 12), 3600) * interval '1 second' THEN
+        RETURN false;
+    END IF;
+
+    -- Another worker may have got here first.
+    PERFORM FROM automation_states s WHERE s.id = _id FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND OR (current_task(_id)).id IS DISTINCT FROM _last.id THEN
+        RETURN true;
+    END IF;
+    UPDATE automation_states s
+    SET pending_mark = (_pending ->> 'mark')::numeric, stalls = CASE WHEN _is_stalled THEN s.stalls + 1 ELSE 0 END,
+        context_from = CASE WHEN _pending -> 'count' = '0' THEN s.context_from ELSE event_count(_id) END
+    WHERE s.id = _id;
+    IF _pending -> 'count' = '0' THEN
+        PERFORM nudge_waiters(ARRAY[owner_account(_automation.owner)]);
+        RETURN false;
+    END IF;
+    PERFORM deliver(_caller, _agent, write_message(_caller, _agent, gen_random_uuid(), 'plaintext',
+                                                   jsonb_build_object('text', batch_prompt(_automation, _pending))), _id);
+    RETURN true;
+END $$;

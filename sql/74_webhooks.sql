@@ -1,0 +1,169 @@
+-- Webhooks: each event is written to the outbox in the transaction that causes it, and workers send it on.
+
+CREATE FUNCTION webhook_events() RETURNS text[]
+LANGUAGE sql IMMUTABLE
+RETURN ARRAY['message.created', 'task.created', 'task.completed', 'task.failed', 'task.waiting', 'tool.called', 'budget.exceeded'];
+
+-- An event about a task. Busy callers first ask whether the owner has any webhook, and so build no data in vain.
+CREATE FUNCTION emit(_event text, _task tasks, _data jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    INSERT INTO deliveries (webhook_id, owner, user_id, agent_id, event, data)
+    SELECT h.id, h.owner, _task.user_id, _task.agent_id, _event, jsonb_build_object(
+        'agent_id', _task.agent_id, 'chat_id', coalesce(_task.chat_id, _task.agent_id), 'user_id', _task.user_id,
+        'message_id', _task.message_id, 'trigger_message_id', _task.origin_id) || _data
+    FROM webhooks h WHERE h.owner = _task.owner AND _event = ANY (h.events);
+    IF FOUND THEN
+        PERFORM pg_notify('agents_automation', '');
+    END IF;
+END $$;
+
+CREATE FUNCTION emit_created(_task tasks, _message messages) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _data jsonb := jsonb_build_object('schema_type', _message.schema_type, 'content', _message.content,
+                                      'sender_agent_id', _task.sender_agent_id);
+BEGIN
+    IF _task.chat_id IS NULL THEN
+        PERFORM emit('message.created', _task, _data);
+    END IF;
+    PERFORM emit('task.created', _task, _data);
+END $$;
+
+CREATE FUNCTION emit_closed(_task tasks) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _data jsonb := jsonb_build_object('status', _task.outcome, 'reply_id', _task.reply_id, 'error_code', _task.error_code,
+        'error', _task.error, 'result', (SELECT m.content FROM messages m WHERE m.id = _task.reply_id));
+BEGIN
+    PERFORM emit(CASE _task.outcome WHEN 'completed' THEN 'task.completed' ELSE 'task.failed' END, _task, _data);
+    IF _task.error_code = 'budget_exceeded' THEN
+        PERFORM emit('budget.exceeded', _task, _data);
+    END IF;
+END $$;
+
+CREATE FUNCTION emit_tool_call(_run runs, _call_id text, _result text, _is_error boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _reply events := (SELECT e FROM events e WHERE e.agent_id = _run.agent_id AND e.event_type = 'assistant' ORDER BY e.seq DESC LIMIT 1);
+BEGIN
+    PERFORM emit('tool.called', current_task(_run.agent_id), jsonb_build_object(
+        'call_id', _call_id, 'tool_name', c -> 'name', 'args', c -> 'arguments',
+        'status', CASE WHEN _is_error THEN 'failed' ELSE 'success' END, 'result', as_json(left(_result, 16000))))
+    FROM read_event(_reply) r, jsonb_array_elements(r.tool_calls) c
+    WHERE c ->> 'id' = _call_id AND c ->> 'name' NOT IN ('submit', 'report_failure') LIMIT 1;
+END $$;
+
+CREATE FUNCTION create_webhook(_caller caller, _name text, _url text, _events text[]) RETURNS text
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _secret text := 'whsec_' || encode(sha256(convert_to(new_secret(), 'UTF8')), 'base64');
+    _to record;
+BEGIN
+    IF coalesce(_caller.agent_id::text, _caller.via_agent_id::text, _caller.user_id) IS NOT NULL THEN
+        PERFORM not_allowed('a webhook hears of all its owner''s agents, so no agent or end user may make one',
+            'Make it as the owner, with agents.user_id unset.');
+    END IF;
+    PERFORM check_name('the webhook''s name', _name);
+    SELECT * INTO _to FROM check_url(_url, '{}');
+    IF coalesce(cardinality(_events), 0) = 0 THEN
+        PERFORM bad_input('events is empty', 'Name at least one of: ' || array_to_string(webhook_events(), ', ') || '.');
+    END IF;
+    PERFORM unknown_name('event', e, webhook_events()) FROM unnest(_events) e WHERE (e = ANY (webhook_events())) IS NOT TRUE;
+    -- With no worker alive there is no list to go by. Each delivery is checked again.
+    IF NOT (SELECT bool_or(EXISTS (
+                SELECT FROM unnest(w.allowed_hosts) allowed, unnest(ARRAY[_to.host, _to.host || ':' || _to.port]) wanted
+                WHERE wanted = lower(allowed) OR allowed LIKE '*.%' AND right(wanted, length(allowed) - 1) = lower(substr(allowed, 2))))
+            FROM workers w WHERE w.last_seen_at + w.lease > now()) THEN
+        PERFORM bad_input(format('no worker may reach the host %s', _to.host),
+            format('The operator allows it with --allow-host %s:%s.', _to.host, _to.port));
+    END IF;
+    INSERT INTO webhooks (owner, name, url, events, secret) VALUES (_caller.role, _name, _url, _events, _secret) ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        PERFORM wrong_state(format('there is a webhook "%s" already', _name), 'Drop it first, or pick another name.');
+    END IF;
+    RETURN _secret;
+END $$;
+
+CREATE FUNCTION agents.create_webhook(name text, url text, events text[]) RETURNS text
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.create_webhook IS
+    'Has these events posted to a URL, signed to the Standard Webhooks spec. Returns the signing secret, this once.';
+
+CREATE FUNCTION drop_webhook(_caller caller, _name text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _mine webhooks[] := ARRAY(SELECT h FROM webhooks h WHERE h.owner = ANY (_caller.owners) AND owns(_caller, h.owner, NULL)
+                              ORDER BY array_position(_caller.owners, h.owner));
+BEGIN
+    PERFORM require_owner(_caller, 'drop a webhook');
+    DELETE FROM webhooks h WHERE h.id = (SELECT m.id FROM unnest(_mine) m WHERE m.name = _name LIMIT 1);
+    IF NOT FOUND THEN
+        PERFORM unknown_name('webhook', _name, ARRAY(SELECT m.name FROM unnest(_mine) m), 'agents.webhooks lists them.');
+    END IF;
+END $$;
+
+CREATE FUNCTION agents.drop_webhook(name text) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.drop_webhook IS 'Removes a webhook. What it has not delivered is never sent.';
+
+-- Takes a few of each webhook's due deliveries. If their worker dies, they are due again half a minute later.
+CREATE FUNCTION claim_deliveries(_busy uuid[]) RETURNS json[]
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _webhook webhooks;
+    _claimed json[] := '{}';
+BEGIN
+    FOR _webhook IN SELECT * FROM webhooks h WHERE h.id <> ALL (_busy) AND (
+        SELECT true FROM deliveries d WHERE d.webhook_id = h.id AND d.next_attempt_at <= now() LIMIT 1)
+    LOOP
+        WITH taken AS (
+            UPDATE deliveries d SET next_attempt_at = now() + interval '30 seconds', attempts = d.attempts + 1,
+                                    last_attempt_at = now(), last_status_code = NULL, last_error = NULL
+            WHERE d.id = ANY (ARRAY(SELECT due.id FROM deliveries due WHERE due.webhook_id = _webhook.id AND due.next_attempt_at <= now()
+                                    ORDER BY due.next_attempt_at LIMIT 16 FOR UPDATE SKIP LOCKED))
+            RETURNING d.*)
+        SELECT _claimed || json_build_object('id', _webhook.id, 'url', _webhook.url, 'secret', _webhook.secret, 'deliveries', ARRAY(
+            SELECT json_build_object('id', t.id, 'body', json_build_object('type', t.event, 'timestamp', t.created_at, 'data', t.data)::text)
+            FROM taken t ORDER BY t.created_at))
+        INTO _claimed;
+    END LOOP;
+    RETURN _claimed;
+END $$;
+
+-- The pause doubles from a second to an hour. A receiver that was down and is back gets the rest at once.
+CREATE FUNCTION agents_worker.record_deliveries(_webhook_id uuid, _outcomes jsonb) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _outcome record;
+    _is_back boolean := false;
+BEGIN
+    FOR _outcome IN SELECT * FROM jsonb_to_recordset(_outcomes) o(id uuid, status_code int, error text) LOOP
+        UPDATE deliveries d
+        SET last_status_code = _outcome.status_code, last_error = left(_outcome.error, 2000),
+            next_attempt_at = CASE WHEN _outcome.error IS NOT NULL
+                                   THEN now() + least(2 ^ least(d.attempts - 1, 12), 3600) * interval '1 second' END
+        WHERE d.id = _outcome.id AND d.next_attempt_at IS NOT NULL;
+        _is_back := _is_back OR _outcome.error IS NULL;
+    END LOOP;
+    -- One that the receiver itself turned down keeps its pause.
+    UPDATE deliveries d SET next_attempt_at = now()
+    WHERE _is_back AND d.id = ANY (ARRAY(
+        SELECT failed.id FROM deliveries failed
+        WHERE failed.webhook_id = _webhook_id AND failed.next_attempt_at > now() + interval '30 seconds'
+          AND coalesce(failed.last_status_code IN (502, 503, 504), failed.last_error IS NOT NULL)
+          AND failed.last_attempt_at < now() - interval '10 seconds'
+        FOR UPDATE SKIP LOCKED));
+    RETURN true;
+END $$;
+
+CREATE VIEW agents.webhooks WITH (security_invoker) AS
+SELECT h.name, h.owner, h.url, h.events, h.created_at FROM webhooks h;
+COMMENT ON VIEW agents.webhooks IS 'Webhooks, without their secrets.';
+
+CREATE VIEW agents.webhook_deliveries WITH (security_invoker) AS
+SELECT d.id, h.name AS webhook, d.agent_id, d.event, d.data,
+       CASE WHEN d.next_attempt_at IS NULL THEN 'delivered' ELSE 'pending' END AS status,
+       d.attempts, d.last_attempt_at, d.last_status_code, d.last_error, d.next_attempt_at, d.created_at
+FROM deliveries d JOIN webhooks h ON h.id = d.webhook_id;
+COMMENT ON VIEW agents.webhook_deliveries IS 'The outbox and its log. id is the webhook-id header.';
