@@ -11,9 +11,13 @@ fn variable(name: &str) -> String {
 }
 
 fn main() -> std::io::Result<()> {
-    println!("cargo::rerun-if-env-changed=PG_AGENTS_CARRY_AGENTCTL");
+    println!("cargo::rerun-if-changed=build.rs");
     let (out, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
     let is_release = variable("PROFILE") == "release";
+    // Not for the quick profile, where make sets it and a bare cargo does not, and each would undo the other's build.
+    if is_release {
+        println!("cargo::rerun-if-env-changed=PG_AGENTS_CARRY_AGENTCTL");
+    }
     if !env::var("PG_AGENTS_CARRY_AGENTCTL").map_or(is_release, |choice| choice == "1") {
         return std::fs::write(out.join("agentctl"), "");
     }
