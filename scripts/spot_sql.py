@@ -1,4 +1,4 @@
-"""Runs pgspot on the install script, after rewording the two things that pgspot cannot parse."""
+"""Runs pgspot on the install scripts, after rewording the two things that pgspot cannot parse."""
 
 import re
 import subprocess
@@ -30,8 +30,8 @@ def without_field_targets(statement: str) -> str:
     return re.sub(targets, lambda target: re.sub(r"\.\w+", "", target[0]), statement)
 
 
-def main() -> int:
-    script = "".join(path.read_text() for path in sorted(Path("sql").glob("*.sql")))
+def spot(folder: str) -> int:
+    script = "".join(path.read_text() for path in sorted(Path(folder).glob("*.sql")))
     command = [str(Path(sys.executable).with_name("pgspot"))]
     # From the end, so that the places of the others hold.
     for place in reversed(pglast.split(script, only_slices=True)):
@@ -50,4 +50,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(max(spot("sql"), spot("review/sql")))

@@ -56,7 +56,7 @@ impl Install {
         fs::create_dir_all(checkout.join("sql/upgrades")).expect("a folder");
         let mut copy = Command::new("cp");
         copy.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..")).args(["--recursive", "--parents"]);
-        succeed(copy.args(["scripts", "sql", "pg_agents/pg_agents.control"]).arg(&checkout));
+        succeed(copy.args(["scripts", "sql", "review", "pg_agents/pg_agents.control"]).arg(&checkout));
         for (name, script) in scripts {
             fs::write(checkout.join("sql/upgrades").join(name), script).expect("an upgrade script");
         }
