@@ -1,13 +1,14 @@
 //! The worker's settings. A flag beats its variable, which beats the config file.
 
+mod mistakes;
+
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow};
 use clap::value_parser;
-use serde::de::DeserializeOwned;
 
 use crate::gateway::ProviderSettings;
 use crate::outbound::{self, SecretSettings};
@@ -137,47 +138,36 @@ impl Settings {
 }
 
 /// Gives each of the command's flags its `PG_AGENTS_*` variable, and the file's value as its default.
-pub fn with_sources(command: clap::Command, file: &toml::Table) -> anyhow::Result<clap::Command> {
+pub fn with_sources(command: clap::Command, file: &toml::Table) -> clap::Command {
     let mut command = command.mut_args(|flag| {
         let variable = format!("PG_AGENTS_{}", flag.get_id().as_str().to_uppercase());
         flag.env(variable)
     });
-    let mut keys: Vec<_> = command.get_arguments().map(|flag| flag.get_id().to_string()).collect();
-    keys.retain(|key| key != "config");
     for (key, value) in file.iter().filter(|(key, _)| !TABLES.contains(&key.as_str())) {
-        let id = key.replace('-', "_");
-        if !keys.contains(&id) {
-            let (keys, tables) = (keys.join(", "), TABLES.join(", "));
-            bail!("the config file has the unknown key {key:?}. The keys are: {keys}, {tables}");
-        }
-        let text = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        command = command.mut_arg(id, |flag| flag.default_values(values.iter().map(text)));
+        command = command.mut_arg(key.replace('-', "_"), |flag| flag.default_values(texts(value)));
     }
-    Ok(command)
+    command
 }
 
+/// A key's values, as they would follow its flag.
+fn texts(value: &toml::Value) -> impl Iterator<Item = String> {
+    let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    values.iter().map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+}
+
+/// Refuses a file with an unknown key or a bad value.
 pub fn read_file(path: Option<&Path>) -> anyhow::Result<toml::Table> {
     let Some(path) = path else { return Ok(toml::Table::new()) };
     let text = std::fs::read_to_string(path).with_context(|| format!("could not read {}", path.display()))?;
-    // The whole error quotes the line, which may hold a key.
-    text.parse().map_err(|error: toml::de::Error| {
-        let line =
-            error.span().map_or(0, |span| text[..text.floor_char_boundary(span.start)].matches('\n').count());
-        anyhow!("line {} of {} is not TOML: {}", line + 1, path.display(), error.message())
-    })
+    mistakes::check(&text)
+        .map_err(|found| anyhow!("line {} of {} {}", found.line, path.display(), found.problem))?;
+    Ok(text.parse()?)
 }
 
 /// What only the config file can say.
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
 pub struct Tables {
     pub providers: BTreeMap<String, ProviderSettings>,
     pub secrets: BTreeMap<String, SecretSettings>,
-}
-
-pub fn tables(file: &toml::Table) -> anyhow::Result<Tables> {
-    fn named<T: DeserializeOwned>(file: &toml::Table, key: &str) -> anyhow::Result<BTreeMap<String, T>> {
-        let tables = file.get(key).cloned().map_or_else(|| Ok(BTreeMap::new()), toml::Value::try_into);
-        tables.with_context(|| format!("a [{key}.NAME] table of the config file is wrong"))
-    }
-    Ok(Tables { providers: named(file, "providers")?, secrets: named(file, "secrets")? })
 }

@@ -84,7 +84,7 @@ fn run() -> anyhow::Result<ExitCode> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Cli(command) => return cli::run(command).await,
-            Command::Worker(settings) => worker::serve(*settings, config::tables(&file)?).await?,
+            Command::Worker(settings) => worker::serve(*settings, file.try_into()?).await?,
             Command::Dev(args) => dev::run(args).await?,
             Command::Prices(args) => prices::run(args).await?,
             Command::Health(args) => health::check(args).await?,
@@ -97,10 +97,8 @@ fn run() -> anyhow::Result<ExitCode> {
 }
 
 fn parse(file: &toml::Table) -> anyhow::Result<Command> {
-    let program = Command::command();
-    let worker = program.find_subcommand("worker").cloned().unwrap_or_default();
-    let worker = config::with_sources(worker, file)?;
-    Ok(Command::from_arg_matches(&program.mut_subcommand("worker", |_| worker).get_matches())?)
+    let program = Command::command().mut_subcommand("worker", |worker| config::with_sources(worker, file));
+    Ok(Command::from_arg_matches(&program.get_matches())?)
 }
 
 fn print_completions(shell: clap_complete::Shell) {

@@ -28,6 +28,7 @@ const ANTHROPIC_VERSION: &str = "2023-06-01";
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ProviderSettings {
+    #[serde(default, deserialize_with = "checked_base_url")]
     base_url: Option<String>,
     api_key: Option<Secret>,
     api_key_env: Option<String>,
@@ -93,6 +94,17 @@ impl Providers {
     }
 }
 
+fn base_url(text: &str) -> anyhow::Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    url.context("base_url must be an http or https URL, such as http://localhost:11434/v1")
+}
+
+/// Checks it as the file is read, when its line is still known.
+fn checked_base_url<'de, D: serde::Deserializer<'de>>(file: D) -> Result<Option<String>, D::Error> {
+    let text = String::deserialize(file)?;
+    base_url(&text).map(|_| Some(text)).map_err(serde::de::Error::custom)
+}
+
 fn usual_key_source(name: &str, key_in_file: &str) -> String {
     match WELL_KNOWN.iter().find(|(known, ..)| *known == name) {
         Some((_, prefix, _)) => format!("{prefix}_API_KEY"),
@@ -102,9 +114,7 @@ fn usual_key_source(name: &str, key_in_file: &str) -> String {
 
 impl Provider {
     fn new(name: &str, settings: ProviderSettings) -> anyhow::Result<Provider> {
-        let expected = "base_url must be an http or https URL, such as http://localhost:11434/v1";
-        let base = settings.base_url.and_then(|url| Url::parse(&url).ok()).context(expected)?;
-        ensure!(["http", "https"].contains(&base.scheme()), expected);
+        let base = base_url(&settings.base_url.unwrap_or_default())?;
         let endpoint = |api: Api| {
             // OpenAI's SDK takes a base with its version, and Anthropic's one without.
             let path = base.path().trim_end_matches('/');
