@@ -12,6 +12,7 @@ mod keyboard;
 mod listing;
 mod logs;
 mod lookup;
+mod mount;
 mod outcome;
 mod requests;
 mod run;

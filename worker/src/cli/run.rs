@@ -11,6 +11,7 @@ use uuid::Uuid;
 use super::database::Database;
 use super::feed::Feed;
 use super::keyboard::{self, INTERRUPTED};
+use super::mount::Mount;
 use super::outcome::{self, Outcome};
 use super::terminal::{Stream, Style, print_json};
 use super::watching::Watch;
@@ -61,6 +62,9 @@ pub struct Spawn {
     /// How long one run may take; 0 is no limit [default: the definition's, or 300]
     #[arg(long, value_name = "SECONDS", alias = "timeout-seconds")]
     timeout: Option<i32>,
+    /// Give it a copy of a folder, at PATH or /workspace/NAME, read-only unless :rw follows (repeats)
+    #[arg(long, value_name = "FOLDER[:PATH][:rw]", value_parser = Mount::parse)]
+    mount: Vec<Mount>,
 }
 
 #[derive(Default)]
@@ -87,7 +91,10 @@ impl Spawn {
     /// Makes the volumes and the agent in a transaction that the caller commits, so that Ctrl-C leaves neither.
     pub async fn uncommitted(&self, db: &Database, definition: &str, task: Task) -> anyhow::Result<Uuid> {
         db.script("BEGIN").await?;
-        let volumes: [Uuid; 0] = [];
+        let mut volumes = Vec::new();
+        for mount in &self.mount {
+            volumes.push(mount.upload(db).await?);
+        }
         let sql =
             "SELECT agents.spawn_agent($1, $2, $3::jsonb, $4, $5::jsonb, $6::numeric, $7, $8, options => $9)";
         let (budget, options) = (self.budget.map(|usd| usd.to_string()), json!({"resources": volumes}));
