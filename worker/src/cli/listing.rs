@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use rust_decimal::Decimal;
 use serde::Deserialize;
-use serde_json::Value;
 use uuid::Uuid;
 
 use super::database::{Database, Row, print_array};
@@ -51,7 +50,8 @@ struct Agent {
     error_code: Option<String>,
     step_count: i64,
     cost_usd: Decimal,
-    input: Value,
+    /// The start of its first task.
+    task: Option<String>,
     age_seconds: f64,
 }
 
@@ -59,7 +59,10 @@ struct Agent {
 fn describe(source: &str, order: &str) -> String {
     format!(
         "SELECT a.id, a.name, a.parent_id, a.owner, a.user_id, {DEFINITION} AS definition, a.model, a.status,
-                a.waiting_for, r.error_code, a.step_count, r.cost_usd, a.budget_usd, r.input, a.labels, a.created_at,
+                a.waiting_for, r.error_code, a.step_count, r.cost_usd, a.budget_usd, a.labels, a.created_at,
+                (SELECT left(coalesce(m.content ->> 'text', m.content::text), 200) FROM agents.messages m
+                 WHERE m.id = (SELECT t.message_id FROM agents.tasks t WHERE t.agent_id = a.id
+                               ORDER BY t.created_at LIMIT 1)) AS task,
                 round(extract(epoch FROM now() - a.created_at)) AS age_seconds
          FROM {source}, LATERAL (SELECT * FROM agents.agents a WHERE a.id = {source}.id OFFSET 0) a,
               LATERAL (SELECT * FROM agents.agent_results r WHERE r.agent_id = a.id OFFSET 0) r
@@ -134,8 +137,8 @@ fn print<'a>(agents: impl Iterator<Item = (String, &'a Row<Agent>)>) {
 }
 
 fn cells(branch: &str, agent: &Agent) -> [Span; 7] {
-    let task = Some(&agent.input).filter(|input| !input.is_null()).map(format::message);
-    let title = agent.name.clone().or(task.map(|task| format!("\"{}\"", format::excerpt(&task, 40))));
+    let task = agent.task.as_ref().map(|task| format!("\"{}\"", format::excerpt(task, 40)));
+    let title = agent.name.clone().or(task);
     [
         Style::Dim.of(format::short(agent.id)),
         format::status(&agent.status, agent.waiting_for.as_deref().or(agent.error_code.as_deref())),

@@ -53,7 +53,7 @@ pub struct Spawn {
     /// A name to find it by
     #[arg(long)]
     name: Option<String>,
-    /// [default: the definition's]
+    /// The model of its runs [default: the definition's, or the default model]
     #[arg(short, long)]
     model: Option<String>,
     /// The most that it and its descendants may spend [default: the definition's, or 1.00]

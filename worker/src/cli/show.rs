@@ -37,7 +37,8 @@ struct Agent {
     waiting_for: Option<String>,
     step_count: i64,
     created_at: String,
-    input: Value,
+    /// The latest.
+    task: Value,
     final_result: Value,
     error_code: Option<String>,
     error: Option<String>,
@@ -68,6 +69,9 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {
     let sql = format!(
         "SELECT a.*, {DEFINITION} AS definition, r.input, r.final_result, r.error_code, r.error, r.cost_usd,
                 c.own_cost_usd, c.remaining_usd,
+                (SELECT m.content FROM agents.messages m
+                 WHERE m.id = (SELECT t.message_id FROM agents.tasks t WHERE t.agent_id = $1
+                               ORDER BY t.created_at DESC LIMIT 1)) AS task,
                 (SELECT coalesce(jsonb_object_agg(s.status, s.count), '{{}}')
                  FROM (SELECT k.status, count(*) FROM agents.agents k WHERE k.parent_id = $1 GROUP BY 1) s) AS children,
                 (SELECT count(*) FROM agents.agent_runs n WHERE n.agent_id = $1) AS run_count,
@@ -126,7 +130,7 @@ fn describe(agent: &Agent) {
     let children: Vec<_> = agent.children.iter().map(|(status, count)| format!("{count} {status}")).collect();
     optional("Children", (!children.is_empty()).then(|| children.join(", ")));
     optional("Work", agent.last_run.as_ref().map(|run| work(agent, run)));
-    optional("Task", message(&agent.input));
+    optional("Task", message(&agent.task));
     optional("Result", message(&agent.final_result));
     if let Some(error) = &agent.error {
         field("Error", Style::Red.of(error));
