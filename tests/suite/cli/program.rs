@@ -117,6 +117,18 @@ impl Running {
     }
 }
 
+impl Drop for Running {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "---- a command that had not finished ----\n{}{}",
+                self.read("stdout"),
+                self.read("stderr")
+            );
+        }
+    }
+}
+
 impl Ran {
     #[track_caller]
     pub fn exited(self, code: i32) -> Ran {
