@@ -63,7 +63,7 @@ BEGIN
           WHERE e.value NOT IN ('[]', '{}', 'false') AND (e.key, e.value) NOT IN (('sandbox', '"auto"'), ('sandbox', '"isolated"'))
             AND e.key NOT IN ('type', 'description', 'instructions', 'model', 'extra_models', 'model_params', 'input_schema',
                               'output_schema', 'tools', 'image', 'command', 'env', 'loop', 'budget_usd', 'timeout_seconds',
-                              'max_steps', 'max_attempts', 'memory_mb', 'cpus', 'disk_mb')
+                              'max_steps', 'max_attempts', 'memory_mb', 'cpus', 'disk_mb', 'wake_on_reply', 'require_approval')
           UNION ALL
           SELECT t FROM jsonb_array_elements_text(_spec -> 'tools') t
           WHERE t NOT IN ('submit', 'report_failure', 'exec', 'sql', 'insert_issue', 'delete_issue', 'define_agent',
