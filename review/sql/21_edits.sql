@@ -10,6 +10,10 @@ BEGIN
 END $$;
 CREATE TRIGGER checked BEFORE INSERT OR UPDATE ON ground_truth FOR EACH ROW EXECUTE FUNCTION check_known_issue();
 
+-- Every snapshot has files, but a restore may load them after the rows that name them.
+CREATE FUNCTION has_files(_owner text, _snapshot text) RETURNS boolean
+LANGUAGE sql STABLE RETURN EXISTS (SELECT FROM snapshot_files f WHERE (f.owner, f.snapshot) = (_owner, _snapshot));
+
 CREATE FUNCTION check_occurrence() RETURNS trigger
 LANGUAGE plpgsql SET search_path = review_private, review, pg_temp AS $$
 DECLARE
@@ -30,14 +34,16 @@ BEGIN
              to_jsonb(checked_paths(NEW.owner, NEW.snapshot, format('critic_scopes_expected_to_recall[%s]', s.place - 1), s.files)) paths);
     RETURN NEW;
 END $$;
-CREATE TRIGGER checked BEFORE INSERT OR UPDATE ON occurrences FOR EACH ROW EXECUTE FUNCTION check_occurrence();
+CREATE TRIGGER checked BEFORE INSERT OR UPDATE ON occurrences FOR EACH ROW
+WHEN (has_files(NEW.owner, NEW.snapshot)) EXECUTE FUNCTION check_occurrence();
 
 CREATE FUNCTION check_reported_issue() RETURNS trigger
 LANGUAGE plpgsql SET search_path = review_private, review, pg_temp AS $$
 BEGIN
     PERFORM check_text('id', NEW.id, 200), check_text('rationale', NEW.rationale, 20000);
     NEW.files := coalesce((SELECT checked_files(c.owner, c.snapshot, NEW.files, false) FROM critiques c
-                           WHERE (c.owner, c.id) = (NEW.owner, NEW.critique_id) AND c.status <> 'outdated'), NEW.files);
+                           WHERE (c.owner, c.id) = (NEW.owner, NEW.critique_id) AND c.status <> 'outdated'
+                             AND has_files(c.owner, c.snapshot)), NEW.files);
     RETURN NEW;
 END $$;
 CREATE TRIGGER checked BEFORE INSERT OR UPDATE ON reported_issues FOR EACH ROW EXECUTE FUNCTION check_reported_issue();

@@ -1,11 +1,22 @@
 -- What is left to grade, and what the grades add up to.
 
+-- Only matchable pairs have edges, so counting both is enough, and is far quicker than looking for each edge.
+CREATE FUNCTION pairs_left(_owner text, _snapshot text, _critique_id uuid) RETURNS bigint
+LANGUAGE plpgsql STABLE COST 10000 SET search_path = review_private, review, pg_temp AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM reported_issues i, occurrences o
+            WHERE (i.owner, i.critique_id, o.owner, o.snapshot) = (_owner, _critique_id, _owner, _snapshot)
+              AND is_matchable(i.files, o.graders_match_only_if_reported_on))
+         - (SELECT count(*) FROM grading_edges e WHERE (e.owner, e.critique_id) = (_owner, _critique_id));
+END $$;
+
 CREATE VIEW review.grading_pending WITH (security_invoker) AS
 SELECT c.owner, c.snapshot, c.id AS critique_id, i.id AS issue_id, o.gt_id, o.id AS occurrence_id
 FROM critiques c
 JOIN reported_issues i ON (i.owner, i.critique_id) = (c.owner, c.id)
 JOIN occurrences o ON (o.owner, o.snapshot) = (c.owner, c.snapshot)
-WHERE c.status = 'completed' AND is_matchable(i.files, o.graders_match_only_if_reported_on)
+WHERE c.status = 'completed' AND pairs_left(c.owner, c.snapshot, c.id) > 0
+  AND is_matchable(i.files, o.graders_match_only_if_reported_on)
   AND NOT EXISTS (SELECT FROM grading_edges e
                   WHERE (e.owner, e.critique_id, e.issue_id, e.gt_id, e.occurrence_id) = (c.owner, c.id, i.id, o.gt_id, o.id));
 COMMENT ON VIEW review.grading_pending IS 'Each pair of a reported issue and a matchable occurrence that has no edge yet.';
@@ -21,7 +32,7 @@ WHERE e.credit > 0;
 CREATE VIEW review.critique_scores WITH (security_invoker) AS
 SELECT c.owner, c.id AS critique_id, c.parent_id, c.snapshot, s.split, c.files, c.definition, c.definition_id, c.model,
        CASE WHEN c.status <> 'completed' THEN c.status
-            WHEN (SELECT true FROM grading_pending p WHERE (p.owner, p.critique_id) = (c.owner, c.id) LIMIT 1) THEN 'grading'
+            WHEN pairs_left(c.owner, c.snapshot, c.id) > 0 THEN 'grading'
             ELSE 'graded' END AS status,
        c.error, found.credit,
        (SELECT count(*) FROM occurrences o JOIN true_positives t ON (t.owner, t.snapshot, t.id) = (o.owner, o.snapshot, o.gt_id)
@@ -41,10 +52,12 @@ COMMENT ON VIEW review.critique_scores IS
     'Each critique''s credit on its in-scope true-positive occurrences, and their number. Only graded and failed ones are scored.';
 
 CREATE VIEW review.new_findings WITH (security_invoker) AS
-SELECT c.owner, c.snapshot, c.split, c.definition, c.critique_id, i.id AS issue_id, i.rationale, i.files, c.created_at
-FROM critique_scores c JOIN reported_issues i ON (i.owner, i.critique_id) = (c.owner, c.critique_id)
-WHERE c.status = 'graded'
-  AND NOT EXISTS (SELECT FROM matches m WHERE (m.owner, m.critique_id, m.issue_id) = (i.owner, i.critique_id, i.id));
+SELECT c.owner, c.snapshot, s.split, c.definition, i.critique_id, i.id AS issue_id, i.rationale, i.files, c.created_at
+FROM critiques c
+JOIN snapshots s ON (s.owner, s.slug) = (c.owner, c.snapshot)
+JOIN reported_issues i ON (i.owner, i.critique_id) = (c.owner, c.id)
+WHERE c.status = 'completed' AND pairs_left(c.owner, c.snapshot, c.id) = 0
+  AND i.id <> ALL (ARRAY(SELECT e.issue_id FROM grading_edges e WHERE (e.owner, e.critique_id) = (c.owner, c.id) AND e.credit > 0));
 COMMENT ON VIEW review.new_findings IS 'Reports that match nothing in the ground truth, and so may be new findings.';
 
 -- The 97.5th percentile of Student's t. Past the table, the formula is within 0.002 of it.

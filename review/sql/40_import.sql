@@ -77,6 +77,8 @@ BEGIN
     PERFORM check_text('slug', slug, 150);
     IF split IS NULL OR split NOT IN ('train', 'valid', 'test') THEN
         PERFORM bad_input(format('split is "%s"', left(split, 100)), 'It is train, valid or test.');
+    ELSIF jsonb_typeof(files) IS DISTINCT FROM 'object' OR files = '{}' THEN
+        PERFORM bad_input('the snapshot has no files', 'Put its code in code/.');
     ELSIF NOT EXISTS (SELECT FROM agents.resources r WHERE (r.id, r.owner, r.name) = (volume_id, current_user::text, mount_path(slug))) THEN
         PERFORM bad_input('volume_id is not this snapshot''s volume', format('Make one with the path %s.', mount_path(slug)));
     END IF;
