@@ -1,0 +1,35 @@
+-- What the worker reads for its metrics and traces.
+
+CREATE FUNCTION agents_worker.backlog() RETURNS json
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN json_build_object(
+        'due', (SELECT count(*) FROM queue q WHERE q.not_before IS NULL),
+        'scheduled', (SELECT count(*) FROM queue q WHERE q.not_before IS NOT NULL),
+        'workers', (SELECT count(*) FROM workers w WHERE w.last_seen_at + w.lease > clock_timestamp()));
+END $$;
+
+-- Where each run's spans belong. Its parent is the run that sent its task, or else the root's first run.
+CREATE FUNCTION agents_worker.places_of_runs(_run_ids uuid[]) RETURNS json
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_object_agg(r.id, json_build_object(
+            'root_id', r.path[1], 'agent_id', r.agent_id, 'owner', r.owner, 'is_external', r.worker_id IS NULL,
+            'agent_name', (SELECT a.name FROM agents a WHERE a.id = r.agent_id),
+            'definition_id', d.id,
+            'definition_name', (SELECT min(n.name) FROM definition_names n WHERE (n.owner, n.ref) = (d.owner, d.ref)),
+            'model', coalesce(m.options ->> 'upstream_model', r.model), 'provider', m.options ->> 'provider',
+            'parent_run_id', coalesce(
+                (SELECT CASE WHEN sender.worker_id IS NOT NULL THEN sender.id END
+                 FROM tasks t JOIN runs sender ON sender.agent_id = t.sender_agent_id AND sender.started_at <= t.created_at
+                 WHERE t.id = r.task_ids[1] AND sender.path[1] = r.path[1] AND sender.started_at < r.started_at
+                 ORDER BY sender.started_at DESC LIMIT 1),
+                (SELECT CASE WHEN opener.worker_id IS NOT NULL THEN opener.id END
+                 FROM runs opener WHERE opener.agent_id = r.path[1] AND opener.started_at < r.started_at
+                 ORDER BY opener.started_at LIMIT 1)))), '{}')
+        FROM runs r
+        JOIN definitions d ON d.ref = r.definition_ref
+        LEFT JOIN LATERAL (SELECT m.options FROM current_models m WHERE m.model = r.model LIMIT 1) m ON true
+        WHERE r.id = ANY (_run_ids));
+END $$;
