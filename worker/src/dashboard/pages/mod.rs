@@ -1,0 +1,42 @@
+//! The pages. Each has its query beside it, which returns JSON and reads only the public views.
+
+mod agent;
+mod calls;
+mod grants;
+mod inbox;
+mod list;
+mod overview;
+mod review;
+mod runs;
+mod search;
+mod spend;
+mod transcript;
+mod tree;
+mod workers;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::get;
+
+use super::Dashboard;
+
+pub fn routes() -> Router<Arc<Dashboard>> {
+    Router::new()
+        .route("/", get(list::page))
+        .route("/agents", get(list::page))
+        .route("/agents/{id}", get(overview::page))
+        .route("/agents/{id}/transcript", get(transcript::page))
+        .route("/agents/{id}/transcript/{index}", get(transcript::whole_entry))
+        .route("/agents/{id}/calls", get(calls::page))
+        .route("/agents/{id}/calls/{call}", get(calls::one))
+        .route("/agents/{id}/calls/{call}/{side}", get(calls::whole_body))
+        .route("/agents/{id}/runs", get(runs::page))
+        .route("/agents/{id}/runs/{run}/{stream}", get(runs::whole_log))
+        .route("/agents/{id}/grants", get(grants::page))
+        .route("/audit", get(grants::audit_page))
+        .route("/inbox", get(inbox::page))
+        .route("/spend", get(spend::page))
+        .route("/workers", get(workers::page))
+        .route("/review", get(review::page))
+}

@@ -1,0 +1,21 @@
+-- $3 entries of the transcript of $1, from the index $2 on. Texts are cut off at $4 characters.
+WITH entries AS MATERIALIZED (
+    SELECT t.*, e.event_type, e.created_at
+    FROM agents.read_transcript($1, $2) t
+    -- What a fork shares with its source has no event of its own.
+    LEFT JOIN LATERAL (SELECT e.event_type, e.created_at FROM agents.events e
+                       WHERE e.agent_id = $1 AND e.seq = t.index OFFSET 0) e ON true
+    WHERE t.index - $2 < $3
+)
+SELECT json_build_object(
+    'entries', ARRAY(
+        SELECT json_build_object(
+            'index', e.index, 'role', e.role, 'event_type', e.event_type, 'created_at', e.created_at,
+            'content', left(e.content, $4), 'call_id', e.tool_call_id,
+            'is_cut', coalesce(greatest(length(e.content), length(e.tool_calls::text)) > $4, false),
+            'calls', ARRAY(SELECT json_build_object('id', c ->> 'id', 'name', c ->> 'name',
+                                                    'arguments', left((c -> 'arguments')::text, $4))
+                           FROM jsonb_array_elements(e.tool_calls) c))
+        FROM entries e ORDER BY e.index),
+    'failed_calls', ARRAY(
+        SELECT c.call_id FROM agents.tool_calls c WHERE c.agent_id = $1 AND c.status = 'failed' AND c.call_id IS NOT NULL))
