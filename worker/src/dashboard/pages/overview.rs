@@ -25,7 +25,7 @@ struct Overview {
     step_count: u64,
     created_at: Moment,
     last_active_at: Moment,
-    input: Option<String>,
+    task: Option<String>,
     result: Option<String>,
     error_code: Option<String>,
     error: Option<String>,
@@ -61,7 +61,7 @@ pub async fn page(visit: Visit, Path(id): Path<Uuid>) -> Shown {
         (tree)
         div.columns #columns {
             div.stack {
-                @for (id, title, text) in [("task", "First task", &overview.input), ("result", "Result", &overview.result)] {
+                @for (id, title, text) in [("task", "First task", &overview.task), ("result", "Result", &overview.result)] {
                     @if let Some(text) = text {
                         section.card id=(id) {
                             h2 { (title) }

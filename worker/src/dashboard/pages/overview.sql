@@ -4,7 +4,9 @@ SELECT json_build_object(
     'labels', nullif(a.labels, '{}')::text, 'created_at', a.created_at, 'last_active_at', a.last_active_at,
     'definition_id', a.definition_id,
     'definition', (SELECT min(d.name) FROM agents.agent_definitions d WHERE d.id = a.definition_id),
-    'input', left(r.input::text, $2), 'result', left(r.final_result::text, $2),
+    'task', (SELECT left(t.content::text, $2) FROM agents.messages t
+             WHERE t.id = (SELECT k.message_id FROM agents.tasks k WHERE k.agent_id = a.id ORDER BY k.created_at LIMIT 1)),
+    'result', left(r.final_result::text, $2),
     'error_code', r.error_code, 'error', left(r.error, $2),
     'callback_error', (SELECT left(b.function || ': ' || b.last_error, $2) FROM agents.callbacks b
                        WHERE b.agent_id = a.id AND b.last_error IS NOT NULL LIMIT 1),

@@ -24,8 +24,10 @@ WITH RECURSIVE owners(owner) AS (
     WHERE ($6 IS NULL OR (SELECT a.status FROM agents.agents a WHERE a.id = s.id) = $6)
       AND ($7 IS NULL OR (SELECT a.definition_id FROM agents.agents a WHERE a.id = s.id)
                          = ANY (ARRAY(SELECT d.id FROM agents.agent_definitions d WHERE $7 IN (d.name, d.id))))
-      AND (s.is_named OR strpos(lower((SELECT coalesce(r.input ->> 'text', r.input::text)
-                                       FROM agents.agent_results r WHERE r.agent_id = s.id)), $4) > 0)
+      AND (s.is_named OR (
+          SELECT strpos(lower(CASE t.schema_type WHEN 'plaintext' THEN t.content ->> 'text' ELSE t.content::text END), $4) > 0
+          FROM agents.messages t
+          WHERE t.id = (SELECT k.message_id FROM agents.tasks k WHERE k.agent_id = s.id ORDER BY k.created_at LIMIT 1)))
     LIMIT $10
 )
 SELECT json_build_object(
@@ -35,11 +37,12 @@ SELECT json_build_object(
         SELECT json_build_object(
             'cursor', m.cursor, 'id', a.id, 'name', a.name, 'status', a.status, 'waiting_for', a.waiting_for,
             'owner', a.owner, 'model', a.model, 'step_count', a.step_count, 'created_at', a.created_at,
-            'task', left(coalesce(r.input ->> 'text', r.input::text), 200), 'cost_usd', r.cost_usd,
+            'cost_usd', (SELECT c.tree_cost_usd FROM agents.agent_costs c WHERE c.agent_id = a.id),
+            'task', (SELECT left(coalesce(t.content ->> 'text', t.content::text), 200) FROM agents.messages t
+                     WHERE t.id = (SELECT k.message_id FROM agents.tasks k WHERE k.agent_id = a.id ORDER BY k.created_at LIMIT 1)),
             'parent', (SELECT json_build_object('id', p.id, 'name', p.name) FROM agents.agents p WHERE p.id = a.parent_id),
             'definition', coalesce((SELECT min(d.name) FROM agents.agent_definitions d WHERE d.id = a.definition_id),
                                    left(a.definition_id, 8)))
         FROM matching m
         CROSS JOIN LATERAL (SELECT * FROM agents.agents a WHERE a.id = m.id OFFSET 0) a
-        CROSS JOIN LATERAL (SELECT r.input, r.cost_usd FROM agents.agent_results r WHERE r.agent_id = m.id OFFSET 0) r
         ORDER BY m.created_at DESC, m.id DESC))
