@@ -41,6 +41,8 @@ use cli::terminal::Stream;
 enum Command {
     #[command(flatten)]
     Cli(cli::Command),
+    /// Measure how well a code-review agent finds known issues, and improve it
+    Review(Box<review::Args>),
     /// Run agents, and serve the model gateway
     Worker(Box<config::Settings>),
     /// Start a private Postgres, a worker and a model, in the foreground
@@ -85,6 +87,7 @@ fn run() -> anyhow::Result<ExitCode> {
         match command {
             Command::Cli(command) => return cli::run(command).await,
             Command::Worker(settings) => worker::serve(*settings, file.try_into()?).await?,
+            Command::Review(args) => review::run(*args).await?,
             Command::Dev(args) => dev::run(args).await?,
             Command::Prices(args) => prices::run(args).await?,
             Command::Health(args) => health::check(args).await?,

@@ -1,6 +1,7 @@
 -- Prepares the database of `pg-agents dev`. It runs at each start.
 
 CREATE EXTENSION IF NOT EXISTS pg_agents;
+CREATE EXTENSION IF NOT EXISTS pg_agents_review;
 
 DO $$
 BEGIN
