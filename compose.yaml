@@ -1,4 +1,5 @@
-# The deployed form: Postgres with the extension, and a worker. docs/install.md has the steps.
+# The deployed form: Postgres with the extension, a worker, and a registry for agents' images.
+# docs/install.md has the steps.
 
 x-bases: &bases
   BASE: ${BASE:-debian:bookworm-slim}
@@ -28,23 +29,37 @@ services:
       interval: 5s
       start_period: 120s
 
+  registry:
+    <<: *service
+    build: {context: ., dockerfile: Dockerfile.registry, args: *bases}
+    networks: [images]
+    # Docker itself pulls from here, and takes plain HTTP on loopback only.
+    ports: ["127.0.0.1:${REGISTRY_PORT:-5056}:5000"]
+    volumes:
+      - images:/var/lib/docker-registry
+
   worker:
     <<: *service
     build: {context: ., dockerfile: Dockerfile.worker, args: *bases}
     depends_on:
       postgres: {condition: service_healthy}
+      registry: {condition: service_started}
     environment:
       PGHOST: postgres
       PGDATABASE: app
       PGUSER: worker
       PGPASSWORD: ${WORKER_PASSWORD:?set it in .env, as docs/install.md shows}
       PG_AGENTS_LINK_VOLUME: &link ${COMPOSE_PROJECT_NAME:-pg-agents}_link
+      PG_AGENTS_REGISTRY: http://registry:5000
+      PG_AGENTS_REGISTRY_HOST: 127.0.0.1:${REGISTRY_PORT:-5056}
       # Passed on only if they are set.
+      PG_AGENTS_ALLOW_HOST:
+      PG_AGENTS_ALLOW_IMAGE:
       OPENAI_API_KEY:
       OPENAI_BASE_URL:
       ANTHROPIC_API_KEY:
       ANTHROPIC_BASE_URL:
-    networks: [database, providers]
+    networks: [database, images, providers]
     volumes:
       # Sandboxes are the worker's siblings, and reach it by a socket in the volume.
       - ${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
@@ -59,8 +74,10 @@ services:
 
 networks:
   database: {internal: true}
+  images: {}
   providers: {}
 
 volumes:
   data: {}
+  images: {}
   link: {name: *link}

@@ -46,3 +46,30 @@ CREATE TABLE untidy_resources (
 );
 CREATE INDEX ON untidy_resources (resource_id);
 CREATE INDEX ON untidy_resources (not_before);
+
+-- One hosting of a server. While it runs it is the server's lease, which lasts as long as its worker's.
+CREATE TABLE server_runs (
+    id uuid PRIMARY KEY,
+    -- NULL once the server has ended. The row stays for a while, so that its sandbox is known as an orphan.
+    server_id uuid,
+    worker_id uuid NOT NULL,
+    status text NOT NULL DEFAULT 'running' CHECK (status IN ('running', 'ended', 'lost')),
+    started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- As JSON text, once they have been asked for.
+    tools text
+);
+CREATE UNIQUE INDEX ON server_runs (server_id) WHERE status = 'running';
+CREATE INDEX ON server_runs (worker_id) WHERE status = 'running';
+CREATE INDEX ON server_runs (server_id, started_at);
+
+-- A call on its way to the worker that hosts the server, and then its answer on the way back.
+CREATE TABLE server_calls (
+    id uuid PRIMARY KEY,
+    run_id uuid NOT NULL,
+    request text NOT NULL,
+    is_taken boolean NOT NULL DEFAULT false,
+    answer jsonb,
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp()
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
+CREATE INDEX ON server_calls (run_id);
+CREATE INDEX ON server_calls (created_at);

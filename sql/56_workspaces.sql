@@ -1,25 +1,35 @@
 -- Workspaces: the newest change to each path, with content in chunks that a tree shares.
 -- The worker has checked each change, and each chunk's hash, before it comes here.
 
-CREATE FUNCTION save_files(_run runs, _changes jsonb) RETURNS void
+CREATE FUNCTION append_file_changes(_workspace_id uuid, _changes jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     INSERT INTO file_changes (agent_id, path, entry)
-    SELECT _run.agent_id, c.change ->> 'path', nullif(c.change -> 'entry', 'null')
+    SELECT _workspace_id, c.change ->> 'path', nullif(c.change -> 'entry', 'null')
     FROM jsonb_array_elements(_changes) WITH ORDINALITY c(change, n) ORDER BY c.n;
 END $$;
 
--- The lock makes the run's end wait for the caller, so that the next run finds all that this one saved.
-CREATE FUNCTION run_with_workspace(_run_id uuid) RETURNS runs
+CREATE FUNCTION save_files(_run runs, _changes jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
-DECLARE
-    _run runs;
 BEGIN
-    SELECT * INTO _run FROM runs r WHERE r.id = _run_id AND r.status = 'running' FOR SHARE;
+    PERFORM append_file_changes(_run.agent_id, _changes);
+END $$;
+
+-- The agent or the server whose sandbox this is. A server's chunks are kept under its own id.
+-- The lock makes the run's end wait for the caller, so that the next run finds all that this one saved.
+CREATE FUNCTION occupant_of(_run_id uuid, OUT id uuid, OUT root_id uuid, OUT owner text, OUT user_id text)
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    SELECT r.agent_id, r.path[1], r.owner, r.user_id INTO id, root_id, owner, user_id
+    FROM runs r WHERE r.id = _run_id AND r.status = 'running' FOR SHARE;
     IF NOT FOUND THEN
-        PERFORM wrong_state('this run has ended', 'Only a live run reads and saves its workspace.');
+        SELECT r.id, r.id, r.owner, r.user_id INTO id, root_id, owner, user_id
+        FROM server_runs s JOIN resources r ON r.id = s.server_id
+        WHERE s.id = _run_id AND s.status NOT IN ('ended', 'lost') FOR SHARE OF s;
     END IF;
-    RETURN _run;
+    IF NOT FOUND THEN
+        PERFORM wrong_state('this run has ended', 'Only a live run has a workspace and a network.');
+    END IF;
 END $$;
 
 -- By path. A fork has its sources' changes, up to where it left each of them.
@@ -49,33 +59,48 @@ END $$;
 CREATE FUNCTION agents_worker.read_workspace(_run_id uuid) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _agent_id uuid := (SELECT r.agent_id FROM run_with_workspace(_run_id) r);
+    _workspace_id uuid := (occupant_of(_run_id)).id;
 BEGIN
-    RETURN (SELECT coalesce(json_object_agg(e.path, e.entry), '{}') FROM workspace_entries(_agent_id) e);
+    RETURN (SELECT coalesce(json_object_agg(e.path, e.entry), '{}') FROM workspace_entries(_workspace_id) e);
 END $$;
 
-CREATE FUNCTION agents_worker.read_chunks(_run_id uuid, _hashes text[]) RETURNS bytea[]
+-- A volume's, or with none the workspace's.
+CREATE FUNCTION agents_worker.read_chunks(_run_id uuid, _volume_id uuid, _hashes text[]) RETURNS bytea[]
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    RETURN workspace_contents((run_with_workspace(_run_id)).path[1], _hashes);
+    IF _volume_id IS NULL THEN
+        RETURN workspace_contents((occupant_of(_run_id)).root_id, _hashes);
+    END IF;
+    RETURN volume_contents((target_for(caller_of_run(_run_id), _volume_id, 'use')).id, _hashes);
 END $$;
 
-CREATE FUNCTION agents_worker.store_chunks(_run_id uuid, _hashes text[], _contents bytea[]) RETURNS boolean
+-- Returns false if the volume is busy.
+CREATE FUNCTION agents_worker.store_chunks(_run_id uuid, _volume_id uuid, _hashes text[], _contents bytea[]) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _root_id uuid := (SELECT r.path[1] FROM run_with_workspace(_run_id) r);
+    _root_id uuid := (occupant_of(_run_id)).root_id;
+    _volume resources;
 BEGIN
-    -- In one order, so that forks that store the same chunks can't deadlock.
-    INSERT INTO chunks (root_id, hash, content)
-    SELECT _root_id, c.hash, c.content FROM unnest(_hashes, _contents) c(hash, content) ORDER BY c.hash
-    ON CONFLICT DO NOTHING;
-    RETURN true;
+    IF _volume_id IS NULL THEN
+        -- In one order, so that forks that store the same chunks can't deadlock.
+        INSERT INTO chunks (root_id, hash, content)
+        SELECT _root_id, c.hash, c.content FROM unnest(_hashes, _contents) c(hash, content) ORDER BY c.hash
+        ON CONFLICT DO NOTHING;
+        RETURN true;
+    END IF;
+    _volume := volume_to_save(_run_id, _volume_id);
+    IF _volume.id IS NOT NULL THEN
+        -- The merge that is to follow may never come.
+        PERFORM mark_untidy(_volume_id);
+        PERFORM keep_chunk(_volume, c) FROM unnest(_contents) c;
+    END IF;
+    RETURN _volume.id IS NOT NULL;
 END $$;
 
--- For a custom program, when it exits. A command's changes are saved with its result instead.
+-- For a program when it exits, and for a runtime. The loop's changes are saved with a command's result instead.
 CREATE FUNCTION agents_worker.save_workspace(_run_id uuid, _changes jsonb) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM save_files(run_with_workspace(_run_id), _changes);
+    PERFORM append_file_changes((occupant_of(_run_id)).id, _changes);
     RETURN true;
 END $$;

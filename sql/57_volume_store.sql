@@ -129,9 +129,10 @@ DECLARE
 BEGIN
     FOR _untidy IN SELECT * FROM untidy_resources u WHERE u.not_before <= now()
                    ORDER BY u.not_before LIMIT 20 FOR UPDATE SKIP LOCKED LOOP
-        _is_done := true;
         IF EXISTS (SELECT FROM volumes v WHERE v.id = _untidy.resource_id) THEN
             _is_done := tidy_volume(_untidy.resource_id);
+        ELSE
+            _is_done := tidy_server(_untidy.resource_id);
         END IF;
         DELETE FROM untidy_resources u WHERE u.id = _untidy.id AND _is_done;
         UPDATE untidy_resources u SET not_before = now() + interval '5 seconds' WHERE u.id = _untidy.id;

@@ -4,20 +4,39 @@ use std::io;
 use std::path::Path;
 
 use pg_agents_runtime::link::{self, Channel, MAX_FRAME_BYTES, Save, WORKSPACE};
-use pg_agents_runtime::workspace::{CHUNK_BYTES, Folder, Hash, Manifest};
+use pg_agents_runtime::workspace::{FileChange, Folder, Hash, Scan};
+use serde::Serialize;
 use tokio::io::AsyncReadExt;
 
 pub struct Files {
     channel: Channel,
-    folder: Folder,
+    pub folder: Folder,
     limit: u64,
+}
+
+/// Offers changes, and sends the chunks that the worker asks for. The inner error says why it asks for none.
+pub async fn offer(
+    channel: &mut Channel,
+    save: &impl Serialize,
+    scan: &Scan,
+) -> io::Result<Result<(), String>> {
+    let save = serde_json::to_vec(save)?;
+    if save.len() > MAX_FRAME_BYTES {
+        return Ok(Err("too many files changed at once; keep some of them in /tmp".to_owned()));
+    }
+    link::send_bytes(channel, &save).await?;
+    let wanted: Result<Vec<Hash>, String> = link::receive(channel, usize::MAX).await?;
+    for hash in wanted.iter().flatten() {
+        link::send_bytes(channel, &scan.chunk(hash)?).await?;
+    }
+    Ok(wanted.map(drop))
 }
 
 impl Files {
     pub async fn restore(mut channel: Channel, limit: u64) -> io::Result<Files> {
-        let saved = Manifest(link::receive(&mut channel, usize::MAX).await?);
-        let next_chunk = async || link::receive_bytes(&mut channel, CHUNK_BYTES).await;
-        let folder = Folder::restore(Path::new(WORKSPACE), saved, next_chunk).await?;
+        let saved: Vec<FileChange> = link::receive(&mut channel, usize::MAX).await?;
+        let mut folder = Folder::empty(Path::new(WORKSPACE));
+        folder.apply(saved, &mut channel).await?;
         Ok(Files { channel, folder, limit })
     }
 
@@ -34,17 +53,8 @@ impl Files {
         };
         let changes = self.folder.changes(&scan);
         if !changes.is_empty() {
-            let save = serde_json::to_vec(&Save { changes, awaits_result })?;
-            if save.len() > MAX_FRAME_BYTES {
-                return Ok(warn(&"too many files changed at once; keep some of them in /tmp"));
-            }
-            link::send_bytes(&mut self.channel, &save).await?;
-            let wanted: Vec<Hash> = match link::receive(&mut self.channel, usize::MAX).await? {
-                Ok(wanted) => wanted,
-                Err::<_, String>(reason) => return Ok(warn(&reason)),
-            };
-            for hash in wanted {
-                link::send_bytes(&mut self.channel, &scan.chunk(&hash)?).await?;
+            if let Err(reason) = offer(&mut self.channel, &Save { changes, awaits_result }, &scan).await? {
+                return Ok(warn(&reason));
             }
             self.channel.read_u8().await?;
         }

@@ -9,14 +9,17 @@ use anyhow::{Context, ensure};
 use futures_util::FutureExt;
 use pg_agents_runtime::agent_loop;
 use pg_agents_runtime::link::{
-    self, ADDRESS_VARIABLE, Channel, KEY_VARIABLE, Launch, Report, Service, WORKSPACE,
+    self, ADDRESS_VARIABLE, Channel, Job, KEY_VARIABLE, Launch, Report, Service, WORKSPACE,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
 use crate::files::Files;
 use crate::link_host::LinkHost;
 use crate::loopback::Link;
+use crate::machine::Machine;
 use crate::process::{End, Launcher};
+use crate::server;
+use crate::volumes::Volumes;
 
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -57,34 +60,57 @@ async fn host(link: Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> a
     launch.confinement.as_ref().map(crate::confine::apply).transpose()?;
     let (files, mut stdout, mut stderr) =
         tokio::try_join!(link.open(Service::Files), link.open(Service::Stdout), link.open(Service::Stderr))?;
-    let mut launcher = Launcher::new(environment(launch.env, link.forward_ports().await?)?)?;
-    let mut files = match Files::restore(files, launch.max_workspace_bytes).await {
+    let launcher = Launcher::new(environment(launch.env, link.forward_ports(&launch.services).await?)?)?;
+    let files = match Files::restore(files, launch.max_workspace_bytes).await {
         Ok(files) => files,
         Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
             return Ok(Report::StartFailed(format!("the saved {WORKSPACE} does not fit; raise disk_mb")));
         }
         Err(error) => return Err(error).context(format!("could not restore {WORKSPACE}")),
     };
+    let volumes = match launch.services.contains(&Service::Volumes) {
+        true => Some(Volumes::new(link.open(Service::Volumes).await?)),
+        false => None,
+    };
+    let mut machine = Machine { launcher, files, volumes };
+    // The loop's volumes are mounted before its first command, which may never come.
+    if matches!(launch.job, Job::Program(_)) {
+        let mounted = machine.mount_volumes().await.context("could not mount the volumes")?;
+        if mounted.has_failed {
+            return Ok(Report::StartFailed(mounted.notices.join(" ")));
+        }
+        warn(&mut stderr, mounted.notices).await?;
+    }
     link::send(reports, &Report::Started).await?;
 
-    let Some(command) = launch.command else {
-        agent_loop::run(&LinkHost::new(link.open(Service::Host).await?, launcher, files)).await?;
-        return Ok(Report::Exited { code: 0, is_out_of_memory: false });
-    };
-    let running = match launcher.start(&command, Path::new(WORKSPACE)) {
-        Ok(running) => running,
-        Err(error) => return Ok(Report::StartFailed(format!("{error:#}"))),
-    };
-    let end = launcher.finish(running, Duration::MAX, &mut stdout, &mut stderr).await?;
-    if let Some(warning) = files.save(false).await.with_context(|| format!("could not save {WORKSPACE}"))? {
-        stderr.write_all(format!("agentctl: {warning}\n").as_bytes()).await?;
+    match launch.job {
+        Job::Loop(put_off) => {
+            let host = LinkHost::new(link.open(Service::Host).await?, machine, put_off);
+            match (agent_loop::run(&host).await, host.into_put_off()) {
+                (Ok(()), _) => Ok(End::Exited(0).into()),
+                (Err(_), Some(call)) => Ok(Report::PutOff(call)),
+                (Err(stopped), None) => Err(stopped.into()),
+            }
+        }
+        Job::Program(command) => {
+            let running = match machine.launcher.start(&command, Path::new(WORKSPACE)) {
+                Ok(running) => running,
+                Err(error) => return Ok(Report::StartFailed(format!("{error:#}"))),
+            };
+            let end = machine.launcher.finish(running, Duration::MAX, &mut stdout, &mut stderr).await?;
+            warn(&mut stderr, machine.save(false).await.context("could not save the files")?).await?;
+            Ok(end.into())
+        }
+        Job::Server(command) => {
+            server::pipe(machine, &command, link.open(Service::Server).await?, stderr).await
+        }
+        Job::Runtime => server::run_commands(machine, link.open(Service::Server).await?).await,
     }
-    let code = match end {
-        End::Exited(code) => code,
-        End::Killed(signal) => 128 + signal,
-        End::OutOfMemory | End::TimedOut => 137,
-    };
-    Ok(Report::Exited { code, is_out_of_memory: end == End::OutOfMemory })
+}
+
+async fn warn(stderr: &mut Channel, warnings: Vec<String>) -> std::io::Result<()> {
+    let lines: String = warnings.iter().map(|warning| format!("agentctl: {warning}\n")).collect();
+    stderr.write_all(lines.as_bytes()).await
 }
 
 /// What programs get on top of the image's own variables.

@@ -12,15 +12,17 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use crate::exec;
-use crate::files::Files;
-use crate::process::Launcher;
-use pg_agents_wire::json::storable_text;
+use crate::machine::Machine;
+
+const RESTARTED: &str =
+    "[The sandbox was started anew to mount a volume, so /tmp was emptied before this command.]";
 
 pub struct LinkHost {
     channel: Mutex<Channel>,
     /// Held from a command's start until its result is recorded, so that its changes are its own.
-    machine: Mutex<(Launcher, Files)>,
+    machine: Mutex<Machine>,
+    /// A command that has not begun: first the one that the last sandbox put off, at the end this one's.
+    put_off: Mutex<Option<ToolCall>>,
 }
 
 fn broken(error: io::Error) -> Stopped {
@@ -28,8 +30,12 @@ fn broken(error: io::Error) -> Stopped {
 }
 
 impl LinkHost {
-    pub fn new(channel: Channel, launcher: Launcher, files: Files) -> LinkHost {
-        LinkHost { channel: Mutex::new(channel), machine: Mutex::new((launcher, files)) }
+    pub fn new(channel: Channel, machine: Machine, put_off: Option<ToolCall>) -> LinkHost {
+        LinkHost { channel: Mutex::new(channel), machine: Mutex::new(machine), put_off: Mutex::new(put_off) }
+    }
+
+    pub fn into_put_off(self) -> Option<ToolCall> {
+        self.put_off.into_inner()
     }
 
     async fn ask<T: DeserializeOwned>(&self, call: HostCall) -> Result<T, Stopped> {
@@ -39,14 +45,17 @@ impl LinkHost {
         link::receive(&mut *channel, usize::MAX).await.map_err(broken)?
     }
 
-    async fn exec(&self, call: ToolCall) -> Result<Event, Stopped> {
-        let (launcher, files) = &mut *self.machine.lock().await;
-        let (mut text, mut is_error) = exec::run(launcher, &call.arguments).await;
-        if let Some(warning) = files.save(true).await.map_err(broken)? {
-            (text, is_error) = (format!("{text}\n[{warning}]"), true);
+    async fn exec(&self, call: ToolCall, was_put_off: bool) -> Result<Event, Stopped> {
+        let mut machine = self.machine.lock().await;
+        let Some((mut text, is_error)) = machine.exec(&call.arguments, true).await.map_err(broken)? else {
+            *self.put_off.lock().await = Some(call);
+            return Err(Stopped("a volume needs a new sandbox".to_owned()));
+        };
+        if was_put_off {
+            text = format!("{}\n{RESTARTED}", text.trim_end_matches('\n'));
         }
-        let text = storable_text(text.as_bytes());
-        self.record_result(ToolResult { call_id: call.id, text, is_error, files: Vec::new() }).await
+        self.ask(HostCall::RecordResult(ToolResult { call_id: call.id, text, is_error, files: Vec::new() }))
+            .await
     }
 }
 
@@ -65,13 +74,18 @@ impl Host for LinkHost {
 
     async fn call_tool(&self, call: ToolCall) -> Result<ToolOutcome, Stopped> {
         if call.name == "exec" {
-            return self.exec(call).await.map(ToolOutcome::Recorded);
+            return self.exec(call, false).await.map(ToolOutcome::Recorded);
         }
         self.ask(HostCall::CallTool(call)).await
     }
 
     async fn record_result(&self, result: ToolResult) -> Result<Event, Stopped> {
-        self.ask(HostCall::RecordResult(result)).await
+        // The loop takes the command that was put off for one that was interrupted, and is about to say so.
+        let put_off = self.put_off.lock().await.take_if(|call| call.id == result.call_id);
+        match put_off {
+            Some(call) => self.exec(call, true).await,
+            None => self.ask(HostCall::RecordResult(result)).await,
+        }
     }
 
     async fn record_notice(&self, text: String) -> Result<Event, Stopped> {

@@ -5,12 +5,16 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pg_agents_runtime::link::{Channel, Service};
+use pg_agents_runtime::link::{Channel, HTTP_PORT, IMAGES_PORT, PROXY_PORT, SQL_PORT, Service};
 use tokio::net::TcpListener;
 
-const HOST: &str = "127.0.0.1";
-const SQL_PORT: u16 = 5432;
-const HTTP_PORT: u16 = 5052;
+pub const HOST: &str = "127.0.0.1";
+const PORTS: [(u16, Service); 4] = [
+    (SQL_PORT, Service::Sql),
+    (HTTP_PORT, Service::Http),
+    (PROXY_PORT, Service::Proxy),
+    (IMAGES_PORT, Service::Images),
+];
 
 #[derive(Clone)]
 pub struct Link {
@@ -24,9 +28,12 @@ impl Link {
     }
 
     /// Starts forwarding, and returns the variables that point clients at the ports.
-    pub async fn forward_ports(&self) -> io::Result<BTreeMap<String, String>> {
-        for (port, service) in [(SQL_PORT, Service::Sql), (HTTP_PORT, Service::Http)] {
+    pub async fn forward_ports(&self, services: &[Service]) -> io::Result<BTreeMap<String, String>> {
+        for (port, service) in PORTS.into_iter().filter(|(_, service)| services.contains(service)) {
             tokio::spawn(self.clone().forward(TcpListener::bind((HOST, port)).await?, service));
+        }
+        if !services.contains(&Service::Sql) {
+            return Ok(BTreeMap::new());
         }
         let gateway = format!("http://{HOST}:{HTTP_PORT}");
         let variables = [
@@ -37,6 +44,7 @@ impl Link {
             ("OPENAI_BASE_URL", format!("{gateway}/v1")),
             ("OPENAI_API_BASE", format!("{gateway}/v1")),
             ("OPENAI_API_KEY", self.key.clone()),
+            ("PG_AGENTS_MCP_URL", format!("{gateway}/mcp")),
             ("ANTHROPIC_BASE_URL", gateway),
             ("ANTHROPIC_API_KEY", self.key.clone()),
         ];

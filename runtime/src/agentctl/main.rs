@@ -8,7 +8,11 @@ mod files;
 mod init;
 mod link_host;
 mod loopback;
+mod machine;
 mod process;
+mod push;
+mod server;
+mod volumes;
 
 use std::process::ExitCode;
 
@@ -19,19 +23,22 @@ usage: agentctl task            print the oldest open task, as JSON
        agentctl sql QUERY       run SQL as this agent, and print its rows with tabs between the columns
        agentctl submit JSON     answer the oldest open task
        agentctl fail MESSAGE    report that it cannot be done
-Pass - to read the argument from stdin.";
+       agentctl push-image [--from IMAGE] [--add SOURCE PATH]... [--env NAME=VALUE]... [-- COMMAND...]
+                                add files to an image (by default this one), push it, and print its name
+Pass - to read QUERY, JSON or MESSAGE from stdin.";
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).map(|it| it.to_string_lossy().into_owned()).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["init"] => init::run(),
-        [process::BECOME, program, ref rest @ ..] => process::become_program(program, rest),
+        [process::BECOME, input, program, ref rest @ ..] => process::become_program(input, program, rest),
         [ENTER, entry, program, ref rest @ ..] => enter::run(entry, program, rest),
         ["task"] => commands::task(),
         ["sql", query] => commands::sql(query),
         ["submit", result] => commands::submit(result),
         ["fail", message] => commands::fail(message),
-        ["help" | "--help" | "-h"] => {
+        ["push-image", ref rest @ ..] if !matches!(rest, [] | ["--help" | "-h"]) => push::run(rest),
+        ["push-image", _] | ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
         }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
-use pg_agents_runtime::link::{ADDRESS_VARIABLE, KEY_VARIABLE};
+use pg_agents_runtime::link::{ADDRESS_VARIABLE, KEY_VARIABLE, Report};
 use tokio::io::{AsyncWrite, BufReader};
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{self, SignalKind};
@@ -32,6 +32,17 @@ pub enum End {
     /// The kernel killed it, or killed a child whose fate it passed on as a shell does.
     OutOfMemory,
     TimedOut,
+}
+
+impl From<End> for Report {
+    fn from(end: End) -> Report {
+        let code = match end {
+            End::Exited(code) => code,
+            End::Killed(signal) => 128 + signal,
+            End::OutOfMemory | End::TimedOut => 137,
+        };
+        Report::Exited { code, is_out_of_memory: end == End::OutOfMemory }
+    }
 }
 
 pub struct Launcher {
@@ -54,13 +65,26 @@ impl Launcher {
     }
 
     pub fn start(&self, command: &[String], folder: &Path) -> anyhow::Result<Running> {
+        self.start_reading(command, folder, "/dev/null")
+    }
+
+    /// Also returns the program's stdin.
+    pub fn start_fed(&self, command: &[String], folder: &Path) -> anyhow::Result<(Running, pipe::Sender)> {
+        let (input, feed) = io::pipe()?;
+        // Unlike the original, a copy stays open in the child.
+        let input = nix::unistd::dup(input)?;
+        let running = self.start_reading(command, folder, &format!("/proc/self/fd/{}", input.as_raw_fd()))?;
+        Ok((running, pipe::Sender::from_owned_fd(OwnedFd::from(feed))?))
+    }
+
+    fn start_reading(&self, command: &[String], folder: &Path, input: &str) -> anyhow::Result<Running> {
         ensure!(!command.is_empty(), "the command is empty; give a program and its arguments");
         ensure!(folder.is_dir(), "there is no folder {}", folder.display());
         let earlier_oom_kills = oom_kills();
         let (mut complaints, complainer) = io::pipe()?;
         let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
         let mut trampoline = Command::new(std::env::current_exe()?);
-        trampoline.arg(BECOME).args(command).current_dir(folder).process_group(0);
+        trampoline.args([BECOME, input]).args(command).current_dir(folder).process_group(0);
         trampoline.env_remove(ADDRESS_VARIABLE).env_remove(KEY_VARIABLE).envs(&self.env);
         let child = trampoline.stdin(complainer).stdout(stdout_end).stderr(stderr_end).spawn();
         drop(trampoline);
@@ -138,11 +162,11 @@ fn oom_kills() -> u64 {
 
 /// Makes this process the first that the kernel kills when memory runs out, and turns it into the program.
 /// Its stdin is a pipe to PID 1, on which it says why if it can't.
-pub fn become_program(program: &str, arguments: &[&str]) -> anyhow::Result<()> {
+pub fn become_program(input: &str, program: &str, arguments: &[&str]) -> anyhow::Result<()> {
     let mut complainer = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     // Some kernels for sandboxes have no such file, and no harm comes of that until memory runs out.
     let _ = fs::write("/proc/self/oom_score_adj", "1000");
-    let error = Command::new(program).args(arguments).stdin(Stdio::null()).exec();
+    let error = Command::new(program).args(arguments).stdin(File::open(input)?).exec();
     match error.kind() {
         io::ErrorKind::NotFound => {
             write!(complainer, "no such program; check its name, and that the image has it")

@@ -4,6 +4,8 @@
 //! services that only `agentctl` may use can be opened once, which it does before any other code runs.
 
 mod frame;
+mod recipe;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -17,6 +19,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 pub use frame::{MAX_FRAME_BYTES, receive, receive_bytes, send, send_bytes};
+pub use recipe::{Added, Addition, Recipe};
+pub use volumes::{Merged, Mount, Plan, VolumeCall};
 
 use crate::host::{Ending, ModelCall, ToolResult};
 use crate::workspace::FileChange;
@@ -25,12 +29,17 @@ use crate::workspace::FileChange;
 pub const ADDRESS_VARIABLE: &str = "PG_AGENTS_LINK";
 pub const KEY_VARIABLE: &str = "PG_AGENTS_LINK_KEY";
 pub const WORKSPACE: &str = "/workspace";
+/// The ports on a sandbox's loopback that lead to the link.
+pub const SQL_PORT: u16 = 5432;
+pub const HTTP_PORT: u16 = 5052;
+pub const PROXY_PORT: u16 = 5054;
+pub const IMAGES_PORT: u16 = 5055;
 /// What `agentctl init` exits with when its worker has hung up or fallen silent.
 pub const WORKER_IS_GONE: i32 = 69;
 
 pub type Channel = BufReader<UnixStream>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Service {
     /// A `Launch` and then heartbeats come down, and `Report`s go up.
     Control,
@@ -44,6 +53,15 @@ pub enum Service {
     Host,
     /// The saved workspace comes down, and then `Save`s go up.
     Files,
+    /// `VolumeCall`s.
+    Volumes,
+    /// An HTTP proxy to the hosts that are allowed.
+    Proxy,
+    /// One `Recipe`.
+    Images,
+    /// An MCP server's stdin and stdout. For a runtime, the arguments of `exec` come down, and a
+    /// `Result<String, String>` goes up.
+    Server,
 }
 
 impl Service {
@@ -56,16 +74,22 @@ impl Service {
             Service::Sql => "sql",
             Service::Host => "host",
             Service::Files => "files",
+            Service::Volumes => "volumes",
+            Service::Proxy => "proxy",
+            Service::Images => "images",
+            Service::Server => "server",
         }
     }
 
     pub fn named(name: &str) -> Option<Service> {
         use Service::*;
-        [Control, Stdout, Stderr, Http, Sql, Host, Files].into_iter().find(|service| service.name() == name)
+        [Control, Stdout, Stderr, Http, Sql, Host, Files, Volumes, Proxy, Images, Server]
+            .into_iter()
+            .find(|service| service.name() == name)
     }
 
     pub fn opens_once(self) -> bool {
-        !matches!(self, Service::Http | Service::Sql)
+        !matches!(self, Service::Http | Service::Sql | Service::Proxy | Service::Images)
     }
 
     pub async fn open(self, address: &Path, key: &str) -> io::Result<Channel> {
@@ -79,8 +103,9 @@ impl Service {
 /// What to run.
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
-    /// `None` for the built-in loop.
-    pub command: Option<Vec<String>>,
+    pub job: Job,
+    /// What this sandbox may open, besides `Control`, `Stdout`, `Stderr` and `Files`.
+    pub services: Vec<Service>,
     /// The definition's variables, and those that name the run.
     pub env: BTreeMap<String, String>,
     /// The sandbox stops when the worker has been silent for this long.
@@ -88,6 +113,17 @@ pub struct Launch {
     pub max_workspace_bytes: u64,
     /// For a back end that has no seccomp filter of its own.
     pub confinement: Option<Confinement>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    /// The built-in loop, with the command that the sandbox before this one put off.
+    Loop(Option<ToolCall>),
+    Program(Vec<String>),
+    /// An MCP server on stdio.
+    Server(Vec<String>),
+    /// Commands, for whoever may use it.
+    Runtime,
 }
 
 /// Asks `agentctl` for a seccomp filter, and for the rlimits that stand in for missing cgroups.
@@ -106,6 +142,8 @@ pub enum Report {
         code: i32,
         is_out_of_memory: bool,
     },
+    /// This command has not begun, and needs a sandbox with other mount points.
+    PutOff(ToolCall),
     StartFailed(String),
     Broken(String),
 }

@@ -31,7 +31,7 @@ impl Usage {
 }
 
 /// Sorted by path, so a folder comes before what it holds.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest(pub BTreeMap<String, FileEntry>);
 
 impl Manifest {

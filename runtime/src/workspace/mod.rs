@@ -1,6 +1,7 @@
-//! `/workspace`, as changes to files whose content is stored by hash.
+//! `/workspace` and volumes, as changes to files whose content is stored by hash.
 
 mod manifest;
+mod merge;
 mod name;
 mod restore;
 mod scan;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 pub use manifest::{Manifest, Usage};
+pub use merge::Merge;
 pub use scan::{Folder, Scan};
 
 /// Every chunk of a file but its last has this size, so that an append or an edit in place stores little.
@@ -50,6 +52,10 @@ pub fn hash(chunk: &[u8]) -> Hash {
 }
 
 impl FileEntry {
+    pub fn is_folder(&self) -> bool {
+        self.content == Content::Folder
+    }
+
     /// Each chunk's hash and length, in order.
     pub fn chunks(&self) -> impl Iterator<Item = (&Hash, usize)> {
         let (size, chunks) = match &self.content {

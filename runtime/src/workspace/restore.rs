@@ -1,56 +1,98 @@
-//! Filling an empty folder from a saved workspace.
+//! Bringing a folder on disk up to a saved state. Nothing else may be running in it meanwhile.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::Path;
 
 use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
+use tokio::io::AsyncRead;
 
 use super::scan::Stamp;
-use super::{Content, Folder, Manifest, name};
+use super::{CHUNK_BYTES, Content, FileChange, FileEntry, Folder, name};
+use crate::link::receive_bytes;
 
 impl Folder {
-    /// `next_chunk` is asked for the chunks of each file, in the manifest's order.
-    pub async fn restore(
-        root: &Path,
-        saved: Manifest,
-        mut next_chunk: impl AsyncFnMut() -> io::Result<Vec<u8>>,
-    ) -> io::Result<Folder> {
-        for (key, entry) in &saved.0 {
-            let path = root.join(name::unescape(key));
-            match &entry.content {
-                Content::Folder => fs::create_dir(path)?,
-                Content::Symlink(target) => symlink(name::unescape(target), path)?,
-                Content::File { chunks, .. } => {
+    /// The changes are in the order of `Manifest::changes_to`. The chunks of their files come as frames,
+    /// which are all read even if this fails.
+    pub async fn apply(
+        &mut self,
+        changes: Vec<FileChange>,
+        from: &mut (impl AsyncRead + Unpin),
+    ) -> io::Result<()> {
+        let mut unread = changes.iter().flat_map(|change| &change.entry).flat_map(FileEntry::chunks).count();
+        let written = self.write(changes, from, &mut unread).await;
+        for _ in 0..unread {
+            receive_bytes(from, CHUNK_BYTES).await?;
+        }
+        written
+    }
+
+    async fn write(
+        &mut self,
+        changes: Vec<FileChange>,
+        from: &mut (impl AsyncRead + Unpin),
+        unread: &mut usize,
+    ) -> io::Result<()> {
+        for (key, entry) in self.saved.0.iter().filter(|(_, it)| it.is_folder() && it.mode & 0o700 != 0o700) {
+            fs::set_permissions(
+                self.root.join(name::unescape(key)),
+                Permissions::from_mode(entry.mode | 0o700),
+            )?;
+        }
+        for FileChange { path: key, entry } in &changes {
+            let path = self.root.join(name::unescape(key));
+            self.stamps.remove(key);
+            match self.saved.0.get(key) {
+                Some(old) if old.is_folder() && entry.as_ref().is_some_and(FileEntry::is_folder) => continue,
+                // It may have gone with its folder.
+                Some(old) if old.is_folder() => _ = fs::remove_dir_all(&path),
+                Some(_) => _ = fs::remove_file(&path),
+                None => {}
+            }
+            match entry.as_ref().map(|entry| &entry.content) {
+                Some(Content::Folder) => fs::create_dir(path)?,
+                Some(Content::Symlink(target)) => symlink(name::unescape(target), path)?,
+                Some(Content::File { chunks, .. }) => {
                     let mut file = File::create_new(path)?;
                     for _ in chunks {
-                        file.write_all(&next_chunk().await?)?;
+                        *unread -= 1;
+                        let chunk = receive_bytes(from, CHUNK_BYTES).await?;
+                        // It stands for a chunk that the worker could not read.
+                        if chunk.is_empty() {
+                            return Err(io::Error::other("its content is gone from the database"));
+                        }
+                        file.write_all(&chunk)?;
                     }
                 }
+                None => {}
             }
         }
+        let changed: HashSet<String> = changes.iter().map(|change| change.path.clone()).collect();
+        self.saved.apply(changes);
 
         // Backwards, since a folder's mode may shut us out of what it holds.
-        let mut stamps = HashMap::new();
-        for (key, entry) in saved.0.iter().rev() {
-            let path = root.join(name::unescape(key));
+        let mut has_new_stamps = false;
+        for (key, entry) in
+            self.saved.0.iter().rev().filter(|(key, it)| it.is_folder() || changed.contains(*key))
+        {
+            let path = self.root.join(name::unescape(key));
             let mtime = TimeSpec::new(entry.mtime.0, entry.mtime.1.into());
             utimensat(AT_FDCWD, &path, &mtime, &mtime, UtimensatFlags::NoFollowSymlink)?;
             if !matches!(entry.content, Content::Symlink(_)) {
                 fs::set_permissions(&path, Permissions::from_mode(entry.mode))?;
             }
             if matches!(entry.content, Content::File { .. }) {
-                stamps.insert(key.clone(), Stamp::once_settled(&fs::metadata(&path)?));
+                self.stamps.insert(key.clone(), Stamp::once_settled(&fs::metadata(&path)?));
+                has_new_stamps = true;
             }
         }
-        if !stamps.is_empty() {
+        if has_new_stamps {
             tokio::time::sleep(super::scan::CLOCK_TICK).await;
         }
-        Ok(Folder { root: root.to_owned(), saved, stamps })
+        Ok(())
     }
 }
 
@@ -58,14 +100,15 @@ impl Folder {
 mod tests {
     use std::ffi::OsStr;
     use std::os::unix::ffi::OsStrExt;
+    use std::path::Path;
 
     use super::*;
-    use crate::workspace::{CHUNK_BYTES, FileEntry};
+    use crate::link::send_bytes;
 
     #[tokio::test]
     async fn a_restored_folder_equals_the_scanned_one_and_only_later_changes_are_found() -> io::Result<()> {
         let (source, copy) = (tempfile::tempdir()?, tempfile::tempdir()?);
-        let original = Folder::restore(source.path(), Manifest::default(), async || Ok(Vec::new())).await?;
+        let original = Folder::empty(source.path());
         let odd = Path::new("pen").join(OsStr::from_bytes(b"new\nline\xff%41"));
         fs::create_dir(source.path().join("pen"))?;
         fs::write(source.path().join(&odd), vec![7; CHUNK_BYTES + 1])?;
@@ -74,11 +117,13 @@ mod tests {
         symlink("/nowhere", source.path().join("link"))?;
 
         let scan = original.scan(1 << 20)?;
-        let mut saved = Manifest::default();
-        saved.apply(original.changes(&scan));
-        let chunks = saved.0.values().flat_map(FileEntry::chunks).map(|(hash, _)| scan.chunk(hash));
-        let mut chunks = chunks.collect::<Vec<_>>().into_iter();
-        let restored = Folder::restore(copy.path(), saved, async || chunks.next().expect("a chunk")).await?;
+        let saved = original.changes(&scan);
+        let mut frames = Vec::new();
+        for (hash, _) in saved.iter().flat_map(|change| &change.entry).flat_map(FileEntry::chunks) {
+            send_bytes(&mut frames, &scan.chunk(hash)?).await?;
+        }
+        let mut restored = Folder::empty(copy.path());
+        restored.apply(saved, &mut &frames[..]).await?;
 
         assert_eq!(fs::read(copy.path().join(&odd))?, vec![7; CHUNK_BYTES + 1]);
         assert_eq!(restored.changes(&restored.scan(1 << 20)?), []);

@@ -35,6 +35,8 @@ pub struct Folder {
     pub(super) root: PathBuf,
     pub(super) saved: Manifest,
     pub(super) stamps: HashMap<String, Stamp>,
+    /// Where volumes are mounted. What lies there is not this folder's.
+    pub holes: Vec<PathBuf>,
 }
 
 /// The folder as it is now. While this lives, what its owner had made unreadable can be read.
@@ -66,6 +68,15 @@ impl Drop for Unlocked {
 }
 
 impl Folder {
+    pub fn empty(root: &Path) -> Folder {
+        Folder {
+            root: root.to_owned(),
+            saved: Manifest::default(),
+            stamps: HashMap::new(),
+            holes: Vec::new(),
+        }
+    }
+
     /// Sockets and pipes are left out, and hard links become files of their own.
     pub fn scan(&self, limit: u64) -> io::Result<Scan> {
         let (found, unlocked) = (Manifest::default(), Unlocked(Vec::new()));
@@ -99,6 +110,9 @@ impl Folder {
             for child in fs::read_dir(self.root.join(&folder))? {
                 let relative = folder.join(child?.file_name());
                 let (key, path) = (name::escape(&relative), self.root.join(&relative));
+                if self.holes.contains(&path) {
+                    continue;
+                }
                 let metadata = fs::symlink_metadata(&path)?;
                 if metadata.is_dir() {
                     unlocked.allow(&path, &metadata, 0o500)?;

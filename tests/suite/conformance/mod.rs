@@ -5,7 +5,11 @@ mod exec;
 mod images;
 mod isolation;
 mod link;
+mod network;
 mod programs;
+mod pushing;
+mod runtimes;
+mod volumes;
 
 use pg_agents_tests::Worker;
 
@@ -35,9 +39,15 @@ on_every_backend! {
     isolation::a_sandbox_dies_with_its_worker_and_the_next_one_removes_what_is_left,
     link::a_sandbox_logs_in_only_as_itself_even_when_the_server_trusts_everyone,
     link::a_drivers_cancel_request_reaches_the_server,
+    network::a_sandbox_reaches_only_the_hosts_that_both_lists_allow_and_each_try_is_audited,
     programs::each_way_of_ending_gets_the_right_status,
     programs::logs_are_readable_during_the_run_bounded_and_cleaned_of_bytes_that_are_no_text,
     programs::an_exit_settles_only_the_tasks_that_were_open_when_the_run_began,
+    pushing::an_agent_pushes_an_image_by_digest_and_gets_a_result_from_a_child_that_runs_it,
+    pushing::an_image_of_the_workers_machine_is_a_base_and_no_other_is_pulled_unless_it_is_listed,
+    runtimes::a_runtime_is_shared_across_workers_until_it_is_revoked_and_outlives_its_worker,
+    volumes::volumes_come_and_go_between_commands_and_a_read_only_one_never_changes,
+    volumes::two_writers_are_merged_by_file_and_a_conflict_keeps_both,
 }
 
 /// A worker is held to each limit that it did not say it lacks a cgroup for.

@@ -2,16 +2,15 @@
 
 use std::io;
 
-use pg_agents_runtime::link::{self, Channel, Launch, Report};
+use pg_agents_runtime::link::{self, Channel, Launch, MAX_FRAME_BYTES, Report};
 use tokio::io::AsyncWriteExt;
 
-use crate::sandbox::Tenant;
+use super::Occupant;
 
-const MAX_REPORT_BYTES: usize = 64 << 10;
 const BEATS_A_LEASE: u32 = 5;
 
 /// Returns the sandbox's last report. A sandbox that has hung up without one gives `None`.
-pub async fn serve(channel: Channel, launch: &Launch, tenant: &impl Tenant) -> Option<Report> {
+pub async fn serve(channel: Channel, launch: &Launch, occupant: &impl Occupant) -> Option<Report> {
     let (mut reports, mut orders) = tokio::io::split(channel);
     let beat = async {
         let mut sent = link::send(&mut orders, launch).await;
@@ -23,10 +22,10 @@ pub async fn serve(channel: Channel, launch: &Launch, tenant: &impl Tenant) -> O
         std::future::pending().await
     };
     let listen = async {
-        let mut report = link::receive(&mut reports, MAX_REPORT_BYTES).await?;
+        let mut report = link::receive(&mut reports, MAX_FRAME_BYTES).await?;
         if matches!(report, Report::Started) {
-            tenant.started();
-            report = link::receive(&mut reports, MAX_REPORT_BYTES).await?;
+            occupant.started();
+            report = link::receive(&mut reports, MAX_FRAME_BYTES).await?;
         }
         io::Result::Ok(report)
     };

@@ -1,16 +1,18 @@
 //! The worker's end of a sandbox's link. Whatever comes over it is untrusted, and so is bounded.
 
+mod agent;
+mod chunks;
 mod control;
 mod files;
 mod host;
+mod proxy;
+mod volumes;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use hyper_util::rt::TokioIo;
-use hyper_util::service::TowerToHyperService;
 use pg_agents_runtime::link::{Channel, Launch, Report, Service};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
@@ -20,10 +22,12 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use crate::locking::lock;
-use crate::relay::Relay;
-use crate::sandbox::{Stream, Tenant};
+use crate::sandbox::Stream;
 use crate::secret::Secret;
+pub use agent::Agent;
 pub use files::Files;
+pub use proxy::Proxy;
+pub use volumes::Volumes;
 
 /// More wait their turn.
 const MAX_CONNECTIONS: usize = 128;
@@ -32,12 +36,30 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the output of a sandbox that could not be removed is still read.
 const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What one run's link leads to.
+/// An agent or a server, as its link sees it.
+pub trait Occupant: Send + Sync + 'static {
+    /// The program is about to begin.
+    fn started(&self);
+
+    /// Must not block.
+    fn output(&self, stream: Stream, bytes: &[u8]);
+
+    /// Serves one of the launch's services, until `closing` at the latest. An error ends the sandbox.
+    fn serve(
+        &self,
+        service: Service,
+        channel: Channel,
+        files: &Files,
+        closing: &CancellationToken,
+    ) -> impl Future<Output = anyhow::Result<()>> + Send;
+}
+
+/// What one sandbox's link leads to.
 pub struct Services<T> {
-    pub tenant: Arc<T>,
+    pub occupant: Arc<T>,
     pub key: Secret,
     pub launch: Launch,
-    pub relay: Relay,
+    pub proxy: Proxy,
     pub files: Files,
 }
 
@@ -57,18 +79,16 @@ pub struct Link {
 
 struct Server<T> {
     services: Services<T>,
-    gateway: OnceLock<axum::Router>,
     opened: Mutex<HashSet<Service>>,
     news: mpsc::UnboundedSender<News>,
     closing: CancellationToken,
 }
 
 impl Link {
-    pub fn serve<T: Tenant>(listener: UnixListener, services: Services<T>) -> Link {
+    pub fn serve<T: Occupant>(listener: UnixListener, services: Services<T>) -> Link {
         let (closing, tasks) = (CancellationToken::new(), TaskTracker::new());
         let (sender, news) = mpsc::unbounded_channel();
-        let (gateway, opened) = (OnceLock::new(), Mutex::default());
-        let server = Server { services, gateway, opened, news: sender, closing: closing.clone() };
+        let server = Server { services, opened: Mutex::default(), news: sender, closing: closing.clone() };
         tasks.spawn(
             closing.clone().run_until_cancelled_owned(Arc::new(server).accept(listener, tasks.clone())),
         );
@@ -83,7 +103,7 @@ impl Link {
     }
 }
 
-impl<T: Tenant> Server<T> {
+impl<T: Occupant> Server<T> {
     async fn accept(self: Arc<Self>, listener: UnixListener, tasks: TaskTracker) {
         let server = self.clone();
         // A failure here is met again, and reported, when the sandbox asks.
@@ -111,25 +131,25 @@ impl<T: Tenant> Server<T> {
     async fn serve(&self, mut channel: Channel) {
         let hello = self.closing.run_until_cancelled(timeout(HELLO_TIMEOUT, self.read_hello(&mut channel)));
         let Some(Ok(Ok(service))) = hello.await else { return };
-        let Services { tenant, launch, relay, files, .. } = &self.services;
+        let Services { occupant, launch, proxy, files, .. } = &self.services;
         match service {
             Service::Stdout => self.pass_output(channel, Stream::Stdout).await,
             Service::Stderr => self.pass_output(channel, Stream::Stderr).await,
-            Service::Sql => relay.serve(channel, &**tenant, &self.closing).await,
-            Service::Http => {
-                let gateway = TowerToHyperService::new(self.gateway.get_or_init(|| tenant.gateway()).clone());
-                let http = hyper::server::conn::http1::Builder::new();
-                self.closing.run_until_cancelled(http.serve_connection(TokioIo::new(channel), gateway)).await;
-            }
+            Service::Proxy => _ = self.closing.run_until_cancelled(proxy.serve(channel)).await,
             Service::Control => {
                 let _ = self.news.send(News::Connected);
-                let last_word = self.closing.run_until_cancelled(control::serve(channel, launch, &**tenant));
+                let last_word =
+                    self.closing.run_until_cancelled(control::serve(channel, launch, &**occupant));
                 if let Some(report) = last_word.await {
                     let _ = self.news.send(report.map_or(News::HungUp, News::Ended));
                 }
             }
-            Service::Host => self.vital(host::serve(&mut channel, &**tenant, files)).await,
-            Service::Files => self.vital(files.serve(&mut channel)).await,
+            Service::Files => {
+                self.report(
+                    self.closing.run_until_cancelled(files.serve(&mut channel)).await.unwrap_or(Ok(())),
+                );
+            }
+            _ => self.report(occupant.serve(service, channel, files, &self.closing).await),
         }
     }
 
@@ -140,7 +160,9 @@ impl<T: Tenant> Server<T> {
             line.strip_suffix('\n').and_then(|line| line.split_once(' ')).context("no hello")?;
         ensure!(self.services.key.matches(key.as_bytes()), "a wrong key");
         let service = Service::named(name).context("no such service")?;
-        ensure!(service != Service::Host || self.services.launch.command.is_none(), "a program has no host");
+        let is_for_all =
+            matches!(service, Service::Control | Service::Stdout | Service::Stderr | Service::Files);
+        ensure!(is_for_all || self.services.launch.services.contains(&service), "it lacks that service");
         // Commands hold the key too, and must not speak for agentctl.
         let is_first = lock(&self.opened).insert(service);
         ensure!(is_first || !service.opens_once(), "that service is taken");
@@ -148,10 +170,10 @@ impl<T: Tenant> Server<T> {
         Ok(service)
     }
 
-    /// Runs a service without which the sandbox can't go on. If it only hung up, `control` will say why.
-    async fn vital(&self, service: impl Future<Output = anyhow::Result<()>>) {
+    /// Takes the end of a service without which the sandbox can't go on. If it only hung up, `control` will say why.
+    fn report(&self, outcome: anyhow::Result<()>) {
         use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        if let Some(Err(error)) = self.closing.run_until_cancelled(service).await {
+        if let Err(error) = outcome {
             let kind = error.downcast_ref().map(std::io::Error::kind);
             if !matches!(kind, Some(BrokenPipe | ConnectionReset | UnexpectedEof)) {
                 let _ = self.news.send(News::Ended(Report::Broken(format!("{error:#}"))));
@@ -163,7 +185,7 @@ impl<T: Tenant> Server<T> {
         let pass = async {
             let mut buffer = vec![0; 64 << 10];
             while let Ok(length @ 1..) = channel.read(&mut buffer).await {
-                self.services.tenant.output(stream, &buffer[..length]);
+                self.services.occupant.output(stream, &buffer[..length]);
             }
         };
         let give_up = async {

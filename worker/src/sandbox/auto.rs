@@ -4,11 +4,13 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 
 use anyhow::anyhow;
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::Spec;
-use super::backend::{Backend, Death, Started};
+use super::backend::{Backend, Base, Death, Started};
 use super::bubblewrap::Bubblewrap;
 use super::docker::Docker;
 use super::folder::LinkFolder;
@@ -28,6 +30,11 @@ impl Auto {
 
     async fn prefers_bubblewrap(&self, image: &str) -> bool {
         self.bubblewrap.has(image) && !self.docker.has(image).await && self.bubblewrap.check().await.is_ok()
+    }
+
+    async fn keeper_of(&self, image: &str) -> &dyn Backend {
+        let is_in_docker = self.docker.check().await.is_ok() && !self.prefers_bubblewrap(image).await;
+        if is_in_docker { &self.docker } else { &self.bubblewrap }
     }
 }
 
@@ -81,6 +88,14 @@ impl Backend for Auto {
             let stopped = self.bubblewrap.stop(run).await;
             if was_in_bubblewrap { stopped } else { self.docker.stop(run).await.and(stopped) }
         })
+    }
+
+    fn describe<'a>(&'a self, image: &'a str) -> BoxFuture<'a, anyhow::Result<Base>> {
+        Box::pin(async { self.keeper_of(image).await.describe(image).await })
+    }
+
+    fn export<'a>(&'a self, image: &'a str, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(async { self.keeper_of(image).await.export(image, to).await })
     }
 
     fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>> {

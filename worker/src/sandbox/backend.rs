@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use pg_agents_runtime::link::Confinement;
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::Spec;
@@ -19,6 +21,15 @@ pub struct Started {
     /// The image's variables, unless PID 1 has them already.
     pub env: BTreeMap<String, String>,
     pub confinement: Option<Confinement>,
+    /// The image's id, where it has one.
+    pub image_id: Option<String>,
+}
+
+/// An image that another is to be built on.
+pub struct Base {
+    pub id: Option<String>,
+    /// The `config` of an OCI image.
+    pub config: serde_json::Value,
 }
 
 /// How a sandbox's PID 1 ended, as seen from outside.
@@ -49,6 +60,11 @@ pub trait Backend: Send + Sync {
 
     /// Kills and removes the sandbox, if there is one.
     fn stop(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<()>>;
+
+    fn describe<'a>(&'a self, image: &'a str) -> BoxFuture<'a, anyhow::Result<Base>>;
+
+    /// Sends the image's root file system, as a tar archive.
+    fn export<'a>(&'a self, image: &'a str, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>>;
 
     /// This install's sandboxes, running or not.
     fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>>;

@@ -1,9 +1,12 @@
 //! What to run in a sandbox, for whom, and how it ended.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::ensure;
 use pg_agents_runtime::host::Host;
+use pg_agents_runtime::link::{HTTP_PORT, PROXY_PORT, WORKSPACE};
+use serde::Deserialize;
 
 use crate::ids::{AgentId, RunId};
 use crate::secret::Secret;
@@ -14,6 +17,7 @@ pub(super) const MAX_PROCESSES: u32 = 512;
 
 pub struct Spec {
     pub run: RunId,
+    /// For a server, the server's id.
     pub agent: AgentId,
     pub key: Secret,
     pub model: Option<String>,
@@ -23,6 +27,22 @@ pub struct Spec {
     pub memory_mb: u64,
     pub cpus: f64,
     pub disk_mb: u64,
+    pub access: Access,
+}
+
+/// What a sandbox has besides its image.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Access {
+    pub allow_hosts: Vec<String>,
+    pub push_images: bool,
+    /// The paths of its volumes.
+    pub mounts: Vec<String>,
+}
+
+/// Under `/workspace` and `/tmp`, `agentctl` can make a volume's folder by itself.
+pub fn needs_mount_point(path: &str) -> bool {
+    ![WORKSPACE, "/tmp"].iter().any(|writable| Path::new(path).starts_with(writable))
 }
 
 /// A spec's limits, as a kernel takes them.
@@ -38,6 +58,10 @@ pub enum Program {
     Command(Vec<String>),
     /// The image's own entry point and command.
     Image,
+    /// An MCP server on stdio.
+    Server(Vec<String>),
+    /// Commands, for whoever may use it.
+    Runtime,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,12 +91,15 @@ pub trait Tenant: Host + Send + Sync + 'static {
     /// The program is about to begin.
     fn started(&self);
 
+    /// The built-in loop is about to open again, in a new sandbox.
+    fn restarting(&self) -> impl Future<Output = ()> + Send;
+
     /// Must not block.
     fn output(&self, stream: Stream, bytes: &[u8]);
 }
 
 /// The name becomes part of a URL on Docker's API, or of a path.
-pub(super) fn check_image_name(name: &str) -> anyhow::Result<()> {
+pub fn check_image_name(name: &str) -> anyhow::Result<()> {
     let is_a_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@".contains(&byte))
         && name.split('/').all(|part| part.starts_with(|first: char| first.is_ascii_alphanumeric()));
     ensure!(is_a_name, "{name:?} is not the name of an image; use one such as python:3.13-slim");
@@ -89,9 +116,19 @@ impl Spec {
         }
     }
 
-    /// The program's variables, but for the addresses and keys, which `agentctl` adds.
+    /// The folders that the back end makes writable, besides those that every sandbox has.
+    pub(super) fn mount_points(&self) -> impl Iterator<Item = &str> {
+        self.access.mounts.iter().map(String::as_str).filter(|path| needs_mount_point(path))
+    }
+
+    /// The program's variables, but for the addresses and keys of SQL and the gateway, which `agentctl` adds.
     pub(super) fn environment(&self, database: &str) -> BTreeMap<String, String> {
-        let mut env = BTreeMap::from([("OPENAI_AGENTS_DISABLE_TRACING".to_owned(), "1".to_owned())]);
+        let mut env = self.proxy_variables();
+        if matches!(self.program, Program::Server(_) | Program::Runtime) {
+            env.extend(self.env.clone());
+            return env;
+        }
+        env.insert("OPENAI_AGENTS_DISABLE_TRACING".to_owned(), "1".to_owned());
         if let Some(model) = &self.model {
             let names =
                 ["MODEL", "OPENAI_DEFAULT_MODEL", "OPENAI_MODEL", "OPENAI_MODEL_NAME", "ANTHROPIC_MODEL"];
@@ -106,5 +143,22 @@ impl Spec {
         ];
         env.extend(identity.map(|(name, value)| (name.to_owned(), value)));
         env
+    }
+
+    fn proxy_variables(&self) -> BTreeMap<String, String> {
+        let hosts = &self.access.allow_hosts;
+        if hosts.is_empty() {
+            return BTreeMap::new();
+        }
+        // Loopback is the sandbox's own, unless the definition asks for the worker's.
+        let is_listed = |name: &str| hosts.iter().any(|host| host.split(':').next() == Some(name));
+        let own = ["localhost", "127.0.0.1"].into_iter().filter(|name| !is_listed(name));
+        let direct = own.fold(format!("127.0.0.1:{HTTP_PORT}"), |list, name| format!("{list},{name}"));
+        let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
+        let variables = [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &direct)];
+        let both_cases = |(name, value): (&str, &String)| {
+            [name.to_owned(), name.to_uppercase()].map(|it| (it, value.clone()))
+        };
+        variables.into_iter().flat_map(both_cases).collect()
     }
 }

@@ -47,28 +47,36 @@ impl Layout {
     }
 
     /// Mounts the image's top-level entries one by one, so that it needs no mount points of its own.
-    pub fn add_image(&mut self, image: &Image, disk_mb: u64) -> std::io::Result<()> {
+    pub fn add_image(&mut self, image: &Image, mount_points: &[&str], disk_mb: u64) -> std::io::Result<()> {
         let source = self.reach(&image.root);
-        let is_ours = |path: &Path| OURS.iter().any(|ours| path.starts_with(ours));
-        for entry in fs::read_dir(&image.root)? {
-            let entry = entry?;
-            let inside = Path::new("/").join(entry.file_name());
-            if is_ours(&inside) {
-                continue;
+        let is_ours = |path: &Path| OURS.iter().chain(mount_points).any(|ours| path.starts_with(ours));
+        let mut folders = vec![PathBuf::new()];
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(image.root.join(&folder))? {
+                let entry = entry?;
+                let (relative, kind) = (folder.join(entry.file_name()), entry.file_type()?);
+                let inside = Path::new("/").join(&relative);
+                if is_ours(&inside) {
+                    continue;
+                }
+                // The same again for a folder that leads to a volume. What else is in the way is left out.
+                if mount_points.iter().any(|point| Path::new(point).starts_with(&inside)) {
+                    folders.extend(kind.is_dir().then_some(relative));
+                    continue;
+                }
+                // A folder costs less than a mount.
+                if kind.is_dir() && fs::read_dir(entry.path()).is_ok_and(|mut all| all.next().is_none()) {
+                    self.add([Path::new("--dir"), &inside]);
+                    continue;
+                }
+                // A link must be followed inside the sandbox, never on the host.
+                let (option, from) = match kind {
+                    kind if kind.is_symlink() => ("--symlink", fs::read_link(entry.path())?),
+                    kind if kind.is_dir() || kind.is_file() => ("--ro-bind", source.join(relative)),
+                    _ => continue,
+                };
+                self.add([option.as_ref(), from.as_os_str(), inside.as_os_str()]);
             }
-            let kind = entry.file_type()?;
-            // A folder costs less than a mount.
-            if kind.is_dir() && fs::read_dir(entry.path()).is_ok_and(|mut all| all.next().is_none()) {
-                self.add([Path::new("--dir"), &inside]);
-                continue;
-            }
-            // A link must be followed inside the sandbox, never on the host.
-            let (option, from) = match kind {
-                kind if kind.is_symlink() => ("--symlink", fs::read_link(entry.path())?),
-                kind if kind.is_dir() || kind.is_file() => ("--ro-bind", source.join(entry.file_name())),
-                _ => continue,
-            };
-            self.add([option.as_ref(), from.as_os_str(), inside.as_os_str()]);
         }
         for volume in image.volumes.iter().map(|volume| volume.trim_matches('/')) {
             let (outside, inside) = (image.root.join(volume), format!("/{volume}"));
@@ -80,6 +88,7 @@ impl Layout {
                 self.scratch(&inside, disk_mb);
             }
         }
+        mount_points.iter().for_each(|point| self.scratch(point, disk_mb));
         Ok(())
     }
 

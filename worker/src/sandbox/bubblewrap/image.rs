@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use bytes::Bytes;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
 
 use crate::sandbox::spec::check_image_name;
 
@@ -21,10 +24,13 @@ pub struct Image {
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub volumes: Vec<String>,
+    pub config: Value,
+    /// From the file `source`, which an import writes.
+    pub id: Option<String>,
 }
 
 /// The `Config` of an OCI image.
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Config {
     entrypoint: Option<Vec<String>>,
@@ -82,28 +88,51 @@ impl Images {
         };
         bail!("the image {name} is not in {} on the worker's machine; {advice}", self.places())
     }
-
-    pub fn find(&self, name: &str) -> anyhow::Result<Image> {
-        let folder = self.locate(name)?;
-        Image::read(&folder).with_context(|| format!("the image {name} can't be used; import it again"))
-    }
 }
 
 impl Image {
-    fn read(folder: &Path) -> anyhow::Result<Image> {
+    pub fn read(folder: &Path) -> anyhow::Result<Image> {
         let root = folder.join("rootfs").canonicalize().context("it has no rootfs folder")?;
         let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino()));
         ensure!(identity(&root)? != identity(Path::new("/"))?, "its rootfs is the host's own");
-        let config = match fs::read(folder.join("config.json")) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Config::default(),
-            text => serde_json::from_slice(&text?).context("its config.json is malformed")?,
+        const MALFORMED: &str = "its config.json is malformed";
+        let whole = match fs::read(folder.join("config.json")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => json!({}),
+            text => serde_json::from_slice(&text?).context(MALFORMED)?,
         };
+        let config = Config::deserialize(&whole).context(MALFORMED)?;
         let env = config.env.iter().flatten().filter_map(|variable| variable.split_once('='));
         Ok(Image {
             root,
             env: env.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
             command: config.entrypoint.into_iter().chain(config.cmd).flatten().collect(),
             volumes: config.volumes.unwrap_or_default().into_keys().collect(),
+            config: whole,
+            id: fs::read_to_string(folder.join("source")).ok().map(|id| id.trim().to_owned()),
         })
+    }
+
+    /// Blocks until all of it is sent, as a tar archive.
+    pub fn export(&self, to: mpsc::Sender<Bytes>) -> io::Result<()> {
+        let mut archive = tar::Builder::new(BufWriter::with_capacity(1 << 20, Sending(to)));
+        archive.follow_symlinks(false);
+        archive.sparse(false);
+        archive.append_dir_all("", &self.root)?;
+        archive.into_inner()?.flush()
+    }
+}
+
+struct Sending(mpsc::Sender<Bytes>);
+
+impl Write for Sending {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0
+            .blocking_send(Bytes::copy_from_slice(bytes))
+            .map_err(|_| io::Error::other("the upload ended early"))?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

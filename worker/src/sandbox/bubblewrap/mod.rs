@@ -6,30 +6,34 @@ mod hierarchy;
 mod image;
 mod machine;
 mod process;
+mod pulled;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
-use std::sync::Mutex;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use pg_agents_runtime::link::{ADDRESS_VARIABLE, Confinement, KEY_VARIABLE};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::Spec;
-use super::backend::{Backend, Death, Started};
+use super::backend::{Backend, Base, Death, Started};
 use super::folder::{LinkFolder, LinkFolders};
 use super::spec::{MAX_PROCESSES, MOUNT_POINT};
 use crate::ids::RunId;
 use crate::locking::lock;
+use crate::registry::Sources;
 use cgroup::Cgroups;
 use command::Layout;
 use hierarchy::Controller;
-use image::Images;
+use image::{Image, Images};
 use machine::Machine;
 use process::Process;
+use pulled::Pulled;
 
 /// `agentctl` exits when its link closes. Letting it do so leaves no process for the host's init to reap.
 const GRACE: Duration = Duration::from_millis(250);
@@ -38,6 +42,7 @@ pub struct Bubblewrap {
     agentctl: PathBuf,
     folders: LinkFolders,
     images: Images,
+    pulled: Arc<Pulled>,
     cgroups: Cgroups,
     machine: OnceCell<Machine>,
     running: Mutex<HashMap<RunId, Process>>,
@@ -49,13 +54,32 @@ impl Bubblewrap {
         agentctl: PathBuf,
         folders: LinkFolders,
         images: Option<PathBuf>,
+        state_dir: &Path,
+        sources: Arc<Sources>,
     ) -> Bubblewrap {
         let (images, cgroups) = (Images::new(images), Cgroups::find(install));
-        Bubblewrap { agentctl, folders, images, cgroups, machine: OnceCell::new(), running: Mutex::default() }
+        let pulled = Arc::new(Pulled::new(state_dir.join("images"), sources));
+        Bubblewrap {
+            agentctl,
+            folders,
+            images,
+            pulled,
+            cgroups,
+            machine: OnceCell::new(),
+            running: Mutex::default(),
+        }
     }
 
     pub fn has(&self, image: &str) -> bool {
         self.images.locate(image).is_ok()
+    }
+
+    async fn image(&self, name: &str) -> anyhow::Result<Image> {
+        let folder = match self.pulled.find(name).await? {
+            Some(folder) => folder,
+            None => self.images.locate(name)?,
+        };
+        Image::read(&folder).with_context(|| format!("the image {name} can't be used; import it again"))
     }
 
     /// Tries anew each time, until bubblewrap has worked once.
@@ -76,17 +100,17 @@ impl Backend for Bubblewrap {
         &'a self,
         spec: &'a Spec,
         folder: &'a LinkFolder,
-        _stop: &'a CancellationToken,
+        stop: &'a CancellationToken,
     ) -> BoxFuture<'a, anyhow::Result<Started>> {
         Box::pin(async {
-            let image = self.images.find(&spec.image)?;
+            let image = stop.run_until_cancelled(self.image(&spec.image)).await.context("stopped")??;
             let Machine { bwrap, cgroups } = self.machine().await?;
             let (cgroup, limits) = (cgroups.of(spec.run), spec.limits());
             cgroup.make(limits)?;
 
             let mut layout = Layout::new(&folder.path, spec.disk_mb);
             layout
-                .add_image(&image, spec.disk_mb)
+                .add_image(&image, &spec.mount_points().collect::<Vec<_>>(), spec.disk_mb)
                 .with_context(|| format!("could not read {}", spec.image))?;
             layout.add_cgroup(&cgroup);
             let agentctl = format!("{MOUNT_POINT}/{}", LinkFolder::AGENTCTL);
@@ -103,7 +127,7 @@ impl Backend for Bubblewrap {
                     .then_some(limits.memory_bytes.cast_unsigned()),
             });
             // The image's variables go over the link, since such as LD_PRELOAD must not reach bubblewrap.
-            Ok(Started { command: image.command, env: image.env, confinement })
+            Ok(Started { command: image.command, env: image.env, confinement, image_id: image.id })
         })
     }
 
@@ -119,6 +143,17 @@ impl Backend for Bubblewrap {
                 lock(&self.running).remove(&run);
             }
             self.cgroups.of(run).remove().await
+        })
+    }
+
+    fn describe<'a>(&'a self, name: &'a str) -> BoxFuture<'a, anyhow::Result<Base>> {
+        Box::pin(async { self.image(name).await.map(|image| Base { id: image.id, config: image.config }) })
+    }
+
+    fn export<'a>(&'a self, name: &'a str, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(async {
+            let image = self.image(name).await?;
+            Ok(tokio::task::spawn_blocking(move || image.export(to)).await??)
         })
     }
 

@@ -4,21 +4,24 @@ mod container;
 mod image;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use bollard::errors::Error;
 use bollard::query_parameters::{CreateContainerOptions, ListContainersOptions, RemoveContainerOptions};
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, mpsc};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Spec;
-use super::backend::{Backend, Death, Started};
+use super::backend::{Backend, Base, Death, Started};
 use super::folder::LinkFolder;
 use super::spec::check_image_name;
 use crate::ids::RunId;
+use crate::registry::Sources;
 
 const RUN_LABEL: &str = "pg_agents.run";
 const AGENT_LABEL: &str = "pg_agents.agent";
@@ -32,6 +35,7 @@ pub struct Docker {
     client: OnceCell<bollard::Docker>,
     install: String,
     link_volume: Option<String>,
+    sources: Arc<Sources>,
 }
 
 fn name_of(run: RunId) -> String {
@@ -54,8 +58,8 @@ fn explain(error: Error) -> anyhow::Error {
 }
 
 impl Docker {
-    pub fn new(install: String, link_volume: Option<String>) -> Docker {
-        Docker { client: OnceCell::new(), install, link_volume }
+    pub fn new(install: String, link_volume: Option<String>, sources: Arc<Sources>) -> Docker {
+        Docker { client: OnceCell::new(), install, link_volume, sources }
     }
 
     /// Whether it answers, and has the image without pulling it.
@@ -87,8 +91,10 @@ impl Backend for Docker {
     ) -> BoxFuture<'a, anyhow::Result<Started>> {
         Box::pin(async {
             let client = self.client().await?;
-            let image =
-                stop.run_until_cancelled(image::find(client, &spec.image)).await.context("stopped")??;
+            let image = stop
+                .run_until_cancelled(image::find(client, &self.sources, &spec.image))
+                .await
+                .context("stopped")??;
             let name = name_of(spec.run);
             let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
             let body = container::describe(self, spec, &image, folder);
@@ -97,7 +103,7 @@ impl Backend for Docker {
             client.start_container(&name, None).await.map_err(explain).context(
                 "could not start the container; Docker must be able to see and run files in the worker's --state-dir",
             )?;
-            Ok(Started { command: image.command, ..Default::default() })
+            Ok(Started { command: image.command, image_id: Some(image.id), ..Default::default() })
         })
     }
 
@@ -128,6 +134,20 @@ impl Backend for Docker {
             }
         };
         Box::pin(async { timeout(REMOVE_TIMEOUT, remove).await.context("Docker took too long")? })
+    }
+
+    fn describe<'a>(&'a self, name: &'a str) -> BoxFuture<'a, anyhow::Result<Base>> {
+        Box::pin(async {
+            let image = image::find(self.client().await?, &self.sources, name).await?;
+            Ok(Base { id: Some(image.id), config: serde_json::to_value(image.config)? })
+        })
+    }
+
+    fn export<'a>(&'a self, name: &'a str, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(async {
+            // A task of its own, so that it removes its container even if this call is dropped.
+            tokio::spawn(image::export(self.client().await?.clone(), name.to_owned(), to)).await?
+        })
     }
 
     fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>> {

@@ -1,0 +1,170 @@
+//! Merging one writer's changes, file by file, into a volume that others may have changed too.
+
+use std::collections::HashMap;
+
+use super::{FileChange, FileEntry, Manifest};
+
+/// A longer name leaves no room for the mark of a conflict.
+const MARKABLE_NAME_BYTES: usize = 230;
+
+pub struct Merge {
+    pub merged: Manifest,
+    /// Where both changed a path, what was stored stays there, and the writer's own lies beside it.
+    pub conflicts: Vec<String>,
+    /// The writer's folders whose names were taken by files.
+    moved: HashMap<String, String>,
+}
+
+/// Times are left out.
+fn same(one: Option<&FileEntry>, other: Option<&FileEntry>) -> bool {
+    one.map(|it| (&it.content, it.mode)) == other.map(|it| (&it.content, it.mode))
+}
+
+impl Merge {
+    /// The writer began with `base` and has `mine`, and the volume now holds `stored`.
+    pub fn of(base: &Manifest, mine: &Manifest, stored: &Manifest) -> Merge {
+        let mut merge = Merge { merged: stored.clone(), conflicts: Vec::new(), moved: HashMap::new() };
+        // Backwards, so that a folder comes after what it held.
+        for (path, was) in base.0.iter().rev() {
+            match mine.0.get(path) {
+                Some(entry) if entry.is_folder() == was.is_folder() => {}
+                replacement => merge.remove(path, was, replacement.is_some()),
+            }
+        }
+        for FileChange { path, entry } in base.changes_to(mine) {
+            let (Some(entry), was) = (entry, base.0.get(&path)) else { continue };
+            let is_only_touched = same(was, Some(&entry));
+            if entry.is_folder() && !is_only_touched {
+                let place = merge.folder(&path, mine);
+                merge.merged.0.insert(place, entry);
+            } else if !entry.is_folder() && (!is_only_touched || same(was, stored.0.get(&path))) {
+                merge.write(&path, entry, was, mine);
+            }
+        }
+        merge
+    }
+
+    fn remove(&mut self, path: &str, was: &FileEntry, is_replaced: bool) {
+        let Some(stored) = self.merged.0.get(path) else { return };
+        let inside = format!("{path}/");
+        let is_as_it_was = match stored.is_folder() {
+            true => was.is_folder() && self.merged.0.range(inside..format!("{path}0")).next().is_none(),
+            false => same(Some(stored), Some(was)),
+        };
+        if is_as_it_was {
+            self.merged.0.remove(path);
+        } else if !is_replaced {
+            self.conflicts.push(format!("{path} was not removed, since another writer has changed it"));
+        }
+    }
+
+    fn write(&mut self, path: &str, entry: FileEntry, was: Option<&FileEntry>, mine: &Manifest) {
+        let mut place = self.in_folder(path, mine);
+        match self.merged.0.get(&place) {
+            None if was.is_some_and(|was| !was.is_folder()) => {
+                self.conflicts.push(format!("{path} had been removed by another writer, and yours is kept"));
+            }
+            None => {}
+            Some(stored)
+                if !stored.is_folder() && (same(Some(stored), was) || same(Some(stored), Some(&entry))) => {}
+            _ => place = self.beside(&place, &entry),
+        }
+        self.merged.0.insert(place, entry);
+    }
+
+    /// Where one of the writer's paths goes, once the folders that lead to it are there.
+    fn in_folder(&mut self, path: &str, mine: &Manifest) -> String {
+        match path.rsplit_once('/') {
+            Some((parent, name)) => format!("{}/{name}", self.folder(parent, mine)),
+            None => path.to_owned(),
+        }
+    }
+
+    fn folder(&mut self, path: &str, mine: &Manifest) -> String {
+        if let Some(place) = self.moved.get(path) {
+            return place.clone();
+        }
+        let (mut place, entry) = (self.in_folder(path, mine), &mine.0[path]);
+        if self.merged.0.get(&place).is_some_and(|stored| !stored.is_folder()) {
+            place = self.beside(&place, entry);
+            self.moved.insert(path.to_owned(), place.clone());
+        }
+        self.merged.0.entry(place.clone()).or_insert_with(|| entry.clone());
+        place
+    }
+
+    fn beside(&mut self, path: &str, entry: &FileEntry) -> String {
+        let name = path.rsplit('/').next().unwrap_or(path);
+        let stem = if name.len() > MARKABLE_NAME_BYTES { &path[..path.len() - name.len()] } else { path };
+        // An equal file is this one, from a merge whose answer was lost.
+        let is_free = |place: &String| {
+            self.merged.0.get(place).is_none_or(|taken| !entry.is_folder() && same(Some(taken), Some(entry)))
+        };
+        let place =
+            (1..).map(|number: u64| format!("{stem}.conflict-{number}")).find(is_free).unwrap_or_default();
+        self.conflicts
+            .push(format!("{path} was also changed by another writer, so yours is kept as {place}"));
+        place
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::workspace::Content;
+
+    /// Each word is `path/` for a folder, or `path=content`.
+    fn tree(words: &str) -> Manifest {
+        let entry = |word: &str| {
+            let (path, content) = match word.split_once('=') {
+                Some((path, content)) => (path, Content::Symlink(content.to_owned())),
+                None => (word.trim_end_matches('/'), Content::Folder),
+            };
+            (path.to_owned(), FileEntry { content, mode: 0o755, mtime: (0, 0) })
+        };
+        Manifest(words.split_whitespace().map(entry).collect())
+    }
+
+    #[test]
+    fn changes_to_different_files_merge_and_a_clash_keeps_both() {
+        for (base, mine, stored, merged, conflicts) in [
+            ("a=1 b=1 c=1", "a=2 b=1", "a=1 b=2 c=1 d=1", "a=2 b=2 d=1", 0),
+            ("a=1", "a=2", "a=2", "a=2", 0),
+            ("a=1", "a=2", "a=3", "a=3 a.conflict-1=2", 1),
+            ("a=1", "", "a=3", "a=3", 1),
+            ("a=1", "a=2", "", "a=2", 1),
+            ("d/ d/a=1", "", "d/ d/a=1 d/b=1", "d/ d/b=1", 1),
+            ("d/", "d/ d/a=1", "", "d/ d/a=1", 0),
+            ("d/", "d/ d/a=1", "d=1", "d=1 d.conflict-1/ d.conflict-1/a=1", 1),
+        ] {
+            let merge = Merge::of(&tree(base), &tree(mine), &tree(stored));
+            assert_eq!(
+                (merge.merged, merge.conflicts.len()),
+                (tree(merged), conflicts),
+                "{mine} into {stored}"
+            );
+        }
+    }
+
+    #[test]
+    fn every_merge_is_a_sound_tree_that_has_all_that_either_wrote() {
+        let trees = |mark| {
+            ["", "a=0", "a=#", "a/", "a/ a/b=0", "a/ a/b=#", "a/ a/b/ a/b/c=#", "a/ a/b/ a/b/c=0 a/d=#"]
+                .map(|words| tree(&words.replace('#', mark)))
+        };
+        let count = |tree: &Manifest, mark: &str| {
+            tree.0.values().filter(|it| it.content == Content::Symlink(mark.to_owned())).count()
+        };
+        for base in &trees("0") {
+            for mine in &trees("mine") {
+                assert_eq!(&Merge::of(base, mine, base).merged, mine);
+                for stored in &trees("theirs") {
+                    let merged = Merge::of(base, mine, stored).merged;
+                    assert_eq!(stored.check(&stored.changes_to(&merged), 1 << 20), Ok(()));
+                    assert_eq!(count(&merged, "mine"), count(mine, "mine"));
+                    assert_eq!(count(&merged, "theirs"), count(stored, "theirs"));
+                }
+            }
+        }
+    }
+}

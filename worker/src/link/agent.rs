@@ -1,0 +1,60 @@
+//! What the link of an agent's sandbox leads to, and a server's does not.
+
+use std::sync::{Arc, OnceLock};
+
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use pg_agents_runtime::link::{Channel, Service};
+use tokio_util::sync::CancellationToken;
+
+use super::{Files, Occupant, Volumes, host};
+use crate::registry::Pushes;
+use crate::relay::Relay;
+use crate::sandbox::{Stream, Tenant};
+
+pub struct Agent<T> {
+    pub tenant: Arc<T>,
+    pub relay: Relay,
+    pub volumes: Volumes,
+    pub pushes: Arc<Pushes>,
+    pub gateway: OnceLock<axum::Router>,
+}
+
+impl<T: Tenant> Occupant for Agent<T> {
+    fn started(&self) {
+        self.tenant.started();
+    }
+
+    fn output(&self, stream: Stream, bytes: &[u8]) {
+        self.tenant.output(stream, bytes);
+    }
+
+    async fn serve(
+        &self,
+        service: Service,
+        mut channel: Channel,
+        files: &Files,
+        closing: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        // The relay has a query to cancel when the link closes.
+        if service == Service::Sql {
+            self.relay.serve(channel, &*self.tenant, closing).await;
+            return Ok(());
+        }
+        let serve = async {
+            match service {
+                Service::Host => return host::serve(&mut channel, &*self.tenant, files).await,
+                Service::Volumes => return self.volumes.serve(&mut channel).await,
+                Service::Images => _ = self.pushes.serve(&mut channel).await,
+                _ => {
+                    let gateway =
+                        TowerToHyperService::new(self.gateway.get_or_init(|| self.tenant.gateway()).clone());
+                    let http = hyper::server::conn::http1::Builder::new();
+                    _ = http.serve_connection(TokioIo::new(channel), gateway).await;
+                }
+            }
+            Ok(())
+        };
+        closing.run_until_cancelled(serve).await.unwrap_or(Ok(()))
+    }
+}

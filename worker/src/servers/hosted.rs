@@ -1,0 +1,168 @@
+//! A server whose lease this worker holds, as its callers see it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+use url::Url;
+use uuid::Uuid;
+
+use super::client::{Client, Failure};
+use super::{Answer, Request};
+use crate::ids::RunId;
+use crate::sandbox::Access;
+
+/// How long a server that has hung up gets to exit by itself, and so to say why.
+pub const LAST_WORDS: Duration = Duration::from_secs(2);
+
+#[derive(Deserialize)]
+pub struct Lease {
+    pub run_id: RunId,
+    pub owner: String,
+    pub timeout_seconds: u64,
+    pub spec: Kind,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Kind {
+    Stdio(Sandboxed),
+    Runtime(Sandboxed),
+    Http(Remote),
+}
+
+#[derive(Deserialize)]
+pub struct Sandboxed {
+    /// A runtime has none.
+    pub command: Option<Vec<String>>,
+    pub image: String,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    pub memory_mb: u64,
+    pub cpus: f64,
+    pub disk_mb: u64,
+    #[serde(flatten)]
+    pub access: Access,
+}
+
+#[derive(Deserialize)]
+pub struct Remote {
+    pub url: String,
+    #[serde(default)]
+    pub headers: BTreeMap<String, String>,
+    pub secret: Option<String>,
+}
+
+impl Remote {
+    pub fn url(&self) -> Result<Url, String> {
+        Url::parse(&self.url).map_err(|error| format!("the server's url is wrong: {error}"))
+    }
+}
+
+#[derive(Clone)]
+enum State {
+    Starting,
+    Ready(Client),
+    Gone(String),
+}
+
+#[derive(Clone, Copy)]
+struct Use {
+    calls: usize,
+    last: Instant,
+}
+
+pub struct Hosted {
+    pub id: Uuid,
+    pub lease: Lease,
+    pub stop: CancellationToken,
+    state: watch::Sender<State>,
+    usage: watch::Sender<Use>,
+}
+
+impl Hosted {
+    pub fn new(id: Uuid, lease: Lease, stop: CancellationToken) -> Hosted {
+        let usage = watch::Sender::new(Use { calls: 0, last: Instant::now() });
+        Hosted { id, lease, stop, state: watch::Sender::new(State::Starting), usage }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_secs(self.lease.timeout_seconds)
+    }
+
+    pub fn mark_ready(&self, client: Client) {
+        self.state.send_replace(State::Ready(client));
+    }
+
+    pub fn mark_gone(&self, why: String) {
+        self.state.send_replace(State::Gone(why));
+    }
+
+    /// `None` while it starts or has a call.
+    pub fn idle_since(&self) -> Option<Instant> {
+        let Use { calls, last } = *self.usage.borrow();
+        (calls == 0 && matches!(*self.state.borrow(), State::Ready(_))).then_some(last)
+    }
+
+    pub async fn until_idle_for(&self, length: Duration) {
+        loop {
+            let since = self.idle_since();
+            if since.is_some_and(|since| since.elapsed() >= length) {
+                return;
+            }
+            sleep_until(since.unwrap_or_else(Instant::now) + length).await;
+        }
+    }
+
+    async fn until(&self, holds: impl Fn(&State) -> bool) -> State {
+        let mut state = self.state.subscribe();
+        let reached = state.wait_for(holds).await.map(|state| state.clone());
+        reached.unwrap_or(State::Starting)
+    }
+
+    async fn why_gone(&self) -> String {
+        match self.until(|state| matches!(state, State::Gone(_))).await {
+            State::Gone(why) => why,
+            _ => String::new(),
+        }
+    }
+
+    pub async fn answer(&self, request: &Request) -> Answer {
+        if self.stop.is_cancelled() {
+            self.why_gone().await;
+            return None;
+        }
+        self.usage.send_modify(|usage| usage.calls += 1);
+        let answer = self.ask(request).await;
+        self.usage.send_modify(|usage| *usage = Use { calls: usage.calls - 1, last: Instant::now() });
+        Some(answer)
+    }
+
+    async fn ask(&self, request: &Request) -> Result<String, String> {
+        const AGAIN: &str = "The next call starts it anew.";
+        let State::Ready(client) = self.until(|state| !matches!(state, State::Starting)).await else {
+            return Err(format!("The server did not start: {}", self.why_gone().await));
+        };
+        let outcome = tokio::select! {
+            outcome = client.ask(request, self.timeout()) => outcome,
+            _ = self.why_gone() => Err(Failure::HungUp),
+        };
+        match outcome {
+            Ok(text) => Ok(text),
+            Err(Failure::Refused(words)) => Err(words),
+            Err(Failure::Broken(words)) => {
+                // Whatever it is stuck in would hold up the next call too.
+                self.stop.cancel();
+                Err(format!("{words}. The call may have had effects. The server was stopped. {AGAIN}"))
+            }
+            Err(Failure::HungUp) => {
+                let _ = timeout(LAST_WORDS, self.why_gone()).await;
+                self.stop.cancel();
+                Err(format!("The server stopped during the call. {AGAIN} Why: {}", self.why_gone().await))
+            }
+        }
+    }
+}

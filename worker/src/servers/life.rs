@@ -1,0 +1,105 @@
+//! A hosted server from its start until it is stopped, falls idle or dies.
+
+use std::collections::HashMap;
+
+use pg_agents_wire::json::storable_text;
+use reqwest::header::{HeaderName, HeaderValue};
+use rmcp::model::{ClientConfig, Implementation, ProtocolVersion};
+use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
+use rmcp::transport::{IntoTransport, StreamableHttpClientTransport};
+use rmcp::{RoleClient, ServiceExt};
+use tokio::time::timeout;
+
+use super::Servers;
+use super::client::Client;
+use super::hosted::{Hosted, Kind, Remote};
+use crate::outbound::{self, Bound};
+
+const SHOWN_BYTES: usize = 100_000;
+pub const STOPPED: &str = "it has ended, or its worker has stopped it";
+
+impl Servers {
+    /// Returns why it is over.
+    pub(super) async fn live(&self, hosted: &Hosted) -> String {
+        let why = match &hosted.lease.spec {
+            Kind::Stdio(spec) | Kind::Runtime(spec) => self.live_in_sandbox(hosted, spec).await,
+            Kind::Http(remote) => match self.transport(hosted, remote) {
+                Ok(transport) => {
+                    let why = hosted.stop.run_until_cancelled(self.converse(hosted, transport)).await;
+                    why.flatten().unwrap_or_else(|| STOPPED.to_owned())
+                }
+                Err(words) => words,
+            },
+        };
+        hosted.stop.cancel();
+        why
+    }
+
+    /// Returns why the server is of no use, or `None` if it has fallen idle.
+    pub(super) async fn converse<E, A>(
+        &self,
+        hosted: &Hosted,
+        transport: impl IntoTransport<RoleClient, E, A>,
+    ) -> Option<String>
+    where
+        E: std::error::Error + Send + Sync + 'static,
+    {
+        let mut hello = ClientConfig::default();
+        hello.protocol_version = ProtocolVersion::LATEST_WITH_INITIALIZE;
+        hello.client_info = Implementation::new("pg-agents", env!("CARGO_PKG_VERSION"));
+        let session = match timeout(hosted.timeout(), hello.serve(transport)).await {
+            Ok(Ok(session)) => session,
+            Ok(Err(error)) => return Some(format!("it did not answer as an MCP server ({error})")),
+            Err(_) => return Some(format!("it did not answer in {} seconds", hosted.lease.timeout_seconds)),
+        };
+        hosted.mark_ready(Client::Mcp(session.peer().clone()));
+        tokio::select! {
+            () = hosted.until_idle_for(self.idle) => None,
+            _ = session.waiting() => Some("it hung up".to_owned()),
+        }
+    }
+
+    fn secret(&self, hosted: &Hosted) -> Result<Option<&Bound>, String> {
+        match &hosted.lease.spec {
+            Kind::Http(remote @ Remote { secret: Some(name), .. }) => {
+                self.parts.secrets.get(name, &hosted.lease.owner, &remote.url()?).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn transport(
+        &self,
+        hosted: &Hosted,
+        remote: &Remote,
+    ) -> Result<StreamableHttpClientTransport<reqwest::Client>, String> {
+        // Never sent: it only gathers the URL and the headers.
+        let mut request = reqwest::Request::new(reqwest::Method::POST, remote.url()?);
+        for (name, value) in &remote.headers {
+            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+            let (name, value) = header.ok_or_else(|| format!("the header {name:?} is malformed"))?;
+            request.headers_mut().insert(name, value);
+        }
+        match self.secret(hosted)? {
+            Some(secret) => secret.add_to(&mut request),
+            None => self.hosts.require(request.url())?,
+        }
+        let headers: HashMap<_, _> =
+            request.headers().iter().map(|(name, value)| (name.clone(), value.clone())).collect();
+        let config =
+            StreamableHttpClientTransportConfig::with_uri(request.url().as_str()).custom_headers(headers);
+        Ok(StreamableHttpClientTransport::with_client(outbound::client(), config))
+    }
+
+    /// What may be stored and shown of a server's words. A list of tools and a runtime's output have their own bounds.
+    pub(super) fn shown(&self, hosted: &Hosted, text: &str, is_list: bool) -> String {
+        let secret = self.secret(hosted).unwrap_or_default();
+        let mut text =
+            storable_text(secret.map_or_else(|| text.to_owned(), |it| it.blank_in(text)).as_bytes());
+        if !is_list && !matches!(hosted.lease.spec, Kind::Runtime(_)) && text.len() > SHOWN_BYTES {
+            text.truncate(text.floor_char_boundary(SHOWN_BYTES));
+            text.push_str("\n[The answer was cut off here.]");
+        }
+        text
+    }
+}
