@@ -185,6 +185,8 @@ CREATE TABLE audit_log (
     grantee_agent_id uuid,
     capability text,
     token_id bigint,
+    -- The host of a connection, the name of an image, or what a conflict was.
+    detail text,
     created_at timestamptz NOT NULL DEFAULT clock_timestamp()
 );
 CREATE INDEX ON audit_log (target_agent_id);

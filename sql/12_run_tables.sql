@@ -50,7 +50,8 @@ CREATE TABLE runs (
     exit_code int,
     stdout text,
     stderr text,
-    error text
+    error text,
+    image_digest text
 );
 -- As with tasks, a query by id keeps off this index by saying "status = 'running'".
 CREATE UNIQUE INDEX ON runs (agent_id) WHERE ended_at IS NULL;

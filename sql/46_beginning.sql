@@ -185,7 +185,8 @@ BEGIN
             'waiter_id', CASE WHEN (b.run).waiters IS NOT NULL THEN (
                 SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY ((b.run).waiters) AND r.ended_at IS NULL
                 ORDER BY array_position((b.run).waiters, r.agent_id) DESC LIMIT 1) END,
-            'sandbox', CASE WHEN (d.d).kind <> 'loop' THEN spec_defaults() || (d.d).spec END)
+            'sandbox', CASE WHEN (d.d).kind <> 'loop' THEN spec_defaults() || (d.d).spec
+                || jsonb_build_object('mounts', mount_paths(a.id)) END)
         FROM begin_runs(_runs) b
         CROSS JOIN LATERAL (
             SELECT a.*, coalesce((SELECT true FROM events e WHERE e.agent_id = a.id LIMIT 1),

@@ -102,7 +102,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $
 DECLARE
     _stop stop_requests;
 BEGIN
-    PERFORM recover(), sweep_roles();
+    PERFORM recover(), sweep_roles(), tidy_resources();
     FOR _stop IN SELECT * FROM stop_requests s WHERE NOT s.is_handled ORDER BY s.id LIMIT 200 FOR UPDATE SKIP LOCKED LOOP
         EXIT WHEN NOT carry_out(_stop);
         UPDATE stop_requests s SET is_handled = true WHERE s.id = _stop.id;
@@ -121,5 +121,5 @@ END $$;
 CREATE FUNCTION agents_worker.dead_runs(_run_ids uuid[]) RETURNS uuid[]
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    RETURN ARRAY(SELECT r.id FROM runs r WHERE r.id = ANY (_run_ids) AND r.ended_at IS NOT NULL);
+    RETURN ARRAY(SELECT r.id FROM runs r WHERE r.id = ANY (_run_ids) AND r.ended_at IS NOT NULL) || dead_server_runs(_run_ids);
 END $$;

@@ -39,7 +39,9 @@ END $$;
 CREATE FUNCTION resource_for(_caller caller, _id uuid, _kind text, _capability text) RETURNS resources
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _target target := target_for(_caller, named_target(_caller, _id::text), _capability);
+    -- A statement of its own, so that the next one sees the grants of a token that it redeems.
+    _named uuid := named_target(_caller, _id::text);
+    _target target := target_for(_caller, _named, _capability);
 BEGIN
     IF _target.kind <> coalesce(_kind, nullif(_target.kind, 'agent'), '') THEN
         PERFORM bad_input(format('%s is of the kind %s', _target.id, _target.kind),

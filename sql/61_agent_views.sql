@@ -26,7 +26,8 @@ COMMENT ON VIEW agents.agent_results IS 'Each agent''s status and latest result,
 
 CREATE VIEW agents.agent_runs WITH (security_invoker) AS
 SELECT r.id, r.agent_id, r.status, r.worker_id, r.started_at, r.ended_at, r.exit_code AS container_exit_code,
-       unprobed(r.stdout) AS container_stdout, unprobed(r.stderr) AS container_stderr, unprobed(r.error) AS error
+       unprobed(r.stdout) AS container_stdout, unprobed(r.stderr) AS container_stderr, unprobed(r.error) AS error,
+       r.image_digest
 FROM runs r;
 COMMENT ON VIEW agents.agent_runs IS 'Each waking of an agent. Its output can be read while it goes on.';
 
@@ -109,12 +110,14 @@ COMMENT ON VIEW agents.agent_grants IS 'The grants in force. The grantor is NULL
 
 CREATE VIEW agents.audit_log WITH (security_invoker) AS
 SELECT l.action, l.actor_role, l.actor_agent_id, l.target_agent_id, l.grantee_agent_id, l.capability, l.token_id,
-       l.created_at
+       l.created_at, l.detail
 FROM audit_log l
 UNION ALL
-SELECT 'grant', CASE WHEN a.spawner_id IS NULL THEN a.owner END, a.spawner_id, a.id, a.parent_id, c, NULL, a.created_at
+SELECT 'grant', CASE WHEN a.spawner_id IS NULL THEN a.owner END, a.spawner_id, a.id, a.parent_id, c, NULL, a.created_at,
+       NULL
 FROM agents a, unnest(all_capabilities()) c WHERE a.parent_id IS NOT NULL AND a.seal_id IS DISTINCT FROM a.id;
-COMMENT ON VIEW agents.audit_log IS 'Each grant, redemption, revocation, token, termination and decision on an approval.';
+COMMENT ON VIEW agents.audit_log IS
+    'Each grant, redemption, revocation, token, termination, decision on an approval, connection, push and conflict.';
 
 CREATE VIEW agents.callbacks WITH (security_invoker) AS
 SELECT c.agent_id, (SELECT t.message_id FROM tasks t WHERE t.id = c.task_id),

@@ -51,6 +51,10 @@ pub struct Settings {
 
     #[command(flatten)]
     pub outbound: outbound::Settings,
+    #[command(flatten)]
+    pub images: crate::registry::Settings,
+    #[command(flatten)]
+    pub servers: crate::servers::Settings,
 
     /// What isolates agents that run commands
     #[arg(long, value_enum, default_value = "auto")]

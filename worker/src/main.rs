@@ -57,6 +57,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,tokio_postgres=warn".into());
+    // It would log what an MCP server sent, before a secret in that is blanked.
+    let filter = filter.add_directive("rmcp=off".parse().expect("a directive"));
     let is_terminal = std::io::stderr().is_terminal();
     tracing_subscriber::fmt()
         .with_env_filter(filter)

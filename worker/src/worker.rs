@@ -20,6 +20,7 @@ use crate::outbound::Secrets;
 use crate::run::Runs;
 use crate::sandbox::{self, Sandboxes};
 use crate::scheduler::{self, Lease};
+use crate::servers::{self, Servers};
 
 const POOL_SIZE: usize = 6;
 /// How long stopped runs get to be written down, before they are left to another worker's recovery.
@@ -33,9 +34,9 @@ pub struct Worker {
     pub lease: Lease,
     pub gateway: Arc<Gateway>,
     pub routes: axum::Router,
-    pub sandboxes: Sandboxes,
+    pub sandboxes: Arc<Sandboxes>,
+    pub servers: Arc<Servers>,
     pub runs: Runs,
-    pub servers: Arc<crate::run::Servers>,
     pub secrets: Arc<Secrets>,
     pub callbacks: Arc<Callbacks>,
     /// No run begins, and loops leave at their next step.
@@ -84,6 +85,7 @@ pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
             tokio::select! { () = drained => {}, () = sleep(LAST_WRITES) => {} }
         }
     }
+    worker.servers.stop().await;
     lease.abort();
     worker.lease.give_up().await;
     outcome
@@ -115,6 +117,7 @@ impl Worker {
             }
             None => target.clone(),
         };
+        let sources = Arc::new(settings.images.sources(settings.outbound.hosts())?);
         let (lease, install) = Lease::take(Pool::new(target, 1)?, &settings).await?;
         let offers: Vec<_> = providers.with_keys().filter_map(crate::prices::default_model).collect();
         match pool
@@ -138,9 +141,11 @@ impl Worker {
             pool: pool.clone(),
             max_workspace_bytes: settings.max_workspace_mb << 20,
             lease: settings.lease(),
+            hosts: settings.outbound.hosts(),
+            sources,
         });
         let sandboxes = match sandboxes.await {
-            Ok(sandboxes) => sandboxes,
+            Ok(sandboxes) => Arc::new(sandboxes),
             Err(error) => {
                 lease.give_up().await;
                 return Err(error);
@@ -154,12 +159,20 @@ impl Worker {
             providers,
             calls_per_run,
         ));
+        let secrets = Arc::new(secrets);
+        let parts = servers::Parts {
+            pool: pool.clone(),
+            sessions: sessions.clone(),
+            worker_id: lease.ids(),
+            sandboxes: sandboxes.clone(),
+            secrets: secrets.clone(),
+        };
         Ok(Worker {
+            servers: Arc::new(Servers::new(&settings, parts)),
             routes: gateway.router(),
             runs: Runs::new(&pool, settings.max_agent_connections.into()),
             callbacks: Arc::new(Callbacks::new(pool.clone(), target)?),
-            secrets: Arc::new(secrets),
-            servers: Arc::new(crate::run::Servers),
+            secrets,
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
             settings,

@@ -1,6 +1,6 @@
 //! Agents that sleep, fork, delegate and survive crashes.
 
-mod actor;
+pub mod actor;
 mod chaos;
 mod commands;
 mod compaction;
@@ -14,7 +14,7 @@ mod recovery;
 mod restoring;
 mod sleeping;
 mod stopping;
-mod team;
+pub mod team;
 mod tokens;
 mod upgrading;
 mod workspaces;

@@ -73,7 +73,7 @@ impl Database {
 }
 
 /// The server's words and its hint. The two errors of an unprepared database get a hint here.
-fn explain(error: tokio_postgres::Error) -> anyhow::Error {
+pub(super) fn explain(error: tokio_postgres::Error) -> anyhow::Error {
     let Some(refusal) = error.as_db_error() else {
         return anyhow::Error::from(error)
             .context("the connection to Postgres broke (agents go on without it)");

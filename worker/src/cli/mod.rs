@@ -20,6 +20,7 @@ mod show;
 mod steering;
 pub mod table;
 pub mod terminal;
+mod volume;
 mod watching;
 
 use std::process::ExitCode;
@@ -55,6 +56,9 @@ pub enum Command {
     Resume(steering::ResumeArgs),
     /// Load definitions, tools and schemas from YAML
     Apply(apply::Args),
+    /// Put a folder into a volume, and get files out of one or of a workspace
+    #[command(subcommand)]
+    Volume(volume::Command),
     /// Set up an existing database, as a superuser
     Init(init::Args),
     /// Check the installation, and say how to mend what is wrong
@@ -62,7 +66,7 @@ pub enum Command {
 }
 
 #[derive(clap::Args, Clone, Copy)]
-struct Output {
+pub struct Output {
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -90,6 +94,7 @@ pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Cancel(args) => steering::cancel(&open().await?, args).await?,
         Command::Resume(args) => steering::resume(&open().await?, args).await?,
         Command::Apply(args) => apply::run(args).await?,
+        Command::Volume(command) => volume::run(&open().await?, command).await?,
         Command::Init(args) => init::run(&open().await?, args).await?,
     }
     Ok(ExitCode::SUCCESS)

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 pub use hosts::Hosts;
-pub use secrets::{SecretSettings, Secrets};
+pub use secrets::{Bound, SecretSettings, Secrets};
 
 #[derive(clap::Args)]
 #[group(id = "outbound")]

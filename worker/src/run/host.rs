@@ -1,6 +1,7 @@
 //! The worker's side of the built-in loop. A loop in a sandbox is not trusted: whatever it sends, it
 //! can write only its own transcript, and call only its own tools.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use pg_agents_runtime::host::{
@@ -116,7 +117,7 @@ impl Run {
     }
 
     async fn history(&self) -> Result<History, DbError> {
-        if !self.ticket.pass.has_transcript {
+        if !self.ticket.pass.has_transcript && !self.has_restarted.load(Ordering::Relaxed) {
             return Ok(History { next_item_id: self.ticket.first_item_id, ..History::default() });
         }
         let sql = "SELECT agents_worker.loop_history($1)";

@@ -13,6 +13,7 @@ mod tools;
 use std::collections::BTreeMap;
 use std::future::pending;
 use std::panic::AssertUnwindSafe;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -27,13 +28,12 @@ use crate::db::{Batcher, DbError, ListFunction, Pool, params};
 use crate::gateway::{Client, Pass};
 use crate::ids::{AgentId, RunId};
 use crate::locking::lock;
-use crate::sandbox::{Exit, Program, Spec, Stream, Tenant};
+use crate::sandbox::{Access, Exit, Program, Spec, Stream, Tenant};
 use crate::secret::Secret;
 use crate::worker::Worker;
 use judge::{Facts, Interruption, Status, Verdict};
 use logins::Logins;
 use logs::Logs;
-pub use server_tools::Servers;
 use setups::Setups;
 
 #[derive(Deserialize)]
@@ -79,6 +79,8 @@ struct SandboxSpec {
     memory_mb: u64,
     cpus: f64,
     disk_mb: u64,
+    #[serde(flatten)]
+    access: Access,
 }
 
 pub struct Run {
@@ -90,6 +92,8 @@ pub struct Run {
     /// The built-in loop's state, once it has opened. Its calls take turns.
     desk: tokio::sync::Mutex<Option<host::Desk>>,
     ending: Mutex<Option<Ending>>,
+    /// The loop has gone on in a new sandbox, so it has a transcript whatever its ticket says.
+    has_restarted: AtomicBool,
 }
 
 /// What all of a worker's runs share.
@@ -132,8 +136,17 @@ impl Runs {
 impl Run {
     pub fn new(worker: Arc<Worker>, ticket: Ticket) -> Arc<Run> {
         let client = worker.gateway.admit(&ticket.key, ticket.pass.clone());
-        let (desk, ending) = Default::default();
-        Arc::new(Run { worker, ticket, client, logs: Logs::new(), role: OnceCell::new(), desk, ending })
+        let (desk, ending, has_restarted) = Default::default();
+        Arc::new(Run {
+            worker,
+            ticket,
+            client,
+            logs: Logs::new(),
+            role: OnceCell::new(),
+            desk,
+            ending,
+            has_restarted,
+        })
     }
 
     pub fn id(&self) -> RunId {
@@ -225,6 +238,7 @@ impl Run {
             memory_mb: sandbox.memory_mb.min(settings.max_memory_mb),
             cpus: sandbox.cpus.min(settings.max_cpus),
             disk_mb: sandbox.disk_mb.min(settings.max_disk_mb),
+            access: sandbox.access.clone(),
         };
         let saving = tokio::spawn({
             let run = self.clone();
@@ -259,6 +273,11 @@ impl Tenant for Run {
 
     fn started(&self) {
         self.client.clock.start();
+    }
+
+    async fn restarting(&self) {
+        self.has_restarted.store(true, Ordering::Relaxed);
+        *self.desk.lock().await = None;
     }
 
     fn output(&self, stream: Stream, bytes: &[u8]) {

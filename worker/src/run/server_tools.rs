@@ -1,20 +1,12 @@
 //! The tools of an agent's MCP servers, named `SERVER__TOOL`.
 
+use std::sync::Arc;
+
 use pg_agents_wire::ToolSpec;
 use serde::Deserialize;
 use uuid::Uuid;
 
-pub struct Servers;
-
-impl Servers {
-    pub async fn list_tools(&self, _: Uuid) -> Result<Vec<ToolSpec>, String> {
-        Err("this worker hosts no servers".into())
-    }
-
-    pub async fn call(&self, _: Uuid, _: &str, _: serde_json::Value) -> Result<String, String> {
-        Err("this worker hosts no servers".into())
-    }
-}
+use crate::servers::Servers;
 
 const MOST_NAME_BYTES: usize = 64;
 
@@ -46,7 +38,7 @@ fn tool_name(prefix: &str, own_name: &str) -> String {
 }
 
 /// A server that does not answer gets one tool, which says so: the agent goes on, and its model knows why.
-pub async fn server_tools(servers: &Servers, attached: &[Attached]) -> Vec<ServerTool> {
+pub async fn server_tools(servers: &Arc<Servers>, attached: &[Attached]) -> Vec<ServerTool> {
     let lists =
         futures_util::future::join_all(attached.iter().map(|server| servers.list_tools(server.id))).await;
     let mut tools: Vec<ServerTool> = Vec::new();
