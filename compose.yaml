@@ -60,6 +60,7 @@ services:
       ANTHROPIC_API_KEY:
       ANTHROPIC_BASE_URL:
     networks: [database, images, providers]
+    ports: ["127.0.0.1:${DASHBOARD_PORT:-5053}:5053"]
     volumes:
       # Sandboxes are the worker's siblings, and reach it by a socket in the volume.
       - ${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock

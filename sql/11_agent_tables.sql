@@ -47,7 +47,8 @@ CREATE TABLE agents (
     created_at timestamptz NOT NULL DEFAULT now()
 );
 CREATE INDEX ON agents (owner, user_id, tick);
-CREATE INDEX ON agents (parent_id) WHERE parent_id IS NOT NULL;
+CREATE INDEX ON agents (owner, created_at, id);
+CREATE INDEX ON agents (parent_id, created_at, id) WHERE parent_id IS NOT NULL;
 CREATE INDEX ON agents (created_at) WHERE parent_id IS NULL;
 CREATE INDEX ON agents (origin_id, tick) WHERE origin_id IS NOT NULL;
 CREATE UNIQUE INDEX ON agents (owner, idempotency_key, user_id, spawner_id, (seal_id = id)) NULLS NOT DISTINCT

@@ -184,6 +184,7 @@ CREATE TABLE ledger (
 );
 CREATE INDEX ON ledger (agent_id);
 CREATE INDEX ON ledger (owner, user_id);
+CREATE INDEX ON ledger USING brin (created_at) WITH (autosummarize = on);
 
 -- A workspace is the newest change to each path. Equal chunks are kept once a tree.
 CREATE TABLE file_changes (

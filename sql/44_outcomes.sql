@@ -242,7 +242,8 @@ CREATE FUNCTION agents_worker.end_runs(_ends jsonb) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
     PERFORM end_runs(ARRAY(SELECT e FROM jsonb_populate_recordset(NULL::run_end, _ends) e));
-    RETURN to_json(array_fill(NULL::int, ARRAY[jsonb_array_length(_ends)]));
+    RETURN to_json(ARRAY(SELECT (SELECT r.status FROM runs r WHERE r.id = (e ->> 'run_id')::uuid)
+                         FROM jsonb_array_elements(_ends) e));
 END $$;
 
 CREATE FUNCTION agents_worker.save_logs(_run_id uuid, _stdout text, _stderr text) RETURNS boolean

@@ -110,6 +110,7 @@ BEGIN
         ('message_schemas', 'owner = '''' OR ' || _owned, 'owner IN ('''', (SELECT my_owner()))'),
         ('owner_limits', 'owner = '''' OR ' || _owned, 'false'),
         ('models', 'true', 'true'),
+        ('queue', _owned || ' AND ' || _no_end_user, 'false'),
         ('workers', 'true', 'false')
     ) p(relation, for_owners, for_agents) LOOP
         EXECUTE format('CREATE POLICY owners ON %I FOR SELECT TO agents_user USING (%s)', _policy.relation, _policy.for_owners);

@@ -42,3 +42,7 @@ SELECT w.id, w.last_seen_at + w.lease > clock_timestamp() AS alive, w.last_seen_
        CASE WHEN a.is_admin THEN w.max_running END AS max_running
 FROM workers w, pg_has_role('agents_admin', 'USAGE') a(is_admin);
 COMMENT ON VIEW agents.workers IS 'The workers that hold a lease. Only admins see more than that they are alive.';
+
+CREATE VIEW agents.queue WITH (security_invoker) AS
+SELECT q.agent_id, q.owner, q.priority, q.needs_sandbox, q.not_before FROM queue q;
+COMMENT ON VIEW agents.queue IS 'The agents that a worker has yet to look at. not_before is NULL once one is due.';

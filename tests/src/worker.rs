@@ -134,6 +134,7 @@ impl Worker {
         let mut command = Worker::program();
         command.arg("worker").env("DATABASE_URL", db.worker_url()).env("PG_AGENTS_LISTEN", "127.0.0.1:0");
         command.env("PG_AGENTS_STATE_DIR", folder.path().join("state")).env("HOME", folder.path());
+        command.env("PG_AGENTS_DASHBOARD", "off");
         command.env("PG_AGENTS_IMAGES_DIR", DEFAULT_IMAGE.with_file_name(""));
         WorkerOptions { command, folder }
     }

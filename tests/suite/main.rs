@@ -29,6 +29,7 @@ mod session_guard;
 mod sharing;
 mod spawning;
 mod teams;
+mod telemetry;
 mod tools;
 mod waits;
 mod worker_setup;

@@ -23,12 +23,13 @@ pub struct Settings {
     /// A TOML file with any of these settings, and [providers.NAME] and [secrets.NAME] tables
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Where the gateway, /mcp and /healthz are served
+    /// Where the gateway, /mcp, /metrics and /healthz are served
     #[arg(long, value_name = "ADDRESS", default_value = DEFAULT_LISTEN)]
     pub listen: SocketAddr,
-    /// There is no dashboard, so the only value is `off`
-    #[arg(id = "dashboard", long, value_parser = ["off"], hide = true)]
-    _dashboard: Option<String>,
+    #[command(flatten)]
+    pub dashboard: crate::dashboard::DashboardSettings,
+    #[command(flatten)]
+    pub logs: crate::telemetry::LogSettings,
     /// For the sandboxes' links [default: ~/.local/state/pg_agents]
     #[arg(long, value_name = "FOLDER")]
     state_dir: Option<PathBuf>,

@@ -24,16 +24,16 @@ mod sandbox;
 mod scheduler;
 mod secret;
 mod servers;
+mod telemetry;
 mod volumes;
 mod worker;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
-use tracing_subscriber::EnvFilter;
 
 use cli::terminal::Stream;
+use telemetry::LogFormat;
 
 /// Durable, sandboxed LLM agents, run from Postgres. DATABASE_URL, or the PG* variables, name the database
 #[derive(clap::Parser)]
@@ -56,15 +56,6 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,tokio_postgres=warn".into());
-    // It would log what an MCP server sent, before a secret in that is blanked.
-    let filter = filter.add_directive("rmcp=off".parse().expect("a directive"));
-    let is_terminal = std::io::stderr().is_terminal();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(is_terminal)
-        .init();
     #[allow(deprecated, reason = "ring needs no C toolchain beyond cc, unlike its successor")]
     let _ = rustls::crypto::ring::default_provider().install_default();
 
@@ -84,6 +75,11 @@ fn run() -> anyhow::Result<ExitCode> {
         _ => toml::Table::new(),
     };
     let command = parse(&file)?;
+    let log_format = match &command {
+        Command::Worker(settings) => settings.logs.log_format,
+        _ => LogFormat::Text,
+    };
+    log_format.start_logging();
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
@@ -98,7 +94,13 @@ fn run() -> anyhow::Result<ExitCode> {
         Ok(ExitCode::SUCCESS)
     });
     runtime.shutdown_background();
-    outcome
+    match outcome {
+        Err(error) if log_format == LogFormat::Json => {
+            tracing::error!("{error:#}");
+            Ok(ExitCode::FAILURE)
+        }
+        outcome => outcome,
+    }
 }
 
 fn parse(file: &toml::Table) -> anyhow::Result<Command> {

@@ -21,6 +21,7 @@ use crate::run::Runs;
 use crate::sandbox::{self, Sandboxes};
 use crate::scheduler::{self, Lease};
 use crate::servers::{self, Servers};
+use crate::telemetry;
 
 const POOL_SIZE: usize = 6;
 /// How long stopped runs get to be written down, before they are left to another worker's recovery.
@@ -52,11 +53,17 @@ pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
     let listener = TcpListener::bind(settings.listen).await;
     let listener = listener
         .with_context(|| format!("could not listen on {}; pass another --listen", settings.listen))?;
+    let dashboard = settings.dashboard.bind().await?;
     let target = Target::parse(None)?.named("pg-agents");
     let worker = Arc::new(Worker::new(settings, &target, providers, secrets).await?);
 
     tracing::info!("listening on {}", listener.local_addr()?);
     let routes = worker.routes.clone().route("/healthz", get(health).with_state(worker.clone()));
+    let routes = routes.route("/metrics", telemetry::metrics_route(worker.clone()));
+    let traces = telemetry::Exporter::start(&worker.pool);
+    if let Some(listener) = dashboard {
+        crate::dashboard::start(listener, &worker.sessions, &worker.pool)?;
+    }
     tokio::spawn(axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes).into_future());
     tokio::spawn(worker.callbacks.clone().serve());
     let mut lease = tokio::spawn({
@@ -88,6 +95,7 @@ pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
     worker.servers.stop().await;
     lease.abort();
     worker.lease.give_up().await;
+    traces.flush().await;
     outcome
 }
 

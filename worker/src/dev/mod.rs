@@ -22,6 +22,7 @@ use self::children::Children;
 use self::folder::Folder;
 use self::postgres::Postgres;
 use self::server_install::ServerInstall;
+use crate::dashboard::Address;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -36,6 +37,10 @@ pub struct Args {
     /// The gateway's address [default: a free port on 127.0.0.1]
     #[arg(long, env = "PG_AGENTS_LISTEN", value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
+
+    /// The dashboard's address, or `off` [default: 127.0.0.1:5053, or else a free port]
+    #[arg(long, env = "PG_AGENTS_DASHBOARD", value_name = "ADDRESS", value_parser = Address::parse)]
+    dashboard: Option<Address>,
 
     /// The worker's config file
     #[arg(long, env = "PG_AGENTS_CONFIG", value_name = "FILE")]
@@ -78,7 +83,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 async fn serve(args: &Args, folder: &Folder, children: &mut Children) -> anyhow::Result<()> {
     let install = ServerInstall::find(args.pg_config.as_deref())?;
-    let config = crate::config::read_file(args.config.as_deref())?;
+    let mut config = crate::config::read_file(args.config.as_deref())?;
+    let dashboard = worker::place_dashboard(args.dashboard, &mut config)?;
     let postgres = Postgres::start(&install, folder, args.port, children).await?;
 
     let has_key = |name| std::env::var_os(name).is_some_and(|key| !key.is_empty());
@@ -95,6 +101,11 @@ async fn serve(args: &Args, folder: &Folder, children: &mut Children) -> anyhow:
     let kept = if args.data_dir.is_some() { "kept in" } else { "deleted on exit, in" };
     say(format_args!("Model:    {}", postgres.default_model().await?));
     say(format_args!("Gateway:  http://{gateway}"));
+    if let Some(address) = dashboard {
+        say(format_args!(
+            "Browse:   http://{address} (log in as postgres, with the connection string's password)"
+        ));
+    }
     say(format_args!("Postgres: {}, {kept} {}", install.version, folder.path().display()));
 
     let Some((program, arguments)) = args.command.split_first() else {

@@ -14,8 +14,24 @@ use super::children::Children;
 use super::folder::Folder;
 use super::postgres::Postgres;
 use super::{llama, ports};
+use crate::dashboard::{self, Address};
 
 const STATE: &str = "worker";
+
+/// Settles the dashboard's address beforehand, so that it can be printed, and puts it in the worker's config.
+pub fn place_dashboard(
+    flag: Option<Address>,
+    config: &mut toml::Table,
+) -> anyhow::Result<Option<SocketAddr>> {
+    let in_file = config.get("dashboard").and_then(toml::Value::as_str).map(Address::parse);
+    let address = match flag.map(Ok).or(in_file).transpose().map_err(anyhow::Error::msg)? {
+        Some(Address::Off) => None,
+        Some(Address::At(address)) => Some(ports::free(address)?),
+        None => Some(ports::free(dashboard::DEFAULT_ADDRESS).or_else(|_| ports::free(ports::loopback(0)))?),
+    };
+    config.insert("dashboard".into(), address.map_or("off".into(), |address| address.to_string()).into());
+    Ok(address)
+}
 
 /// Returns the gateway's address, once the worker is healthy.
 pub async fn start(
@@ -45,6 +61,7 @@ pub async fn start(
             command.env_remove(name);
         }
     }
+    command.env_remove("PG_AGENTS_DASHBOARD");
     command.env_remove("PG_AGENTS_SESSION_DATABASE_URL").env("DATABASE_URL", postgres.worker_url());
     children.start("the worker", command, Signal::SIGTERM, None)?;
 

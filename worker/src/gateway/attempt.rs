@@ -86,6 +86,7 @@ impl Gateway {
                 Answer::Refused(exchange.failed(RefusalKind::BadUpstream, "sent something that is no reply"))
             }
         });
+        call.observe(reservation, &settlement, answer.as_ref());
 
         // The built-in loop's step is durable only once it is settled. A program needs only the reply.
         if call.witness.is_none()

@@ -20,6 +20,7 @@ use super::store::Store;
 use super::{Client, Gateway};
 use crate::db::params;
 use crate::locking::lock;
+use crate::telemetry::{Observation, observe};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
@@ -124,6 +125,10 @@ impl Gateway {
         self.calls.spawn(async move {
             let mut outlet = Outlet { answer: Some(answer), stream: None };
             if let Err(refusal) = gateway.see_through(&call, &mut outlet).await {
+                observe(Observation::CallRefused {
+                    run: call.client.pass.run_id,
+                    code: refusal.kind.as_http().1,
+                });
                 outlet.finish(call.api, Answer::Refused(refusal));
             }
             drop((turn, tracked));

@@ -7,6 +7,7 @@ mod client;
 mod http;
 mod ledger;
 mod model;
+mod observed;
 mod provider;
 mod refusal;
 mod request;

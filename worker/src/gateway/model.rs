@@ -44,7 +44,7 @@ struct Tier {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Usd(Decimal);
+pub struct Usd(pub Decimal);
 
 impl Usd {
     fn of(tokens: u64, per_million: Decimal) -> Usd {

@@ -22,6 +22,7 @@ use super::setups::Setup;
 use crate::db::{DbError, params};
 use crate::gateway::{Model, Refusal, Store};
 use crate::locking::lock;
+use crate::telemetry::ToolWatch;
 
 pub struct Desk {
     pub api: Api,
@@ -40,6 +41,7 @@ pub struct Desk {
     pub steps: u32,
     /// The run has just answered its only open task. Any that has come since is found when the run ends.
     pub is_done: bool,
+    pub watch: ToolWatch,
 }
 
 /// An event as Postgres returns it.
@@ -90,7 +92,9 @@ impl Desk {
             self.next_seq = self.next_seq.max(seq + 1);
             Event { seq, entry: Entry { event_type, items, detail } }
         };
-        rows.into_iter().map(event).collect()
+        let events: Vec<_> = rows.into_iter().map(event).collect();
+        self.watch.note_calls(events.iter().map(|event| &event.entry));
+        events
     }
 
     pub fn take_one(&mut self, rows: Vec<Row>) -> Result<Event, Stopped> {
@@ -98,6 +102,7 @@ impl Desk {
         events
             .pop()
             .filter(|_| events.is_empty())
+            .inspect(|event| self.watch.note_result(&event.entry))
             .ok_or_else(|| stopped("the transcript is not as this run left it"))
     }
 }
@@ -177,6 +182,7 @@ impl Host for Run {
             task_id: None,
             steps: 0,
             is_done: false,
+            watch: ToolWatch::new(self.id()),
         });
         Ok(Briefing {
             model: model.name.clone(),

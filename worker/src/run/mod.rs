@@ -30,6 +30,7 @@ use crate::ids::{AgentId, RunId};
 use crate::locking::lock;
 use crate::sandbox::{Access, Exit, Program, Spec, Stream, Tenant};
 use crate::secret::Secret;
+use crate::telemetry::RunWatch;
 use crate::worker::Worker;
 use judge::{Facts, Interruption, Status, Verdict};
 use logins::Logins;
@@ -102,7 +103,8 @@ pub struct Runs {
     setups: Setups,
     inboxes: Batcher<ListFunction<Option<host::Taken>>>,
     results: Batcher<ListFunction<Option<tools::Submitted>>>,
-    ends: Batcher<ListFunction<()>>,
+    /// Answers with the status that Postgres gave each run.
+    ends: Batcher<ListFunction<Option<String>>>,
 }
 
 #[derive(Serialize)]
@@ -130,6 +132,7 @@ impl Runs {
         self.ends
             .call((), &End { run_id, verdict: Verdict::of(Status::Moved), stdout: None, stderr: None })
             .await
+            .map(drop)
     }
 }
 
@@ -163,6 +166,7 @@ impl Run {
 
     pub async fn see_through(self: Arc<Self>) -> RunId {
         let (id, worker) = (self.id(), &self.worker);
+        let watch = RunWatch::begin(id, self.ticket.agent_id);
         let crashed = |_| (Exit::Lost("the worker hit a bug; see its log".into()), None);
         let (exit, interruption) =
             AssertUnwindSafe(self.supervise()).catch_unwind().await.unwrap_or_else(crashed);
@@ -186,10 +190,10 @@ impl Run {
             // An answer that is left without a verdict fails the check.
             let _ = worker.callbacks.call::<bool>(&self.ticket.owner, sql, params![id.0, stdout]).await;
         }
-        tracing::debug!(run = %id, agent = %self.ticket.agent_id, status = ?verdict.status, "a run ended");
-        if let Err(error) = worker.runs.ends.call((), &End { run_id: id, verdict, stdout, stderr }).await {
-            tracing::error!(run = %id, "could not record the end of a run: {error}");
-        }
+        let ended = worker.runs.ends.call((), &End { run_id: id, verdict, stdout, stderr }).await;
+        let ended = ended
+            .inspect_err(|error| tracing::error!(run = %id, "could not record the end of a run: {error}"));
+        watch.end(ended.ok().flatten());
         if self.ticket.has_callback {
             worker.callbacks.look();
         }

@@ -33,6 +33,7 @@ impl Run {
                 if let Some(entry) = entries.pop() {
                     desk.steps += u32::from(entry.event_type == EventType::Assistant);
                     desk.next_seq += 1;
+                    desk.watch.note_calls([&entry]);
                     return Ok(ModelOutcome::Recorded(Event { seq: desk.next_seq - 1, entry }));
                 }
                 let body = String::from_utf8_lossy(&body).into_owned();
