@@ -20,6 +20,7 @@ mod pooler;
 mod postgres;
 pub mod provider;
 mod session;
+mod site;
 mod waiting;
 mod worker;
 
@@ -31,10 +32,19 @@ pub use llama::Llama;
 pub use pooler::Pooler;
 pub use postgres::{DATABASE, Postgres, PostgresOptions};
 pub use session::{Refusal, Session};
+pub use site::{Site, Visit};
 pub use waiting::{PATIENCE, eventually, promptly};
 pub use worker::{Worker, WorkerOptions, http};
 
 /// The value of a variable that `make test` exports.
 fn exported(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run the tests with `make test`"))
+}
+
+/// The `bin` folder of something that `scripts/install-tool` installs.
+pub fn tool(name: &str) -> String {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/install-tool");
+    let installed = std::process::Command::new(script).arg(name).output().expect("the script starts");
+    assert!(installed.status.success(), "{}", String::from_utf8_lossy(&installed.stderr));
+    String::from_utf8_lossy(&installed.stdout).trim().to_owned()
 }

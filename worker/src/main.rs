@@ -47,6 +47,8 @@ enum Command {
     Worker(Box<config::Settings>),
     /// Start a private Postgres, a worker and a model, in the foreground
     Dev(dev::Args),
+    /// Serve the tools over MCP, on stdin and stdout
+    Mcp(mcp::Args),
     /// Keep the shipped models' prices current
     Prices(prices::Args),
     /// Exit with 0 if a worker is healthy
@@ -87,6 +89,7 @@ fn run() -> anyhow::Result<ExitCode> {
             Command::Worker(settings) => worker::serve(*settings, file.try_into()?).await?,
             Command::Review(args) => review::run(*args).await?,
             Command::Dev(args) => dev::run(args).await?,
+            Command::Mcp(args) => mcp::run(args).await?,
             Command::Prices(args) => prices::run(args).await?,
             Command::Health(args) => health::check(args).await?,
             Command::Completions { shell } => print_completions(shell),

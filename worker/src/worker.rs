@@ -1,6 +1,6 @@
 //! `pg-agents worker`: puts the parts together, starts them, and drains on a signal.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -16,6 +16,7 @@ use crate::callbacks::Callbacks;
 use crate::config::{Settings, Tables};
 use crate::db::{Pool, Target, params};
 use crate::gateway::{Gateway, Providers};
+use crate::mcp::{self, Callers};
 use crate::outbound::Secrets;
 use crate::run::Runs;
 use crate::sandbox::{self, Sandboxes};
@@ -34,7 +35,7 @@ pub struct Worker {
     pub sessions: Target,
     pub lease: Lease,
     pub gateway: Arc<Gateway>,
-    pub routes: axum::Router,
+    link_routes: OnceLock<axum::Router>,
     pub sandboxes: Arc<Sandboxes>,
     pub servers: Arc<Servers>,
     pub runs: Runs,
@@ -58,7 +59,8 @@ pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
     let worker = Arc::new(Worker::new(settings, &target, providers, secrets).await?);
 
     tracing::info!("listening on {}", listener.local_addr()?);
-    let routes = worker.routes.clone().route("/healthz", get(health).with_state(worker.clone()));
+    let routes = worker.gateway.router().merge(worker.mcp(Callers::AgentsAndOwners));
+    let routes = routes.route("/healthz", get(health).with_state(worker.clone()));
     let routes = routes.route("/metrics", telemetry::metrics_route(worker.clone()));
     let traces = telemetry::Exporter::start(&worker.pool);
     if let Some(listener) = dashboard {
@@ -112,6 +114,15 @@ async fn health(
 }
 
 impl Worker {
+    /// What a sandbox reaches over HTTP.
+    pub fn link_routes(&self) -> axum::Router {
+        self.link_routes.get_or_init(|| self.gateway.router().merge(self.mcp(Callers::Agents))).clone()
+    }
+
+    fn mcp(&self, callers: Callers) -> axum::Router {
+        mcp::router(callers, self.pool.clone(), self.sessions.clone(), self.servers.clone())
+    }
+
     async fn new(
         settings: Settings,
         target: &Target,
@@ -177,7 +188,7 @@ impl Worker {
         };
         Ok(Worker {
             servers: Arc::new(Servers::new(&settings, parts)),
-            routes: gateway.router(),
+            link_routes: OnceLock::new(),
             runs: Runs::new(&pool, settings.max_agent_connections.into()),
             callbacks: Arc::new(Callbacks::new(pool.clone(), target)?),
             secrets,

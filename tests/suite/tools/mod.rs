@@ -1,1 +1,5 @@
 //! Users' own tools, and the catalogue over MCP.
+
+mod functions;
+mod http;
+mod mcp;

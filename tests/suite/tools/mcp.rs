@@ -1,0 +1,76 @@
+//! pg_agents as an MCP server, for the official Python client.
+
+use axum::response::IntoResponse;
+use pg_agents_tests::provider::Api;
+use pg_agents_tests::{DATABASE, Site, Worker, http, tool};
+use serde_json::{Value, json};
+
+use crate::teams::actor::assert_says;
+use crate::teams::team::Team;
+
+/// alice:sesame
+const ALICE: &str = "Basic YWxpY2U6c2VzYW1l";
+
+#[tokio::test]
+async fn an_mcp_client_spawns_awaits_and_reads_as_an_owner_or_as_an_agent() {
+    let team = Team::new(Api::Chat).await;
+    let site = Site::start(|_| Some(r#"{"pong": true}"#.into_response())).await;
+    let worker = team.worker().flag("--allow-host", &site.address).start().await;
+    let alice = &team.alice;
+    alice.execute(r#"ALTER ROLE alice PASSWORD 'sesame'; CREATE FUNCTION double(n int) RETURNS int RETURN 2 * n;
+                     SELECT define_tool('double', '{"function": "double"}'), define_tool('other', '{"function": "double"}')"#).await;
+    alice.rows("SELECT define_tool('ping', $1)", &[&json!({"http": {"url": site.url("/")}})]).await;
+    let agent = alice.live_agent(&team.db, json!({"tools": ["double", "ping"]}), json!({})).await;
+    let (url, bearer) = (worker.url("/mcp"), format!("Bearer {}", agent.key));
+    let (python, program) =
+        (tool("test-python") + "/python", Worker::program().get_program().display().to_string());
+
+    let visit = async |arguments: &[&str], role: &str| {
+        let mut client = tokio::process::Command::new(&python);
+        client
+            .env("DATABASE_URL", format!("postgres://alice:sesame@127.0.0.1:{}/{DATABASE}", team.db.port()));
+        let ran = client.arg("programs/mcp_client.py").args(arguments).output().await.unwrap();
+        assert!(ran.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&ran.stderr));
+        let seen: Value = serde_json::from_slice(&ran.stdout).unwrap();
+        assert_eq!(
+            (&seen["role"], &seen["result"]["final_result"]),
+            (&json!(role), &json!({"text": "hello"}))
+        );
+        assert_eq!(seen["transcript"][1]["content"], "hello");
+        assert_eq!(seen["function"], json!({"is_error": false, "value": 42}));
+        assert_eq!(seen["http"], json!({"is_error": false, "value": {"pong": true}}));
+        assert_eq!((&seen["mistake"]["is_error"], &seen["is_listed"]), (&json!(true), &json!(true)));
+        assert_says(&seen["schemas"], "plaintext");
+        assert_says(&seen["updated"], "Hang");
+        let has = |name| seen["tools"].as_array().unwrap().contains(&json!(name));
+        assert_eq!([has("other"), !has("submit"), !has("ask_user")], [role == "alice"; 3]);
+    };
+    tokio::join!(
+        async { visit(&["auto", &program], "alice").await },
+        async { visit(&["legacy", &url, ALICE], "alice").await },
+        async { visit(&["auto", &url, &bearer], &agent.session.role).await },
+    );
+
+    let status = async |credentials: &str| {
+        http().post(&url).header("authorization", credentials).send().await.unwrap().status()
+    };
+    alice.end_run(&agent, 0).await;
+    // The last is alice:wrong, on a server that trusts her.
+    for credentials in ["", &bearer, "Basic YWxpY2U6d3Jvbmc="] {
+        assert_eq!(status(credentials).await, 401, "{credentials}");
+    }
+}
+
+#[tokio::test]
+async fn a_program_reaches_the_tools_over_its_link_with_its_own_key_alone() {
+    let team = Team::new(Api::Chat).await;
+    let _worker = team.worker().start().await;
+    team.alice.execute("ALTER ROLE alice PASSWORD 'sesame'").await;
+    let script = include_str!("../../programs/mcp_from_sandbox.py");
+    team.alice.define("caller", json!({"command": ["python3", "-c", script, ALICE]})).await;
+
+    assert_eq!(
+        team.alice.completed(team.spawn("caller", "Go").await).await,
+        json!({"text": "an owner got 401"})
+    );
+}
