@@ -14,15 +14,19 @@ BEGIN
         (SELECT string_agg(DISTINCT quote_ident(r), ', ') FROM unnest(_lent || 'agents_agent'::text) r));
     -- The owner's own tables come first, since one of them may well be called tasks or messages.
     FOREACH _setting IN ARRAY ARRAY[
-        'session_preload_libraries = ' || concat_ws(', ', '''pg_agents''', (
+        -- Ours loads last, so that its hooks see a query before auto_explain has marked it for analysis.
+        'session_preload_libraries = ' || concat_ws(', ', (
             SELECT string_agg(quote_literal(btrim(l, ' "')), ', ')
-            FROM string_to_table(current_setting('session_preload_libraries'), ',') l)),
+            FROM string_to_table(current_setting('session_preload_libraries'), ',') l), '''pg_agents'''),
         'search_path = public, agents',
         'default_transaction_isolation = ''read committed''',
         'temp_file_limit = ''1GB''']
     LOOP
         EXECUTE format('ALTER ROLE %I SET %s', _role, _setting);
     END LOOP;
+    IF (SELECT a.seal_id IS NOT NULL FROM agents a WHERE a.id = _run.agent_id) THEN
+        EXECUTE format('ALTER ROLE %I SET pg_agents.sealed = on', _role);
+    END IF;
     UPDATE runs r SET role_oid = role_oid(_role) WHERE r.id = _run.id;
 END $$;
 

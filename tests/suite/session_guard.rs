@@ -48,6 +48,7 @@ const REFUSED: &[&str] = &[
     "SELECT 1 INTO public.mine",
     "EXPLAIN ANALYZE CREATE TABLE public.mine AS SELECT 1",
     "EXPLAIN ANALYZE SELECT 1 INTO public.mine",
+    "EXPLAIN (ANALYZE) SELECT FROM agents.agent_runs WHERE container_exit_code = 7",
     "CREATE FUNCTION pg_temp.mine() RETURNS int RETURN 1",
     "CREATE TRIGGER planted BEFORE UPDATE ON notes FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
     "ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO PUBLIC",

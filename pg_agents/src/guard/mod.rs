@@ -4,6 +4,7 @@
 //! are in force, as they are in our entry points and in an owner's `SECURITY DEFINER` function.
 #![allow(unsafe_code)]
 
+mod analyze;
 mod rules;
 mod statements;
 
@@ -45,6 +46,7 @@ pub fn install() {
         return;
     }
     check_startup_options();
+    analyze::install();
     // SAFETY: a backend has one thread, and Postgres never unloads a library.
     unsafe {
         let (name, level) = (c"default_transaction_isolation", c"read committed");

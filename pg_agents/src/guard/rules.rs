@@ -58,6 +58,16 @@ pub fn check_setting(name: &str, value: Option<&str>) -> Result<(), Refusal> {
     }
 }
 
+pub fn check_sealed_setting(name: &str) -> Result<(), Refusal> {
+    if !name.eq_ignore_ascii_case("application_name") {
+        return Ok(());
+    }
+    Err(Refusal::not_allowed(
+        "a sealed agent may not set application_name",
+        "Every other session can read it.",
+    ))
+}
+
 pub fn check_channel(channel: &str) -> Result<(), Refusal> {
     if CHANNELS.contains(&channel) {
         return Ok(());
@@ -72,8 +82,6 @@ pub fn check_builtin_function(name: &str) -> Result<(), Refusal> {
     let hint = match name {
         "set_config" => "Use SET, which allows the harmless settings.",
         "pg_notify" | "pg_logical_emit_message" | "loread" | "lowrite" => WAY_ROUND,
-        // Other sessions' names and counters would carry words out of a seal.
-        _ if name.starts_with("pg_stat_get_") => WAY_ROUND,
         // Connection pools call these to clean a session.
         _ if name.starts_with("pg_advisory_unlock") => return Ok(()),
         _ if ["pg_advisory_", "pg_try_advisory_", "lo_"].iter().any(|family| name.starts_with(family)) => {
@@ -97,5 +105,12 @@ pub fn refuse_creation() -> Refusal {
     Refusal::not_allowed(
         "an agent may not create database objects",
         format!("Use a WITH query, or a table that the owner made. {WAY_ROUND}"),
+    )
+}
+
+pub fn refuse_analysis() -> Refusal {
+    Refusal::not_allowed(
+        "an agent may not EXPLAIN ANALYZE a query on a table that has row-level security",
+        "Leave ANALYZE out. Its counts would tell of the rows that are hidden.",
     )
 }

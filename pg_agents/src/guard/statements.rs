@@ -97,6 +97,9 @@ unsafe fn check_set(statement: &pg_sys::VariableSetStmt) -> Result<(), Refusal> 
                     [only] => string_constant(only),
                     _ => None,
                 };
+                if !pg_sys::GetConfigOption(c"pg_agents.sealed".as_ptr(), true, false).is_null() {
+                    rules::check_sealed_setting(&name)?;
+                }
                 rules::check_setting(&name, value.as_deref())
             }
         }

@@ -110,7 +110,8 @@ impl Relay {
         if given("replication").is_some_and(|value| !["0", "false", "off", "no"].contains(&value)) {
             return Err(Refusal::new("28000", "a sandbox may not open a replication connection"));
         }
-        let mut target = self.target.named(given("application_name").unwrap_or_default());
+        // Every session can read the name, so a sandbox does not get to choose it.
+        let mut target = self.target.named("pg-agents sandbox");
         for name in HARMLESS_SETTINGS {
             if let Some(value) = given(name) {
                 target = target.with_setting(name, value);

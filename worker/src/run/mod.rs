@@ -33,8 +33,10 @@ use crate::secret::Secret;
 use crate::telemetry::RunWatch;
 use crate::worker::Worker;
 use judge::{Facts, Interruption, Status, Verdict};
+pub use login_tools::returns_rows;
 use logins::Logins;
 use logs::Logs;
+pub use server_tools::{Attached, server_tools};
 use setups::Setups;
 
 #[derive(Deserialize)]
@@ -267,7 +269,7 @@ impl Run {
 
 impl Tenant for Run {
     fn gateway(&self) -> axum::Router {
-        self.worker.routes.clone()
+        self.worker.link_routes()
     }
 
     async fn admit_sql(&self) -> anyhow::Result<Box<dyn Send + Sync>> {
