@@ -1,1 +1,9 @@
 //! Chats, people in the loop, and automation.
+
+mod approvals;
+mod chats;
+mod daemons;
+mod restoring;
+mod schedules;
+mod triggers;
+mod webhooks;

@@ -11,7 +11,7 @@ mod ordering;
 mod purging;
 mod racing;
 mod recovery;
-mod restoring;
+pub mod restoring;
 mod sleeping;
 mod stopping;
 pub mod team;

@@ -33,6 +33,27 @@ fn succeed(command: &mut Command) {
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
 }
 
+/// Dumps and restores with default flags, and checks that every table came back as it was.
+pub async fn move_to_a_fresh_cluster(team: &mut Team) {
+    let fresh = Postgres::options().without_extension().start().await;
+    let superuser = fresh.superuser().await;
+    // Roles belong to the cluster, so no dump of a database has them.
+    let roles = "CREATE ROLE alice LOGIN; ALTER ROLE alice SET search_path = public, agents;
+                 CREATE ROLE admin; CREATE ROLE clerks; GRANT clerks TO alice WITH ADMIN OPTION";
+    superuser.execute(roles).await;
+    let dump = tempfile::NamedTempFile::new().expect("a file");
+    succeed(team.db.client("pg_dump").args(["--format=custom", "--file"]).arg(dump.path()));
+    succeed(fresh.client("pg_restore").args(["--dbname", DATABASE]).arg(dump.path()));
+
+    let (before, after) = (contents(&team.db).await, contents(&fresh).await);
+    for (table, rows) in &before {
+        assert_eq!(&after[table], rows, "{table}");
+    }
+
+    superuser.execute("GRANT agents_user TO alice; GRANT agents_worker TO worker").await;
+    (team.alice, team.db) = (fresh.login("alice").await, fresh);
+}
+
 #[tokio::test]
 async fn after_a_default_restore_every_table_matches_and_a_sleeper_wakes_with_all_that_it_had() {
     let mut team = Team::new(Api::Responses).await;
@@ -53,23 +74,7 @@ async fn after_a_default_restore_every_table_matches_and_a_sleeper_wakes_with_al
     team.until_asleep(clerk.id, "timer").await;
     worker.stop().await;
 
-    let fresh = Postgres::options().without_extension().start().await;
-    let superuser = fresh.superuser().await;
-    // Roles belong to the cluster, so no dump of a database has them.
-    let roles = "CREATE ROLE alice LOGIN; ALTER ROLE alice SET search_path = public, agents;
-                 CREATE ROLE admin; CREATE ROLE clerks; GRANT clerks TO alice WITH ADMIN OPTION";
-    superuser.execute(roles).await;
-    let dump = tempfile::NamedTempFile::new().expect("a file");
-    succeed(team.db.client("pg_dump").args(["--format=custom", "--file"]).arg(dump.path()));
-    succeed(fresh.client("pg_restore").args(["--dbname", DATABASE]).arg(dump.path()));
-
-    let (before, after) = (contents(&team.db).await, contents(&fresh).await);
-    for (table, rows) in &before {
-        assert_eq!(&after[table], rows, "{table}");
-    }
-
-    superuser.execute("GRANT agents_user TO alice; GRANT agents_worker TO worker").await;
-    (team.alice, team.db) = (fresh.login("alice").await, fresh);
+    move_to_a_fresh_cluster(&mut team).await;
     let _worker = team.worker().start().await;
     team.tell(clerk.id, "Wake up").await;
     clerk.says("Slept").await;

@@ -1,0 +1,114 @@
+//! Tool calls that wait for a person.
+
+use pg_agents_tests::provider::Api;
+use pg_agents_tests::uuid;
+use serde_json::{Value, json};
+
+use crate::teams::actor::{assert_says, order};
+use crate::teams::team::Team;
+
+const REFUNDS: &str = r#"
+    CREATE TABLE refunds (amount numeric, by_role name, for_user text);
+    CREATE FUNCTION refund(amount numeric) RETURNS text LANGUAGE sql
+        AS 'INSERT INTO refunds VALUES (amount, current_user, agents.current_end_user()) RETURNING ''refunded''';
+    SELECT define_tool('refund', '{"function": "refund"}')"#;
+
+#[tokio::test]
+async fn a_refund_waits_for_approval_runs_once_as_approved_and_never_if_refused() {
+    let team = Team::new(Api::Messages).await;
+    let mut worker = team.mortal_worker().start().await;
+    let (alice, ann) = (&team.alice, team.db.owner("alice").await);
+    alice.execute(&format!("{REFUNDS}; REVOKE ALL ON FUNCTION refund FROM PUBLIC")).await;
+    ann.execute("SET agents.user_id = 'ann'").await;
+    let spec =
+        json!({"tools": ["refund", "sql", "define_agent", "spawn_subagent"], "require_approval": ["refund"]});
+    team.define("teller", spec).await;
+    let teller = team
+        .cast
+        .actor("teller", ann.spawn(json!({"definition": "teller", "prompt": "You are teller"})).await);
+    let refunds = async || json!(alice.rows("SELECT amount::int, by_role, for_user FROM refunds", &[]).await);
+    let waiting = async |amount: i32| {
+        alice.until("SELECT count(*) = 1 FROM approvals", &[]).await;
+        let approval = alice.row("SELECT * FROM approvals", &[]).await;
+        assert_eq!(
+            (&approval["tool_name"], &approval["args"]),
+            (&json!("refund"), &json!({"amount": amount}))
+        );
+        uuid(&approval["id"])
+    };
+
+    assert_says(teller.uses("sql", json!({"query": "SELECT refund(1)"})).await, "permission denied");
+    teller.begins("refund", json!({"amount": 900})).await;
+    alice.rows("SELECT decide_approval($1, false, 'Too much')", &[&waiting(900).await]).await;
+    assert_says(teller.outcome().await, "Too much");
+
+    teller.begins("refund", json!({"amount": 20})).await;
+    let approval = waiting(20).await;
+    team.until_asleep(teller.id, "approval").await;
+    worker.kill().await;
+    ann.refused("SELECT decide_approval($1, true)", &[&approval])
+        .await
+        .is("42501")
+        .mentions("end_user_approves");
+    // A new message does not withdraw it.
+    ann.rows("SELECT send_text($1, 'Any news?')", &[&teller.id]).await;
+    let _heirs = tokio::join!(team.worker().start(), team.worker().start());
+    assert_eq!((refunds().await, &alice.status(teller.id).await["status"]), (json!([]), &json!("waiting")));
+    alice.rows("SELECT decide_approval($1, true)", &[&approval]).await;
+    alice.refused("SELECT decide_approval($1, false)", &[&approval]).await.is("55000");
+    assert_eq!(teller.outcome().await, "refunded");
+    assert_eq!(refunds().await, json!([{"amount": 20, "by_role": "alice", "for_user": "ann"}]));
+
+    // Neither a definition of its own nor a tool task gets round it, and it can't approve itself.
+    let own =
+        teller.uses("define_agent", json!({"spec": {"tools": ["refund"], "require_approval": []}})).await;
+    let prompt = order("refund", json!({"amount": 30}));
+    teller.uses("spawn_subagent", json!({"definition": own["definition"], "prompt": prompt})).await;
+    let approval = waiting(30).await;
+    teller.is_refused("sql", json!({"query": format!("SELECT decide_approval('{approval}', true)")})).await;
+    alice.rows("SELECT decide_approval($1, false)", &[&approval]).await;
+    teller.queries(r#"SELECT spawn_tool('refund', '{"amount": 40}')"#).await;
+    alice.rows("SELECT decide_approval($1, false)", &[&waiting(40).await]).await;
+
+    let gated = |more: Value| {
+        let mut spec = json!({"tools": ["refund", "sql"], "require_approval": ["refund", "sql"]});
+        spec.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        spec
+    };
+    team.define("hasty", gated(json!({"approval_timeout_seconds": 1}))).await;
+    assert_says(alice.completed(team.spawn("hasty", &prompt).await).await, "deadline");
+    team.define("own", gated(json!({"end_user_approves": true}))).await;
+    let jot = order("sql", json!({"query": "INSERT INTO notes VALUES ('approved')"}));
+    let writer = ann.spawn(json!({"definition": "own", "prompt": jot})).await;
+    team.until_asleep(writer, "approval").await;
+    assert_eq!(team.notes().await, json!([]));
+    ann.rows("SELECT decide_approval(id, true) FROM approvals", &[]).await;
+    ann.completed(writer).await;
+    assert_eq!((team.notes().await, refunds().await.as_array().unwrap().len()), (json!(["approved"]), 1));
+
+    // A grant that comes later is found when a run starts.
+    alice.execute("GRANT EXECUTE ON FUNCTION refund TO clerks").await;
+    let late = alice.result(team.spawn("teller", &prompt).await).await;
+    assert_eq!(late["error_code"], "start_failed");
+    assert_says(&late["error"], "FROM clerks");
+}
+
+#[tokio::test]
+async fn a_definition_whose_agent_could_go_round_an_approval_is_refused() {
+    let team = Team::new(Api::Chat).await;
+    team.alice.execute(REFUNDS).await;
+    for (spec, words) in [
+        (
+            json!({"tools": ["refund", "sql"], "require_approval": ["refund"]}),
+            "REVOKE EXECUTE ON FUNCTION public.refund(numeric) FROM PUBLIC",
+        ),
+        (
+            json!({"tools": ["sql", "spawn_subagent"], "require_approval": ["spawn_subagent"]}),
+            "without approval",
+        ),
+        (json!({"tools": ["exec"], "require_approval": ["exec"]}), "without approval"),
+        (json!({"tools": ["refund"], "require_approval": ["refunds"]}), "Did you mean \"refund\""),
+    ] {
+        team.alice.refused("SELECT define_agent('teller', $1)", &[&spec]).await.is("22023").mentions(words);
+    }
+}
