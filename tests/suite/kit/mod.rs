@@ -1,1 +1,10 @@
 //! The review kit.
+
+mod end_to_end;
+mod guide;
+mod held_out;
+mod importing;
+mod lab;
+mod models;
+mod real_model;
+mod scoring;

@@ -36,7 +36,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let is_installed: bool = db.value("SELECT to_regnamespace('review_private') IS NOT NULL", &[]).await?;
     ensure!(
         is_installed,
-        "this database lacks the review kit. As a superuser, run: CREATE EXTENSION pg_agents_review CASCADE;"
+        "this database lacks the review kit. A superuser adds it with `pg-agents init --review`, or CREATE EXTENSION pg_agents_review."
     );
     match args.command {
         Command::Import(args) => import::run(&db, args).await,
