@@ -1,1 +1,8 @@
 //! The dashboard, over HTTP and in a browser.
+
+mod access;
+mod browser;
+mod crowds;
+mod pages;
+mod shop;
+mod visitor;

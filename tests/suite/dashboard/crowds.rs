@@ -1,0 +1,111 @@
+//! Paging through many agents.
+
+use std::time::{Duration, Instant};
+
+use pg_agents_tests::{Postgres, Worker};
+use serde_json::json;
+
+use super::visitor::{Visitor, give_password, serve};
+
+/// Copies the agent named `agent-0`, as a superuser can. They all have the same `created_at`.
+fn copies(first: u32, last: u32) -> String {
+    format!(
+        "INSERT INTO agents_private.agents
+         SELECT c.* FROM (SELECT a FROM agents_private.agents a WHERE a.name = 'agent-0' OFFSET 0) original,
+              (SELECT n, gen_random_uuid() AS id FROM generate_series({first}, {last}) n OFFSET 0) new,
+              jsonb_populate_record(a, jsonb_build_object('id', id, 'name', 'agent-' || n, 'path', ARRAY[(a).root_id, id])) c"
+    )
+}
+
+/// A batch of alice's with so many children, of which the oldest is `needle`, and before them all one agent of bob's.
+async fn crowd(children: u32) -> (Postgres, uuid::Uuid) {
+    let db = Postgres::options().setting("max_wal_size", "1GB").start().await;
+    db.owner("bob").await.spawn(json!({"name": "lonely"})).await;
+    let alice = db.owner("alice").await;
+    let batch = alice.spawn(json!({"name": "batch"})).await;
+    let needle = alice.spawn(json!({"name": "needle", "parent_id": batch})).await;
+    alice.rows("SELECT cancel_agent($1)", &[&needle]).await;
+    alice.spawn(json!({"name": "agent-0", "parent_id": batch})).await;
+    let superuser = db.superuser().await;
+    for first in (1..children - 1).step_by(100_000) {
+        superuser.execute(&copies(first, (first + 99_999).min(children - 2))).await;
+    }
+    superuser.execute("ANALYZE").await;
+    give_password(&db, "alice").await;
+    give_password(&db, "bob").await;
+    (db, batch)
+}
+
+/// The agents on a page and on all that follow it.
+async fn all_from(visitor: &Visitor, path: &str) -> Vec<String> {
+    let (mut next, mut agents) = (Some(path.to_owned()), Vec::new());
+    while let Some(path) = next {
+        let page = visitor.page(&path).await;
+        agents.extend(page.agents());
+        next = page.next_page();
+    }
+    agents
+}
+
+#[tokio::test]
+async fn paging_meets_every_agent_once_and_a_search_reaches_the_oldest() {
+    let (db, batch) = crowd(2_100).await;
+    let (_worker, url) = serve(Worker::on(&db).without_docker()).await;
+    let (visitor, alice) = (Visitor::logged_in(&url, "alice").await, db.login("alice").await);
+    let newest_first = async |condition: &str| {
+        alice
+            .column(
+                &format!("SELECT id FROM agents WHERE {condition} ORDER BY created_at DESC, id DESC"),
+                &[],
+            )
+            .await
+    };
+
+    assert_eq!(json!(all_from(&visitor, "/").await), newest_first("true").await);
+    assert_eq!(json!(all_from(&visitor, "/?q=agent-20").await), newest_first("name LIKE 'agent-20%'").await);
+    for path in ["/?q=needle", "/?status=cancelled"] {
+        assert_eq!(json!(all_from(&visitor, path).await), newest_first("name = 'needle'").await);
+    }
+    assert_eq!(visitor.page(&format!("/agents/{batch}")).await.shows(&["all children"]).agents().len(), 51);
+    let grants = visitor.page(&format!("/agents/{batch}/grants")).await.shows(&["only some of them"]);
+    visitor.page(&grants.next_page().unwrap()).await.shows(&["Previous", "Next"]);
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn among_a_million_agents_a_page_is_quick_at_any_depth_and_a_search_is_bounded() {
+    let (db, batch) = crowd(1_000_000).await;
+    let (_worker, url) = serve(Worker::on(&db).without_docker()).await;
+    db.admin().await;
+    give_password(&db, "admin").await;
+    let (alice, bob) = (Visitor::logged_in(&url, "alice").await, Visitor::logged_in(&url, "bob").await);
+    let admin = Visitor::logged_in(&url, "admin").await;
+    let within = async |seconds: u64, visitor: &Visitor, path: &str| {
+        let began = Instant::now();
+        let page = visitor.page(path).await;
+        eprintln!("{:>7.0?}  {path}", began.elapsed());
+        assert!(began.elapsed() < Duration::from_secs(seconds), "{path} took {:?}", began.elapsed());
+        page
+    };
+
+    let next = within(1, &alice, "/").await.next_page().unwrap();
+    let halfway = format!("{}.80000000-0000-0000-0000-000000000000", next.split_once('.').unwrap().0);
+    for (visitor, path, rows) in [
+        (&alice, next, 50),
+        (&alice, halfway, 50),
+        (&alice, format!("/?parent={batch}"), 50),
+        (&alice, "/?roots=on".to_owned(), 1),
+        (&alice, format!("/agents/{batch}"), 51),
+        (&bob, "/".to_owned(), 1),
+        (&admin, "/".to_owned(), 50),
+    ] {
+        assert_eq!(within(1, visitor, &path).await.agents().len(), rows, "{path}");
+    }
+    within(15, &alice, "/?q=needle").await.shows(&["needle under batch"]);
+    assert!(
+        within(6, &alice, "/?status=failed").await.shows(&["The search stopped at"]).next_page().is_some()
+    );
+    for path in ["/audit".to_owned(), format!("/agents/{batch}/grants")] {
+        within(15, &alice, &path).await;
+    }
+}
