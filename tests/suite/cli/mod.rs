@@ -4,4 +4,5 @@ mod applying;
 mod documented;
 mod people;
 pub mod program;
+mod running;
 mod setting_up;

@@ -1,7 +1,7 @@
 //! `chat`, `answer` and `approve`.
 
 use pg_agents_tests::Postgres;
-use pg_agents_tests::provider::{Provider, Reply};
+use pg_agents_tests::provider::{Gate, Provider, Reply};
 use serde_json::json;
 
 use super::program::{Cli, has};
@@ -78,11 +78,12 @@ async fn questions_and_approvals_are_settled_by_commands_or_at_the_terminal() {
 
 #[tokio::test]
 async fn a_chat_answers_each_line_reports_background_work_and_can_be_taken_up_again() {
-    let db = Postgres::start().await;
-    let provider = Provider::start(|call| {
+    let (db, gate) = (Postgres::start().await, Gate::new());
+    let held = gate.clone();
+    let provider = Provider::start(move |call| {
         let said = call.last_user_text();
         if said.contains("Dig deep") {
-            Reply::text("Gold")
+            Reply::text("Gold").held_by(&held)
         } else if said.contains("Gold") {
             Reply::text("The digger found gold")
         } else if !said.contains("Find out") {
@@ -99,6 +100,8 @@ async fn a_chat_answers_each_line_reports_background_work_and_can_be_taken_up_ag
 
     let mut chat = cli.start(&["chat", "--name", "friend"]);
     chat.type_in("Hello\n\nHello again\nFind out what is buried\n").await;
+    chat.shows("I am on it").await;
+    gate.open();
     let said = chat.finish().await.exited(0).says(&["pg-agents chat "]).stdout;
     assert!(said.starts_with("You have spoken 1 times\nYou have spoken 2 times\n"), "{said}");
     assert!(said.ends_with("The digger found gold\n"), "{said}");

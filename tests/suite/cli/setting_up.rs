@@ -50,7 +50,8 @@ async fn following_the_doctors_advice_leads_from_a_bare_database_to_a_working_on
     assert_eq!(path, format!("{odd_path}, agents"));
     has(&failures(&app).await, &["workers: no worker is alive", "pg-agents worker"]);
 
-    let line = root.text(&["init", "--new-password"]).await;
+    let line = root.text(&["init", "--new-password", "--review"]).await;
+    assert_eq!(superuser.value("SELECT to_regclass('review.snapshots') IS NOT NULL", &[]).await, true);
     let url = line.trim().strip_prefix("DATABASE_URL=").unwrap();
     assert!(line != stale && !db.log().contains(url.split([':', '@']).nth(2).unwrap()));
     scripted::register_model(&db, "chat").await;

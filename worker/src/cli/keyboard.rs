@@ -1,9 +1,11 @@
 //! What the user types or pipes in, and Ctrl-C.
 
+use std::fs::File;
 use std::io::{IsTerminal, Read};
-use std::time::Duration;
+use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, ensure};
+use nix::libc::O_NONBLOCK;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -66,7 +68,14 @@ impl Keyboard {
     }
 
     /// What was typed before a request was shown must not settle it.
-    pub async fn forget_typing(&mut self) {
-        while let Ok(Ok(Some(_))) = tokio::time::timeout(Duration::from_millis(50), self.line()).await {}
+    pub fn forget_typing(&mut self) {
+        if !self.is_terminal {
+            return;
+        }
+        // Opened anew, since stdin itself must go on blocking, for the shell too.
+        if let Ok(mut terminal) = File::options().read(true).custom_flags(O_NONBLOCK).open("/dev/tty") {
+            let _ = std::io::copy(&mut terminal, &mut std::io::sink());
+        }
+        self.is_reading &= self.lines.try_recv().is_err();
     }
 }

@@ -26,13 +26,20 @@ pub async fn is_any_worker_alive(db: &Database) -> anyhow::Result<bool> {
 pub struct Watch {
     top: Uuid,
     told_requests: HashSet<Uuid>,
+    prompted_for: Option<Uuid>,
     had_worker: bool,
     woke: Instant,
 }
 
 impl Watch {
     pub fn new(top: Uuid) -> Watch {
-        Watch { top, told_requests: HashSet::new(), had_worker: true, woke: Instant::now() }
+        Watch {
+            top,
+            told_requests: HashSet::new(),
+            prompted_for: None,
+            had_worker: true,
+            woke: Instant::now(),
+        }
     }
 
     /// Sleeps until the next look. A large tree takes long to read, and so is read less often.
@@ -57,7 +64,7 @@ impl Watch {
         Ok(())
     }
 
-    /// The request that typed lines go to: the oldest. It is shown first, unless it has been.
+    /// The request that typed lines go to: the oldest. It is shown first, unless it was the last to be.
     pub async fn current_request(
         &mut self,
         db: &Database,
@@ -66,10 +73,8 @@ impl Watch {
         let Some(request) = requests::in_tree(db, self.top).await?.into_iter().next() else {
             return Ok(None);
         };
-        if self.told_requests.insert(request.id) {
-            if keyboard.is_terminal {
-                keyboard.forget_typing().await;
-            }
+        if self.prompted_for.replace(request.id) != Some(request.id) {
+            keyboard.forget_typing();
             Stream::Err.line(&[Style::Yellow.of(request.wording())]);
             keyboard.prompt(request.prompt());
         }
@@ -80,7 +85,7 @@ impl Watch {
     pub async fn settle(&mut self, db: &Database, request: &Request, line: &str) {
         if let Err(error) = request.settle(db, line).await {
             Stream::Err.line(&[Style::Red.of(format!("{error:#}"))]);
-            self.told_requests.remove(&request.id);
+            self.prompted_for = None;
         }
     }
 
@@ -107,10 +112,7 @@ impl Watch {
                 };
                 match line {
                     Some(line) => self.settle(db, &request, &line).await,
-                    None => {
-                        keyboard = None;
-                        self.told_requests.clear();
-                    }
+                    None => keyboard = None,
                 }
                 continue;
             } else if keyboard.is_none() {
