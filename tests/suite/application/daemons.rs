@@ -2,7 +2,6 @@
 
 use pg_agents_tests::provider::{Api, Reply};
 use pg_agents_tests::uuid;
-use serde_json::json;
 
 use crate::teams::actor::assert_says;
 use crate::teams::team::Team;

@@ -77,7 +77,7 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         context: Context,
     ) -> Result<ListToolsResult, ErrorData> {
-        let specs = tools::list(&self.login(&context)?, self.servers.as_deref()).await.map_err(failed)?;
+        let specs = tools::list(&self.login(&context)?, self.servers.as_ref()).await.map_err(failed)?;
         let tools = specs.into_iter().map(|spec| {
             Tool::new(spec.name, spec.description, spec.parameters.as_object().cloned().unwrap_or_default())
         });

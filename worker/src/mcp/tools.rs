@@ -1,5 +1,7 @@
 //! The catalogue's tools for an MCP client. Where the built-in loop would sleep, the call waits.
 
+use std::sync::Arc;
+
 use std::time::Duration;
 
 use pg_agents_wire::ToolSpec;
@@ -35,7 +37,7 @@ enum Step {
 }
 
 /// Only a worker can list the tools of attached servers.
-pub async fn list(login: &Login, servers: Option<&Servers>) -> Result<Vec<ToolSpec>, DbError> {
+pub async fn list(login: &Login, servers: Option<&Arc<Servers>>) -> Result<Vec<ToolSpec>, DbError> {
     let Json::<Catalogue>(mut catalogue) = login.call("SELECT agents.mcp_tools()", params![]).await?;
     if let Some(servers) = servers {
         catalogue

@@ -22,6 +22,8 @@ pub enum LogFormat {
 impl LogFormat {
     pub fn start_logging(self) {
         let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,tokio_postgres=warn".into());
+        // It logs what MCP servers say, which may echo a secret.
+        let filter = filter.add_directive("rmcp=off".parse().expect("a directive"));
         let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
         match self {
             LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
