@@ -14,10 +14,10 @@ PG_AGENTS := "$${CARGO_TARGET_DIR:-target}/debug/pg-agents"
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo dev build agent-image test-image lint check test test-full bench install package
+.PHONY: help demo dev build agent-image test-image lint check test test-kubernetes test-full bench install package
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
 demo: ## Run agents on ten commits, or on the lines of FILE=, and print the results
 	@examples/demo/rows >/dev/null
@@ -56,8 +56,14 @@ test: ## Install what is missing, then lint and run the tests
 	@scripts/install-packages build docker bubblewrap python lint test
 	@$(MAKE) --no-print-directory lint check
 
-test-full: test ## Also the slow tests, Postgres 18, the demo, Compose and the packages
-	@scripts/with-docker scripts/test --ignored
+test-kubernetes: ## Run the Helm chart and the sandbox conformance suite on a real one-node cluster, as root
+	@scripts/install-packages build docker kubernetes
+	@scripts/with-docker scripts/build-image agent
+	@scripts/with-build dev scripts/cargo-workspace test --no-run
+	@T="$${T:-kubernetes::}" CARGO_NET_OFFLINE=true scripts/with-docker scripts/with-kubernetes scripts/test --ignored
+
+test-full: test test-kubernetes ## Also the slow tests, Kubernetes, Postgres 18, the demo, Compose and the packages
+	@scripts/with-docker scripts/test --ignored --skip kubernetes::
 	@PG_CONFIG= PG_MAJOR=18 scripts/with-docker scripts/test
 	@$(MAKE) --no-print-directory build
 	@scripts/with-docker scripts/check-dev

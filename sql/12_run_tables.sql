@@ -22,6 +22,7 @@ CREATE TABLE workers (
     version text NOT NULL,
     max_running int NOT NULL,
     allowed_hosts text[] NOT NULL,
+    k8s_scopes jsonb NOT NULL,
     lease interval NOT NULL,
     started_at timestamptz NOT NULL DEFAULT now(),
     last_seen_at timestamptz NOT NULL DEFAULT now()

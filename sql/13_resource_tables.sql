@@ -5,8 +5,8 @@ CREATE TABLE resources (
     tick bigint NOT NULL DEFAULT nextval('ticks'),
     owner text NOT NULL,
     user_id text,
-    kind text NOT NULL CHECK (kind IN ('volume', 'mcp_server')),
-    -- Where a volume is mounted, or what a server's tools are prefixed with.
+    kind text NOT NULL CHECK (kind IN ('volume', 'mcp_server', 'k8s_scope')),
+    -- Where a volume is mounted, or what a server's or a scope's tools are prefixed with.
     name text NOT NULL,
     spec jsonb NOT NULL,
     -- NULL, with an empty path, for an owner's.
@@ -18,7 +18,7 @@ CREATE TABLE resources (
 CREATE INDEX ON resources (owner, user_id);
 CREATE INDEX ON resources USING gin (path) WITH (fastupdate = off);
 
--- The servers whose tools an agent is shown. A grant alone would let any agent put words in its prompt.
+-- The servers and scopes whose tools an agent is shown. A grant alone would let any agent put words in its prompt.
 CREATE TABLE attachments (
     agent_id uuid NOT NULL,
     resource_id uuid NOT NULL,

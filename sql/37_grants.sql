@@ -1,13 +1,13 @@
 -- Granting and revoking capabilities, directly and by token.
 
 CREATE FUNCTION audit(_caller caller, _action text, _target target, _grantee_id uuid = NULL,
-                      _capability text = NULL, _token_id bigint = NULL) RETURNS void
+                      _capability text = NULL, _token_id bigint = NULL, _detail text = NULL) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     INSERT INTO audit_log (owner, user_id, action, actor_role, actor_agent_id, target_agent_id, grantee_agent_id,
-                           capability, token_id)
+                           capability, token_id, detail)
     VALUES (_target.owner, _target.user_id, _action, CASE WHEN _caller.agent_id IS NULL THEN _caller.role END,
-            _caller.agent_id, _target.id, _grantee_id, _capability, _token_id);
+            _caller.agent_id, _target.id, _grantee_id, _capability, _token_id, _detail);
 END $$;
 
 CREATE FUNCTION check_capability(_target target, _capability text) RETURNS void

@@ -189,7 +189,8 @@ DECLARE
 BEGIN
     PERFORM require_argument('approved', _approved IS NOT NULL);
     _ask := reply_to_ask(_caller, _approval_id, 'approval', CASE WHEN _approved THEN 'approved' ELSE 'refused' END, _reason);
-    PERFORM audit(_caller, CASE WHEN _approved THEN 'approve' ELSE 'refuse' END, find_target(_ask.agent_id), NULL, _ask.tool_name);
+    PERFORM audit(_caller, CASE WHEN _approved THEN 'approve' ELSE 'refuse' END, find_target(_ask.agent_id),
+                  _detail => _ask.tool_name);
 END $$;
 
 CREATE FUNCTION agents.decide_approval(approval_id uuid, approved boolean, reason text = NULL) RETURNS void

@@ -1,11 +1,12 @@
 -- Workers' leases, and the chores that any worker does for all: recovery, and carrying out stop requests.
 
 CREATE FUNCTION agents_worker.register(_id uuid, _host text, _version text, _max_running int, _lease_seconds float8,
-                                       _allowed_hosts text[]) RETURNS text
+                                       _allowed_hosts text[], _k8s_scopes jsonb) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    INSERT INTO workers (id, host, version, max_running, lease, allowed_hosts)
-    VALUES (_id, _host, _version, _max_running, make_interval(secs => _lease_seconds), _allowed_hosts) ON CONFLICT DO NOTHING;
+    INSERT INTO workers (id, host, version, max_running, lease, allowed_hosts, k8s_scopes)
+    VALUES (_id, _host, _version, _max_running, make_interval(secs => _lease_seconds), _allowed_hosts, _k8s_scopes)
+    ON CONFLICT DO NOTHING;
     -- Names this database among all that may share a Docker daemon.
     RETURN (SELECT s.system_identifier || ':' || d.oid
             FROM pg_control_system() s, pg_database d WHERE d.datname = current_database());

@@ -9,7 +9,7 @@ BEGIN ATOMIC
                  "model": {"type": "string"}, "output_schema": {"type": ["object", "string"]},
                  "budget_usd": {"type": "number"}, "timeout_seconds": {"type": "integer"},
                  "resources": {"type": "array", "items": {"type": "string"},
-                               "description": "Volumes and servers to share with it"}}'::json
+                               "description": "Volumes, servers and scopes to share with it"}}'::json
     ), granting(properties) AS (
         SELECT '{"target": {"type": "string"}, "grantee": {"type": "string"},
                  "capability": {"enum": ["read_transcript", "send_messages", "administer_grants", "use", "write"]}}'::json)
@@ -60,8 +60,12 @@ BEGIN ATOMIC
     ('spawn_mcp_server', 'Starts an MCP server, whose tools you get from your next step. Share it as you would a volume.', '{spec}',
      '{"spec": {"type": "object",
                 "description": "{\"command\": [...]}, {\"url\": ...} or {\"type\": \"runtime\"}, a container to share"}}'),
-    ('attach_mcp_server', 'Gives you the tools of a server that you may use, from your next step.', '{server}',
+    ('attach_mcp_server', 'Gives you the tools of a server or a scope that you may use, from your next step.', '{server}',
      '{"server": {"type": "string"}}'),
+    ('create_k8s_scope', 'Gives you tools for one Kubernetes namespace, from your next step. Share it as you would a volume.',
+     '{namespace,permissions}',
+     '{"namespace": {"type": "string"},
+       "permissions": {"type": "array", "items": {"type": "string"}, "description": "Such as list_pods and read_logs"}}'),
     ('ask_user', 'Asks the user a question, and sleeps at no cost until the answer comes.', '{question}',
      '{"question": {"type": "string"}, "timeout_seconds": {"type": "number", "minimum": 1, "maximum": 1000000000}}'),
     ('sleep', 'Sleeps at no cost, until the time is up or a new task comes.', '{seconds}',
@@ -111,17 +115,25 @@ BEGIN
     FROM attachments t JOIN live_resources r ON r.id = t.resource_id WHERE t.agent_id = _agent_id ORDER BY r.tick;
 END $$;
 
--- Returns the arguments without their nulls, which models send for "left out".
 CREATE FUNCTION checked_arguments(_owner text, _tool text, _arguments jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _schema jsonb := coalesce((user_tool(_owner, _tool)).spec -> 'parameters', (
         SELECT jsonb_build_object('properties', t.properties, 'required', t.required) FROM tool_catalogue() t WHERE t.name = _tool));
-    _name text;
 BEGIN
     IF _schema IS NULL THEN
         PERFORM wrong_state(format('the tool "%s" has been dropped', _tool), 'Go on without it.');
-    ELSIF jsonb_typeof(_arguments) IS DISTINCT FROM 'object' THEN
+    END IF;
+    RETURN fitted_arguments(_tool, _schema, _arguments);
+END $$;
+
+-- Returns the arguments without their nulls, which models send for "left out".
+CREATE FUNCTION fitted_arguments(_tool text, _schema jsonb, _arguments jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _name text;
+BEGIN
+    IF jsonb_typeof(_arguments) IS DISTINCT FROM 'object' THEN
         PERFORM bad_input('arguments is not a JSON object', 'Pass an object, such as ''{}''.');
     END IF;
     SELECT coalesce(jsonb_object_agg(a.key, a.value), '{}') INTO _arguments

@@ -109,6 +109,9 @@ BEGIN
     WHEN 'spawn_mcp_server' THEN
         _id := spawn_mcp_server(_caller, _arguments -> 'spec');
         RETURN jsonb_build_object('server_id', _id, 'token', create_token(_caller, _id, NULL, NULL));
+    WHEN 'create_k8s_scope' THEN
+        _id := create_k8s_scope(_caller, _arguments ->> 'namespace', texts(_arguments -> 'permissions'));
+        RETURN jsonb_build_object('scope_id', _id, 'token', create_token(_caller, _id, NULL, NULL));
     WHEN 'attach_mcp_server' THEN
         PERFORM attach_mcp_server(_caller, as_id(_arguments ->> 'server'));
     WHEN 'fork_and_continue' THEN

@@ -32,12 +32,13 @@ DECLARE
     _definition definitions := definition_of_run(_caller.run_id);
     _own tools := user_tool(_definition.owner, CASE WHEN _server_id IS NULL THEN _tool END);
     _wait waits := (SELECT w FROM waits w WHERE (w.agent_id, w.call_id) = (_caller.agent_id, _call_id));
+    _server resources;
     _result jsonb;
 BEGIN
     IF _wait.tool <> _tool THEN
         PERFORM bad_input('another call has this call''s id', 'Give each call an id of its own.');
     ELSIF _server_id IS NOT NULL THEN
-        PERFORM resource_for(_caller, _server_id, 'mcp_server', 'use');
+        _server := resource_for(_caller, _server_id, NULL, 'use');
     ELSE
         _arguments := checked_arguments(_definition.owner, _tool, _arguments);
     END IF;
@@ -53,8 +54,10 @@ BEGIN
     END IF;
 
     IF _server_id IS NOT NULL THEN
+        _result := CASE _server.kind WHEN 'k8s_scope' THEN jsonb_build_object('scope', scope_call(_caller, _server, _tool, _arguments))
+                                     ELSE jsonb_build_object('server', _arguments) END;
         PERFORM mark_begun(_caller, _wait, _call_id, _tool);
-        RETURN jsonb_build_object('server', _arguments);
+        RETURN _result;
     ELSIF _own.spec ? 'http' THEN
         PERFORM mark_begun(_caller, _wait, _call_id, _tool);
         RETURN jsonb_build_object('http', _own.spec -> 'http' || jsonb_build_object('owner', _own.owner, 'arguments', _arguments));

@@ -7,7 +7,8 @@ BEGIN
     RETURN (SELECT s.id FROM attached_servers(_agent_id) s WHERE starts_with(_tool, s.prefix) ORDER BY length(s.prefix) DESC LIMIT 1);
 END $$;
 
--- The tools that a caller may use outside the built-in loop. A program can do in SQL all that the built-ins do.
+-- The tools that a caller may use outside the built-in loop. A program can do in SQL all that the built-ins do,
+-- but for making a scope, which is a right.
 CREATE FUNCTION tools_of_caller(_caller caller) RETURNS text[]
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -17,7 +18,7 @@ BEGIN
         RETURN builtin_tools() || ARRAY(SELECT t.name FROM tools t WHERE t.owner = ANY (_caller.owners));
     END IF;
     RETURN tool_names(_own.spec) || ARRAY(SELECT t FROM unnest(builtin_tools()) t
-                                          WHERE runs_commands(_own) AND (user_tool(_own.owner, t)).name IS NULL);
+                                          WHERE runs_commands(_own) AND t <> 'create_k8s_scope' AND (user_tool(_own.owner, t)).name IS NULL);
 END $$;
 
 CREATE FUNCTION spawn_tool(_caller caller, _tool text, _arguments jsonb, _parent_id uuid) RETURNS uuid

@@ -31,7 +31,7 @@ END $$;
 CREATE FUNCTION attach(_agent_id uuid, _resource_id uuid) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    INSERT INTO attachments SELECT _agent_id, r.id FROM resources r WHERE r.id = _resource_id AND r.kind = 'mcp_server'
+    INSERT INTO attachments SELECT _agent_id, r.id FROM resources r WHERE r.id = _resource_id AND r.kind <> 'volume'
     ON CONFLICT DO NOTHING;
 END $$;
 
@@ -90,15 +90,21 @@ END $$;
 
 CREATE FUNCTION attach_mcp_server(_caller caller, _server uuid) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _resource resources;
 BEGIN
     PERFORM require_agent(_caller, 'attach a server (an owner passes one in spawn_agent''s option "resources")');
-    PERFORM attach(_caller.agent_id, (resource_for(_caller, _server, 'mcp_server', 'use')).id);
+    _resource := resource_for(_caller, _server, NULL, 'use');
+    IF _resource.kind = 'volume' THEN
+        PERFORM bad_input(format('%s is of the kind volume', _resource.id), 'A volume needs no attaching. Pass a server or a scope.');
+    END IF;
+    PERFORM attach(_caller.agent_id, _resource.id);
 END $$;
 
 CREATE FUNCTION agents.attach_mcp_server(server uuid) RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.attach_mcp_server IS
-    'Adds a server''s tools to the calling agent''s. It takes an id that the agent may use, or a token.';
+    'Adds a server''s or a scope''s tools to the calling agent''s. It takes an id that the agent may use, or a token.';
 
 CREATE FUNCTION delete_resource(_resource resources) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
@@ -109,7 +115,7 @@ BEGIN
     DELETE FROM tokens t WHERE t.target_agent_id = _resource.id;
     IF _resource.kind = 'volume' THEN
         PERFORM forget_volume(_resource);
-    ELSE
+    ELSIF _resource.kind = 'mcp_server' THEN
         PERFORM forget_server(_resource);
     END IF;
 END $$;
@@ -131,4 +137,4 @@ END $$;
 
 CREATE FUNCTION agents.drop_resource(resource uuid) RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
-COMMENT ON FUNCTION agents.drop_resource IS 'Ends a volume or a server for good, with its content, grants and tokens.';
+COMMENT ON FUNCTION agents.drop_resource IS 'Ends a resource for good, with its content, grants and tokens.';

@@ -10,8 +10,12 @@ END $$;
 -- NULL until a worker has asked the server.
 CREATE FUNCTION agents_worker.server_tools(_server_id uuid) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _server resources := (SELECT r FROM resources r WHERE r.id = _server_id);
 BEGIN
-    IF EXISTS (SELECT FROM resources r WHERE r.id = _server_id AND r.spec ->> 'type' = 'runtime') THEN
+    IF _server.kind = 'k8s_scope' THEN
+        RETURN describe_scope(_server);
+    ELSIF _server.spec ->> 'type' = 'runtime' THEN
         RETURN (SELECT json_build_array(json_build_object(
                     'name', t.name,
                     'description', 'Runs a program, with no shell, in a sandbox that you may share with other agents. '

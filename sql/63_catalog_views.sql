@@ -17,7 +17,7 @@ COMMENT ON VIEW agents.tools IS 'The tools that define_tool made.';
 
 CREATE VIEW agents.resources WITH (security_invoker) AS
 SELECT r.id, r.kind, unprobed(r.name) AS name, r.spec, r.owner, r.user_id, r.creator_agent_id, r.created_at FROM live_resources r;
-COMMENT ON VIEW agents.resources IS 'Volumes and MCP servers. An agent sees those that it may use.';
+COMMENT ON VIEW agents.resources IS 'Volumes, MCP servers and Kubernetes scopes. An agent sees those that it may use.';
 
 CREATE VIEW agents.model_metadata WITH (security_invoker) AS
 SELECT m.model, m.api, m.options ->> 'provider' AS provider, m.options ->> 'upstream_model' AS upstream_model,

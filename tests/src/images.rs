@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use uuid::Uuid;
 
-use crate::docker::docker;
+use crate::docker::{containers_of, docker};
 use crate::postgres::succeed;
-use crate::{Postgres, Worker, WorkerOptions};
+use crate::{Postgres, Worker, WorkerOptions, kubernetes};
 
 const IMPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/import-image");
 
@@ -24,11 +24,21 @@ pub(crate) static DEFAULT_IMAGE: LazyLock<PathBuf> =
 pub enum Backend {
     Docker,
     Bubblewrap,
+    Kubernetes,
 }
 
 impl Backend {
     pub fn choose(self, worker: WorkerOptions) -> WorkerOptions {
-        worker.flag("--sandbox", format!("{self:?}").to_lowercase())
+        let worker = worker.flag("--sandbox", format!("{self:?}").to_lowercase());
+        if self == Backend::Kubernetes { kubernetes::connect(worker) } else { worker }
+    }
+
+    /// Whether a container or a pod of this agent's or server's is left, running or not.
+    pub fn keeps_something_of(self, occupant: Uuid) -> bool {
+        match self {
+            Backend::Kubernetes => !kubernetes::pods_of(occupant).is_empty(),
+            _ => !containers_of(occupant).is_empty(),
+        }
     }
 
     pub fn worker(self, db: &Postgres) -> WorkerOptions {
@@ -53,7 +63,7 @@ impl Image {
     pub fn derived(backend: Backend, entrypoint: Value, cmd: Value, variable: &str, volume: &str) -> Image {
         let image = Image::new(backend);
         let folder = image.folder.path();
-        if backend == Backend::Docker {
+        if backend != Backend::Bubblewrap {
             let steps = format!("ENV {variable}\nVOLUME {volume}\nENTRYPOINT {entrypoint}\nCMD {cmd}");
             fs::write(folder.join("Dockerfile"), format!("FROM pg-agents/agent\n{steps}")).expect("a file");
             docker(&["build", "--force-rm", "--tag", &image.name, &folder.to_string_lossy()]);
@@ -65,7 +75,7 @@ impl Image {
             fs::write(folder.join("config.json"), config.to_string()).expect("a file");
             symlink(DEFAULT_IMAGE.join("rootfs"), folder.join("rootfs")).expect("a link");
         }
-        image
+        image.published()
     }
 
     /// It holds one empty file.
@@ -76,12 +86,19 @@ impl Image {
         fs::write(folder.join("nothing"), "").expect("a file");
         succeed(Command::new("tar").args(["--create", "--file", &archive, "nothing"]).current_dir(folder));
         match backend {
-            Backend::Docker => docker(&["import", &archive, &image.name]),
+            Backend::Docker | Backend::Kubernetes => docker(&["import", &archive, &image.name]),
             Backend::Bubblewrap => succeed(
                 Command::new(IMPORT).args([&image.name, &archive]).env("PG_AGENTS_IMAGES_DIR", folder),
             ),
         };
-        image
+        image.published()
+    }
+
+    fn published(self) -> Image {
+        if self.backend == Backend::Kubernetes {
+            kubernetes::publish(&self.name, self.folder.path());
+        }
+        self
     }
 
     /// The worker's `--images-dir`.
@@ -92,7 +109,7 @@ impl Image {
 
 impl Drop for Image {
     fn drop(&mut self) {
-        if self.backend == Backend::Docker {
+        if self.backend != Backend::Bubblewrap {
             let _ = Command::new("docker").args(["rmi", "--force", &self.name]).output();
         }
     }

@@ -15,6 +15,7 @@ mod cells;
 pub mod docker;
 mod images;
 mod install;
+pub mod kubernetes;
 mod llama;
 mod pooler;
 mod postgres;

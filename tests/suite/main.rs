@@ -17,6 +17,7 @@ mod external_runs;
 mod gateway;
 mod grants;
 mod kit;
+mod kubernetes;
 mod manual;
 mod messages;
 mod open_transactions;

@@ -16,11 +16,11 @@ use crate::sandbox::Choice;
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:5052";
 /// The config file's keys that are no flags.
-const TABLES: [&str; 2] = ["providers", "secrets"];
+const TABLES: [&str; 3] = ["providers", "secrets", "k8s_scopes"];
 
 #[derive(clap::Args)]
 pub struct Settings {
-    /// A TOML file with any of these settings, and [providers.NAME] and [secrets.NAME] tables
+    /// A TOML file with any of these settings, and [providers.NAME], [secrets.NAME] and [k8s_scopes.OWNER] tables
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// Where the gateway, /mcp, /metrics and /healthz are served
@@ -60,6 +60,8 @@ pub struct Settings {
     /// What isolates agents that run commands
     #[arg(long, value_enum, default_value = "auto")]
     pub sandbox: Choice,
+    #[command(flatten)]
+    pub kubernetes: crate::sandbox::kubernetes::Settings,
     /// Where bubblewrap's images are [default: where `make agent-image` and `make install` put them]
     #[arg(long, value_name = "FOLDER")]
     pub images_dir: Option<PathBuf>,
@@ -175,4 +177,5 @@ pub fn read_file(path: Option<&Path>) -> anyhow::Result<toml::Table> {
 pub struct Tables {
     pub providers: BTreeMap<String, ProviderSettings>,
     pub secrets: BTreeMap<String, SecretSettings>,
+    pub k8s_scopes: BTreeMap<String, crate::cluster::Bounds>,
 }

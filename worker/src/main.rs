@@ -4,6 +4,7 @@ mod automation;
 mod callbacks;
 mod cli;
 mod clock;
+mod cluster;
 mod config;
 mod dashboard;
 mod db;

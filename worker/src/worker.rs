@@ -1,5 +1,6 @@
 //! `pg-agents worker`: puts the parts together, starts them, and drains on a signal.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::callbacks::Callbacks;
+use crate::cluster::{Bounds, Cluster, Scopes};
 use crate::config::{Settings, Tables};
 use crate::db::{Pool, Target, params};
 use crate::gateway::{Gateway, Providers};
@@ -38,6 +40,7 @@ pub struct Worker {
     link_routes: OnceLock<axum::Router>,
     pub sandboxes: Arc<Sandboxes>,
     pub servers: Arc<Servers>,
+    pub scopes: Scopes,
     pub runs: Runs,
     pub secrets: Arc<Secrets>,
     pub callbacks: Arc<Callbacks>,
@@ -56,7 +59,7 @@ pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
         .with_context(|| format!("could not listen on {}; pass another --listen", settings.listen))?;
     let dashboard = settings.dashboard.bind().await?;
     let target = Target::parse(None)?.named("pg-agents");
-    let worker = Arc::new(Worker::new(settings, &target, providers, secrets).await?);
+    let worker = Arc::new(Worker::new(settings, &target, providers, secrets, tables.k8s_scopes).await?);
 
     tracing::info!("listening on {}", listener.local_addr()?);
     let routes = worker.gateway.router().merge(worker.mcp(Callers::AgentsAndOwners));
@@ -128,6 +131,7 @@ impl Worker {
         target: &Target,
         providers: Providers,
         secrets: Secrets,
+        scopes: BTreeMap<String, Bounds>,
     ) -> anyhow::Result<Worker> {
         let pool = Pool::new(target, POOL_SIZE)?;
         let sessions = match &settings.session_database_url {
@@ -137,7 +141,8 @@ impl Worker {
             None => target.clone(),
         };
         let sources = Arc::new(settings.images.sources(settings.outbound.hosts())?);
-        let (lease, install) = Lease::take(Pool::new(target, 1)?, &settings).await?;
+        let cluster = Arc::new(Cluster::default());
+        let (lease, install) = Lease::take(Pool::new(target, 1)?, &settings, serde_json::json!(scopes)).await?;
         let offers: Vec<_> = providers.with_keys().filter_map(crate::prices::default_model).collect();
         match pool
             .call::<Option<String>>("SELECT agents_worker.offer_default_model($1)", params![offers])
@@ -162,6 +167,8 @@ impl Worker {
             lease: settings.lease(),
             hosts: settings.outbound.hosts(),
             sources,
+            kubernetes: settings.kubernetes.clone(),
+            cluster: cluster.clone(),
         });
         let sandboxes = match sandboxes.await {
             Ok(sandboxes) => Arc::new(sandboxes),
@@ -188,6 +195,7 @@ impl Worker {
         };
         Ok(Worker {
             servers: Arc::new(Servers::new(&settings, parts)),
+            scopes: Scopes::new(cluster, scopes),
             link_routes: OnceLock::new(),
             runs: Runs::new(&pool, settings.max_agent_connections.into()),
             callbacks: Arc::new(Callbacks::new(pool.clone(), target)?),

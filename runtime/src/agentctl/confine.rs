@@ -38,8 +38,12 @@ const REFUSED: &[c_long] = &[
 const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 
 pub fn apply(confinement: &Confinement) -> anyhow::Result<()> {
-    let limits =
-        [(Resource::RLIMIT_NPROC, confinement.processes), (Resource::RLIMIT_DATA, confinement.memory_bytes)];
+    let limits = [
+        (Resource::RLIMIT_NPROC, confinement.processes),
+        (Resource::RLIMIT_DATA, confinement.memory_bytes),
+        (Resource::RLIMIT_FSIZE, confinement.file_bytes),
+        (Resource::RLIMIT_CORE, Some(0)),
+    ];
     for (resource, limit) in limits {
         if let Some(limit) = limit {
             let limit = limit.min(getrlimit(resource)?.1);

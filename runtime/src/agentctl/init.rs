@@ -9,13 +9,13 @@ use anyhow::{Context, ensure};
 use futures_util::FutureExt;
 use pg_agents_runtime::agent_loop;
 use pg_agents_runtime::link::{
-    self, ADDRESS_VARIABLE, Channel, Job, KEY_VARIABLE, Launch, Report, Service, WORKSPACE,
+    self, Channel, Job, Launch, Report, Service, WORKSPACE,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
 use crate::files::Files;
+use crate::link::Link;
 use crate::link_host::LinkHost;
-use crate::loopback::Link;
 use crate::machine::Machine;
 use crate::process::{End, Launcher};
 use crate::server;
@@ -27,16 +27,15 @@ pub fn run() -> anyhow::Result<()> {
     ensure!(std::process::id() == 1, "init is for the worker to run, as PID 1 of a sandbox");
     // Programs run as the same user, and this keeps them out of our memory and our connections.
     nix::sys::prctl::set_dumpable(false)?;
-    let variable = |name| std::env::var(name).with_context(|| format!("{name} is not set"));
-    let link = Link { address: variable(ADDRESS_VARIABLE)?.into(), key: variable(KEY_VARIABLE)? };
+    let link = Link::from_environment()?;
 
     // This thread may block on files. The other one keeps the heartbeat and the ports going.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     runtime.block_on(async {
-        let (mut orders, mut reports) = tokio::io::split(link.open(Service::Control).await?);
+        let (mut orders, mut reports) = tokio::io::split(link.open_control().await?);
         let launch: Launch = link::receive(&mut orders, usize::MAX).await?;
         let watchdog = tokio::spawn(exit_with_the_worker(orders, launch.lease));
-        let report = match AssertUnwindSafe(host(link, launch, &mut reports)).catch_unwind().await {
+        let report = match AssertUnwindSafe(host(&link, launch, &mut reports)).catch_unwind().await {
             Ok(Ok(report)) => report,
             Ok(Err(error)) => Report::Broken(format!("{error:#}")),
             Err(panic) => {
@@ -46,7 +45,10 @@ pub fn run() -> anyhow::Result<()> {
             }
         };
         watchdog.abort();
-        Ok(link::send(&mut reports, &report).await?)
+        link::send(&mut reports, &report).await?;
+        drop(reports);
+        link.drain().await;
+        Ok(())
     })
 }
 
@@ -56,7 +58,7 @@ async fn exit_with_the_worker(mut heartbeats: ReadHalf<Channel>, lease: Duration
     std::process::exit(link::WORKER_IS_GONE);
 }
 
-async fn host(link: Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> anyhow::Result<Report> {
+async fn host(link: &Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> anyhow::Result<Report> {
     launch.confinement.as_ref().map(crate::confine::apply).transpose()?;
     let (files, mut stdout, mut stderr) =
         tokio::try_join!(link.open(Service::Files), link.open(Service::Stdout), link.open(Service::Stderr))?;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
 use std::time::Duration;
 
-use pg_agents_runtime::link::{Channel, HTTP_PORT, IMAGES_PORT, PROXY_PORT, SQL_PORT, Service};
+use pg_agents_runtime::link::{HTTP_PORT, IMAGES_PORT, PROXY_PORT, SQL_PORT, Service};
 use tokio::net::TcpListener;
+
+use crate::link::Link;
 
 pub const HOST: &str = "127.0.0.1";
 const PORTS: [(u16, Service); 4] = [
@@ -16,17 +17,7 @@ const PORTS: [(u16, Service); 4] = [
     (IMAGES_PORT, Service::Images),
 ];
 
-#[derive(Clone)]
-pub struct Link {
-    pub address: PathBuf,
-    pub key: String,
-}
-
 impl Link {
-    pub async fn open(&self, service: Service) -> io::Result<Channel> {
-        service.open(&self.address, &self.key).await
-    }
-
     /// Starts forwarding, and returns the variables that point clients at the ports.
     pub async fn forward_ports(&self, services: &[Service]) -> io::Result<BTreeMap<String, String>> {
         for (port, service) in PORTS.into_iter().filter(|(_, service)| services.contains(service)) {

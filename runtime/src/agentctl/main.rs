@@ -6,9 +6,11 @@ mod enter;
 mod exec;
 mod files;
 mod init;
+mod link;
 mod link_host;
 mod loopback;
 mod machine;
+mod pod;
 mod process;
 mod push;
 mod server;
@@ -33,6 +35,8 @@ fn main() -> ExitCode {
         ["init"] => init::run(),
         [process::BECOME, input, program, ref rest @ ..] => process::become_program(input, program, rest),
         [ENTER, entry, program, ref rest @ ..] => enter::run(entry, program, rest),
+        ["copy-self", to] => pod::copy_self(to),
+        ["check-network"] => pod::check_network(),
         ["task"] => commands::task(),
         ["sql", query] => commands::sql(query),
         ["submit", result] => commands::submit(result),

@@ -5,11 +5,11 @@
 
 mod frame;
 mod recipe;
+pub mod tls;
 mod volumes;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
 use std::time::Duration;
 
 use pg_agents_wire::ToolCall;
@@ -28,6 +28,9 @@ use crate::workspace::FileChange;
 /// The variables that tell `agentctl init` where the link is, and its key.
 pub const ADDRESS_VARIABLE: &str = "PG_AGENTS_LINK";
 pub const KEY_VARIABLE: &str = "PG_AGENTS_LINK_KEY";
+/// A port of the worker's that a pod must not be able to reach, for `agentctl check-network`.
+pub const CANARY_VARIABLE: &str = "PG_AGENTS_CANARY";
+pub const SOCKET_NAME_BYTES: usize = 32;
 pub const WORKSPACE: &str = "/workspace";
 /// The ports on a sandbox's loopback that lead to the link.
 pub const SQL_PORT: u16 = 5432;
@@ -38,6 +41,11 @@ pub const IMAGES_PORT: u16 = 5055;
 pub const WORKER_IS_GONE: i32 = 69;
 
 pub type Channel = BufReader<UnixStream>;
+
+/// Without the key nobody can find a run's socket, even where sandboxes share a volume or a port.
+pub fn socket_name(key: &str) -> String {
+    format!("{:.SOCKET_NAME_BYTES$}", crate::workspace::hash(format!("socket {key}").as_bytes()))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Service {
@@ -92,8 +100,8 @@ impl Service {
         !matches!(self, Service::Http | Service::Sql | Service::Proxy | Service::Images)
     }
 
-    pub async fn open(self, address: &Path, key: &str) -> io::Result<Channel> {
-        let mut channel = BufReader::new(UnixStream::connect(address).await?);
+    pub async fn open(self, socket: UnixStream, key: &str) -> io::Result<Channel> {
+        let mut channel = BufReader::new(socket);
         channel.write_all(format!("{} {key}\n", self.name()).as_bytes()).await?;
         channel.read_u8().await?;
         Ok(channel)
@@ -111,7 +119,7 @@ pub struct Launch {
     /// The sandbox stops when the worker has been silent for this long.
     pub lease: Duration,
     pub max_workspace_bytes: u64,
-    /// For a back end that has no seccomp filter of its own.
+    /// For a back end whose own seccomp filter and limits fall short.
     pub confinement: Option<Confinement>,
 }
 
@@ -127,10 +135,11 @@ pub enum Job {
 }
 
 /// Asks `agentctl` for a seccomp filter, and for the rlimits that stand in for missing cgroups.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Confinement {
     pub processes: Option<u64>,
     pub memory_bytes: Option<u64>,
+    pub file_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

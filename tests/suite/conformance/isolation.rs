@@ -4,7 +4,6 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use pg_agents_tests::docker::containers_of;
 use pg_agents_tests::provider::{API_KEY, Provider};
 use pg_agents_tests::{Backend, Postgres, Session, Worker, eventually};
 use serde_json::{Value, json};
@@ -23,6 +22,11 @@ pub async fn look_around(alice: &Session, worker: &Worker) -> (Uuid, Value) {
     let mut inside = alice.completed(agent).await;
 
     let environment = inside["environment"].take();
+    // A pod has a network, which only a NetworkPolicy can close.
+    if !environment["KUBERNETES_SERVICE_HOST"].is_null() {
+        assert_eq!(inside["interfaces_up"], json!(["lo", "eth0"]));
+        (inside["interfaces_up"], inside["routes_out"]) = (json!(["lo"]), json!([]));
+    }
     assert_eq!(
         inside,
         json!({"interfaces_up": ["lo"], "routes_out": [], "localhost": "127.0.0.1", "user": 65534,
@@ -98,7 +102,7 @@ pub async fn a_sandbox_dies_with_its_worker_and_the_next_one_removes_what_is_lef
     assert_eq!(alice.result(agent).await["error_code"], "lost");
     let is_in = |folder| has_folder_named(folder, run.as_str().unwrap());
     eventually("nothing is left", async || {
-        !is_in(&state) && !is_in(Path::new("/sys/fs/cgroup")) && containers_of(agent).is_empty()
+        !is_in(&state) && !is_in(Path::new("/sys/fs/cgroup")) && !backend.keeps_something_of(agent)
     })
     .await;
 }

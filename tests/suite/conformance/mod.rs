@@ -15,13 +15,15 @@ use pg_agents_tests::Worker;
 
 macro_rules! on_every_backend {
     ($($topic:ident::$test:ident,)*) => {
-        on_every_backend!(docker is Docker: $($topic::$test)*);
-        on_every_backend!(bubblewrap is Bubblewrap: $($topic::$test)*);
+        on_every_backend!(docker is Docker, cfg(test): $($topic::$test)*);
+        on_every_backend!(bubblewrap is Bubblewrap, cfg(test): $($topic::$test)*);
+        on_every_backend!(kubernetes is Kubernetes, ignore = "make test-kubernetes": $($topic::$test)*);
     };
-    ($module:ident is $backend:ident: $($topic:ident::$test:ident)*) => {
+    ($module:ident is $backend:ident, $when:meta: $($topic:ident::$test:ident)*) => {
         mod $module {
             $(
                 #[tokio::test]
+                #[$when]
                 async fn $test() {
                     super::$topic::$test(pg_agents_tests::Backend::$backend).await;
                 }

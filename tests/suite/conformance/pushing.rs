@@ -144,7 +144,7 @@ pub async fn an_image_of_the_workers_machine_is_a_base_and_no_other_is_pulled_un
     assert_eq!(run(child.clone()).await["error_code"], "start_failed");
     unlisted.stop().await;
     let _listed = match backend {
-        Backend::Docker => {
+        Backend::Docker | Backend::Kubernetes => {
             worker().flag("--allow-image", format!("{}/pg-agents/*", registry.address)).start().await
         }
         Backend::Bubblewrap => {

@@ -1,6 +1,5 @@
 //! A runtime server, which agents on any worker share.
 
-use pg_agents_tests::docker::containers_of;
 use pg_agents_tests::provider::Api;
 use pg_agents_tests::{Backend, eventually, uuid};
 use serde_json::json;
@@ -46,7 +45,7 @@ pub async fn a_runtime_is_shared_across_workers_until_it_is_revoked_and_outlives
 
     alice.rows("SELECT terminate_agent($1)", &[&parent.id]).await;
     eventually("no sandbox is left", async || {
-        containers_of(runtime).is_empty() && std::fs::read_dir(state.join("link")).unwrap().next().is_none()
+        !backend.keeps_something_of(runtime) && std::fs::read_dir(state.join("link")).unwrap().next().is_none()
     })
     .await;
     team.db.superuser().await.until("SELECT count(*) = 0 FROM agents_private.chunks", &[]).await;

@@ -17,7 +17,7 @@ use crate::db::params;
 pub struct Outcome {
     agent_id: Uuid,
     pub status: String,
-    final_result: Option<Box<RawValue>>,
+    pub final_result: Option<Box<RawValue>>,
     pub error_code: Option<String>,
     pub error: Option<String>,
     pub cost_usd: Decimal,

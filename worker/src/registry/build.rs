@@ -21,8 +21,8 @@ const MAX_LAYERS: usize = 100;
 pub struct Builder {
     sources: Arc<Sources>,
     backend: Arc<dyn Backend>,
-    /// The layer that each of the back end's images has become, by the image's id.
-    uploaded: Mutex<HashMap<String, Blob>>,
+    /// The layers that each of the back end's images has become, by the image's id.
+    uploaded: Mutex<HashMap<String, Vec<Blob>>>,
 }
 
 /// One run's.
@@ -47,18 +47,21 @@ impl Builder {
         } else if let Some(digest) = registry.digest_in(name) {
             return registry.read_image(digest).await;
         }
-        let Base { id, config } = self.backend.describe(name).await?;
+        let Base { id, config, layers: count } = self.backend.describe(name).await?;
         let mut uploaded = self.uploaded.lock().await;
-        if let Some(layer) = id.as_ref().and_then(|id| uploaded.get(id))
-            && registry.has(layer).await
-        {
-            return Ok(Image { layers: vec![layer.clone()], config });
+        let known = id.as_ref().and_then(|id| uploaded.get(id)).cloned().unwrap_or_default();
+        let mut layers = Vec::new();
+        for index in 0..count {
+            layers.push(match known.get(index) {
+                Some(layer) if registry.has(layer).await => layer.clone(),
+                _ => {
+                    let (sender, archive) = mpsc::channel(4);
+                    tokio::try_join!(registry.stream_layer(archive), self.backend.export(name, index, sender))?.0
+                }
+            });
         }
-        let (sender, archive) = mpsc::channel(4);
-        let (layer, ()) =
-            tokio::try_join!(registry.stream_layer(archive), self.backend.export(name, sender))?;
-        uploaded.extend(id.map(|id| (id, layer.clone())));
-        Ok(Image { layers: vec![layer], config })
+        uploaded.extend(id.map(|id| (id, layers.clone())));
+        Ok(Image { layers, config })
     }
 }
 

@@ -76,6 +76,16 @@ impl Registry {
         })
     }
 
+    /// `HOST[:PORT]`, as images are named.
+    pub fn host(&self) -> &str {
+        self.name.split('/').next().unwrap_or_default()
+    }
+
+    /// The same as the worker reaches it, and whether that is by plain HTTP.
+    pub fn address(&self) -> (&str, bool) {
+        (&self.api[Position::BeforeHost..Position::AfterPort], self.api.scheme() == "http")
+    }
+
     pub fn login(&self) -> Option<(&str, &Secret)> {
         self.login.as_ref().map(|(user, password)| (user.as_str(), password))
     }

@@ -13,13 +13,13 @@ const DOCKER_HUB: &str = "docker.io";
 #[derive(clap::Args)]
 #[group(id = "images")]
 pub struct Settings {
-    /// An image that Docker may pull, with any tag unless one is given; it repeats, and may end in *
+    /// An image that Docker or a node may pull, with any tag unless one is given; it repeats, and may end in *
     #[arg(long, value_name = "IMAGE", value_delimiter = ',')]
     allow_image: Vec<String>,
     /// The registry that keeps the images which agents push, as http[s]://[USER:PASSWORD@]HOST[:PORT][/REPOSITORY]
     #[arg(long, value_name = "URL", hide_env_values = true, hide_default_value = true)]
     registry: Option<String>,
-    /// That registry's HOST[:PORT] as Docker reaches it [default: as in --registry]
+    /// That registry's HOST[:PORT] as Docker or a node reaches it [default: as in --registry]
     #[arg(long, value_name = "HOST")]
     registry_host: Option<String>,
 }

@@ -12,6 +12,7 @@ use super::Run;
 use super::host::{Desk, ENDED, Row, stopped};
 use super::login_tools::Statement;
 use super::server_tools::ServerTool;
+use crate::cluster::ScopeCall;
 use crate::db::{DbError, params};
 use crate::outbound::http_tool;
 
@@ -26,6 +27,7 @@ enum Step {
     Callback(String),
     Http(http_tool::Call),
     Server(Value),
+    Scope(ScopeCall),
 }
 
 enum Made {
@@ -96,7 +98,7 @@ impl Run {
             (tool, Ok(_)) => Box::pin(self.make_call(tool, server_tool.as_ref(), &arguments, &slot)).await,
         };
         desk.may_have_new_servers |=
-            [&call.name, &call.arguments].iter().any(|text| text.contains("_mcp_server"));
+            [&call.name, &call.arguments].iter().any(|text| text.contains("_mcp_server") || text.contains("_k8s_scope"));
         let (text, is_error) = match made {
             Ok(Made::Recorded(rows)) if rows.is_empty() => return Ok(ToolOutcome::Asleep),
             Ok(Made::Recorded(rows)) => return desk.take_one(rows).map(ToolOutcome::Recorded),
@@ -137,6 +139,7 @@ impl Run {
                 let hosts = worker.settings.outbound.hosts();
                 call.make(&hosts, &worker.secrets).await.map(Made::Unrecorded).map_err(as_error)
             }
+            Step::Scope(call) => worker.scopes.call(call).await.map(Made::Unrecorded).map_err(as_error),
             Step::Server(arguments) => {
                 let ServerTool { server, own_name, .. } = server_tool.ok_or("there is no such server")?;
                 let name = own_name.clone().map_err(as_error)?;

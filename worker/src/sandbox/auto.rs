@@ -94,8 +94,8 @@ impl Backend for Auto {
         Box::pin(async { self.keeper_of(image).await.describe(image).await })
     }
 
-    fn export<'a>(&'a self, image: &'a str, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
-        Box::pin(async { self.keeper_of(image).await.export(image, to).await })
+    fn export<'a>(&'a self, image: &'a str, layer: usize, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(async { self.keeper_of(image).await.export(image, layer, to).await })
     }
 
     fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>> {

@@ -30,6 +30,7 @@ pub struct Base {
     pub id: Option<String>,
     /// The `config` of an OCI image.
     pub config: serde_json::Value,
+    pub layers: usize,
 }
 
 /// How a sandbox's PID 1 ended, as seen from outside.
@@ -63,8 +64,8 @@ pub trait Backend: Send + Sync {
 
     fn describe<'a>(&'a self, image: &'a str) -> BoxFuture<'a, anyhow::Result<Base>>;
 
-    /// Sends the image's root file system, as a tar archive.
-    fn export<'a>(&'a self, image: &'a str, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>>;
+    /// Sends one of the layers that `describe` counted, as a tar archive.
+    fn export<'a>(&'a self, image: &'a str, layer: usize, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>>;
 
     /// This install's sandboxes, running or not.
     fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>>;

@@ -35,6 +35,11 @@ impl LinkFolder {
     pub const AGENTCTL: &str = "bin/agentctl";
 }
 
+/// A socket's path may have only 107 bytes, and the state folder's may be longer.
+pub fn short_path(folder: &File, name: &str) -> String {
+    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())
+}
+
 impl LinkFolders {
     pub fn new(state_dir: &Path, install: &str) -> anyhow::Result<LinkFolders> {
         let root = state_dir.join("link");
@@ -64,12 +69,8 @@ impl LinkFolders {
             &self.root.with_file_name(SPARE_FILE),
         )?;
 
-        // Without the key nobody can find the socket, even where sandboxes share a volume.
-        let digest = pg_agents_runtime::workspace::hash(format!("socket {}", key.expose()).as_bytes());
-        let socket_name = format!("{digest:.32}");
-        // A socket's path may have only 107 bytes, and the state folder's may be longer.
-        let handle = File::open(&path)?;
-        let listener = UnixListener::bind(format!("/proc/self/fd/{}/{socket_name}", handle.as_raw_fd()))?;
+        let socket_name = pg_agents_runtime::link::socket_name(key.expose());
+        let listener = UnixListener::bind(short_path(&File::open(&path)?, &socket_name))?;
         fs::set_permissions(path.join(&socket_name), Permissions::from_mode(0o666))?;
         Ok((LinkFolder { path, socket_name }, listener))
     }

@@ -6,6 +6,7 @@ mod backend;
 mod bubblewrap;
 mod docker;
 mod folder;
+pub mod kubernetes;
 mod life;
 mod spec;
 mod watch;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
+use crate::cluster::Cluster;
 use crate::db;
 use crate::ids::RunId;
 use crate::outbound::Hosts;
@@ -34,6 +36,7 @@ pub enum Choice {
     Auto,
     Docker,
     Bubblewrap,
+    Kubernetes,
 }
 
 pub struct Options {
@@ -54,6 +57,8 @@ pub struct Options {
     /// What the operator lets sandboxes reach.
     pub hosts: Hosts,
     pub sources: Arc<Sources>,
+    pub kubernetes: kubernetes::Settings,
+    pub cluster: Arc<Cluster>,
 }
 
 pub struct Sandboxes {
@@ -87,6 +92,7 @@ impl Sandboxes {
             Choice::Auto => Arc::new(auto::Auto::new(docker(), bubblewrap())),
             Choice::Docker => Arc::new(docker()),
             Choice::Bubblewrap => Arc::new(bubblewrap()),
+            Choice::Kubernetes => Arc::new(kubernetes::Kubernetes::new(&options).await?),
         };
         let builder = Arc::new(Builder::new(sources.clone(), backend.clone()));
         let sandboxes = Sandboxes { options, agentctl, backend, builder, folders };

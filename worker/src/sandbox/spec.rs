@@ -14,6 +14,11 @@ use crate::secret::Secret;
 /// Where a sandbox sees its link's folder.
 pub(super) const MOUNT_POINT: &str = "/.pg_agents";
 pub(super) const MAX_PROCESSES: u32 = 512;
+pub(super) const RUN_LABEL: &str = "pg_agents.run";
+pub(super) const AGENT_LABEL: &str = "pg_agents.agent";
+pub(super) const INSTALL_LABEL: &str = "pg_agents.install";
+/// Images under this name are built from this project. Whatever a public registry has under it is not ours.
+pub(super) const OWN_PREFIX: &str = "pg-agents/";
 
 pub struct Spec {
     pub run: RunId,

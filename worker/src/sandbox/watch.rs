@@ -44,8 +44,9 @@ impl Sandboxes {
                 Ok(Death { code, .. }) if code == i64::from(WORKER_IS_GONE) => Exit::Lost(
                     "the sandbox stopped itself, as its worker was silent for a whole lease".to_owned(),
                 ),
-                Ok(Death { code, .. }) => {
-                    Exit::Lost(format!("the sandbox was ended from outside (exit code {code})"))
+                Ok(Death { code, complaint, .. }) => {
+                    let words = format!("the sandbox was ended from outside (exit code {code}) {complaint}");
+                    Exit::Lost(words.trim_end().replace('\0', ""))
                 }
                 Err(error) => Exit::Lost(format!("the link to the sandbox broke: {error:#}")),
             },
@@ -60,7 +61,7 @@ impl Sandboxes {
 
 fn never_connected(death: Option<anyhow::Result<Death>>) -> Exit {
     const ADVICE: &str =
-        "it must be the static build for this machine, and a worker in a container needs --link-volume";
+        "it must be the static build for this machine. A worker in a container needs --link-volume, and pods a way to its --link-port";
     match death {
         Some(Ok(Death { ran_out_of_memory: true, .. })) => Exit::OutOfMemory,
         Some(Ok(Death { code: 137, .. })) => Exit::Lost("the sandbox was killed as it started".to_owned()),

@@ -19,7 +19,9 @@ pub struct Lease {
     pool: Pool,
     length: Duration,
     max_running: i32,
+    /// These two are published, so that what no worker would do is refused when it is asked for.
     allowed_hosts: Vec<String>,
+    k8s_scopes: serde_json::Value,
     /// A worker that lost its lease goes on under a new id, since the old one's runs are others' by then.
     id: watch::Sender<WorkerId>,
     renewed: Mutex<Instant>,
@@ -37,7 +39,7 @@ fn check_version(installed: &str) -> anyhow::Result<()> {
 
 impl Lease {
     /// Also returns the name of this database among all that may share a machine.
-    pub async fn take(pool: Pool, settings: &Settings) -> anyhow::Result<(Lease, String)> {
+    pub async fn take(pool: Pool, settings: &Settings, k8s_scopes: serde_json::Value) -> anyhow::Result<(Lease, String)> {
         let sql = "SELECT (SELECT extversion FROM pg_catalog.pg_extension WHERE extname = 'pg_agents')";
         let installed: Option<String> = pool.call(sql, params![]).await?;
         check_version(&installed.context(
@@ -50,6 +52,7 @@ impl Lease {
             length: settings.lease(),
             max_running: settings.max_running(),
             allowed_hosts: settings.outbound.allow_host.clone(),
+            k8s_scopes,
             id,
             renewed: Mutex::new(Instant::now()),
         };
@@ -70,9 +73,9 @@ impl Lease {
         let (id, seconds) = (Uuid::new_v4(), self.length.as_secs_f64());
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let hosts: Vec<_> = self.allowed_hosts.iter().map(String::as_str).collect();
-        let sql = "SELECT agents_worker.register($1, $2, $3, $4, $5, $6)";
+        let sql = "SELECT agents_worker.register($1, $2, $3, $4, $5, $6, $7)";
         let install =
-            self.pool.call(sql, params![id, host.trim(), VERSION, self.max_running, seconds, hosts]).await?;
+            self.pool.call(sql, params![id, host.trim(), VERSION, self.max_running, seconds, hosts, self.k8s_scopes]).await?;
         self.id.send_replace(WorkerId(id));
         Ok(install)
     }

@@ -1,7 +1,7 @@
 //! The sandbox and the providers are on the workers' machines, so small agents try them out.
 
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::{Report, Status};
@@ -59,8 +59,8 @@ fn complaint(agent: Uuid, outcome: &Outcome) -> String {
 
 async fn sandbox(db: &Database, batch: Uuid, report: &mut Report) -> anyhow::Result<()> {
     let spec = json!({
-        "description": "What pg-agents doctor runs: it logs in to Postgres from a sandbox.",
-        "command": ["agentctl", "sql", "SELECT 'ok'"],
+        "description": "What pg-agents doctor runs: it logs in to Postgres from a sandbox, and tries its network.",
+        "command": ["sh", "-ec", "agentctl sql SELECT >/dev/null; agentctl check-network"],
     });
     let spawn = r#"SELECT agents.spawn_agent('Log in.', agents.define_agent('pg-agents-doctor', $1), parent_id => $2,
                                              options => '{"priority": 1000}')"#;
@@ -69,6 +69,8 @@ async fn sandbox(db: &Database, batch: Uuid, report: &mut Report) -> anyhow::Res
         None => report.fail("sandbox", format!("none ran within {PATIENCE_SECONDS} s"), STUCK),
         Some(outcome) if outcome.status == "completed" => {
             report.ok("sandbox", "a program ran in the default image, and logged in as its own role");
+            let printed: Value = serde_json::from_str(outcome.final_result.as_ref().map_or("null", |it| it.get()))?;
+            network(printed["text"].as_str().unwrap_or_default(), report);
         }
         Some(outcome) if outcome.error_code.as_deref() == Some("exit_code") => {
             let sql = "SELECT r.container_stderr FROM agents.agent_runs r WHERE r.agent_id = $1";
@@ -88,6 +90,20 @@ async fn sandbox(db: &Database, batch: Uuid, report: &mut Report) -> anyhow::Res
         ),
     }
     Ok(())
+}
+
+/// `verdict` is what `agentctl check-network` printed. Only a pod has a network to check.
+fn network(verdict: &str, report: &mut Report) {
+    if let Some(reached) = verdict.strip_prefix("open ") {
+        report.fail(
+            "network",
+            format!("NetworkPolicy is not enforced: an agent's pod reached {}", excerpt(reached, 200)),
+            "Agents can reach whatever a pod can. Install the chart's NetworkPolicy, and a network plugin that\n\
+             enforces it, such as Calico or Cilium.",
+        );
+    } else if verdict == "fenced" {
+        report.ok("network", "an agent's pod reached neither the API server nor another port of its worker's");
+    }
 }
 
 async fn provider(db: &Database, batch: Uuid, model: &str, report: &mut Report) -> anyhow::Result<()> {

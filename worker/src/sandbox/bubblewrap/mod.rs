@@ -125,6 +125,7 @@ impl Backend for Bubblewrap {
                 processes: (!cgroups.has(Controller::Pids)).then_some(MAX_PROCESSES.into()),
                 memory_bytes: (!cgroups.has(Controller::Memory))
                     .then_some(limits.memory_bytes.cast_unsigned()),
+                file_bytes: None,
             });
             // The image's variables go over the link, since such as LD_PRELOAD must not reach bubblewrap.
             Ok(Started { command: image.command, env: image.env, confinement, image_id: image.id })
@@ -150,7 +151,7 @@ impl Backend for Bubblewrap {
         Box::pin(async { self.image(name).await.map(|image| Base { id: image.id, config: image.config }) })
     }
 
-    fn export<'a>(&'a self, name: &'a str, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
+    fn export<'a>(&'a self, name: &'a str, _: usize, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
         Box::pin(async {
             let image = self.image(name).await?;
             Ok(tokio::task::spawn_blocking(move || image.export(to)).await??)

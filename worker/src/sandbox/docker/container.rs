@@ -10,10 +10,10 @@ use pg_agents_runtime::entry::NOBODY;
 use pg_agents_runtime::link::{ADDRESS_VARIABLE, KEY_VARIABLE, WORKSPACE};
 
 use super::image::Image;
-use super::{AGENT_LABEL, Docker, INSTALL_LABEL, RUN_LABEL};
+use super::Docker;
 use crate::sandbox::Spec;
 use crate::sandbox::folder::LinkFolder;
-use crate::sandbox::spec::{Limits, MAX_PROCESSES, MOUNT_POINT};
+use crate::sandbox::spec::{AGENT_LABEL, INSTALL_LABEL, Limits, MAX_PROCESSES, MOUNT_POINT, RUN_LABEL};
 
 pub fn describe(docker: &Docker, spec: &Spec, image: &Image, folder: &LinkFolder) -> ContainerCreateBody {
     let (mount, inside) = link_mount(docker, spec, folder);

@@ -10,10 +10,7 @@ use tokio::sync::mpsc;
 
 use super::{explain, status_of};
 use crate::registry::Sources;
-use crate::sandbox::spec::check_image_name;
-
-/// Images under this name are built from this project. Whatever a registry has under it is not ours.
-const OWN_PREFIX: &str = "pg-agents/";
+use crate::sandbox::spec::{OWN_PREFIX, check_image_name};
 
 pub struct Image {
     pub id: String,

@@ -19,13 +19,9 @@ use tokio_util::sync::CancellationToken;
 use super::Spec;
 use super::backend::{Backend, Base, Death, Started};
 use super::folder::LinkFolder;
-use super::spec::check_image_name;
+use super::spec::{INSTALL_LABEL, RUN_LABEL, check_image_name};
 use crate::ids::RunId;
 use crate::registry::Sources;
-
-const RUN_LABEL: &str = "pg_agents.run";
-const AGENT_LABEL: &str = "pg_agents.agent";
-const INSTALL_LABEL: &str = "pg_agents.install";
 
 const UNREACHABLE: &str = "the worker can't reach Docker; start Docker, and check DOCKER_HOST and that the worker's user may use it";
 const HELLO_TIMEOUT: Duration = Duration::from_secs(20);
@@ -139,11 +135,11 @@ impl Backend for Docker {
     fn describe<'a>(&'a self, name: &'a str) -> BoxFuture<'a, anyhow::Result<Base>> {
         Box::pin(async {
             let image = image::find(self.client().await?, &self.sources, name).await?;
-            Ok(Base { id: Some(image.id), config: serde_json::to_value(image.config)? })
+            Ok(Base { id: Some(image.id), config: serde_json::to_value(image.config)?, layers: 1 })
         })
     }
 
-    fn export<'a>(&'a self, name: &'a str, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
+    fn export<'a>(&'a self, name: &'a str, _: usize, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
         Box::pin(async {
             // A task of its own, so that it removes its container even if this call is dropped.
             tokio::spawn(image::export(self.client().await?.clone(), name.to_owned(), to)).await?

@@ -1,0 +1,123 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "pg-agents.labels" . | nindent 4 }}
+data:
+  worker.toml: {{ include "pg-agents.config" . | quote }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "pg-agents.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- include "pg-agents.labels" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "pg-agents.labels" . | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "pg-agents.config" . | sha256sum }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}
+      enableServiceLinks: false
+      # After the drain, a worker takes up to 25 seconds to record the runs that it stopped.
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 30 }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "pg-agents.labels" . | nindent 14 }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: worker
+          image: {{ include "pg-agents.image" . | quote }}
+          command: [pg-agents, worker]
+          args:
+            - --config=/etc/pg_agents/worker.toml
+            - --state-dir=/var/lib/pg_agents
+            - --listen=0.0.0.0:5052
+            - --dashboard=0.0.0.0:5053
+            - --drain-seconds={{ int .Values.drainSeconds }}
+            - --sandbox=kubernetes
+            - --link-ip=$(POD_IP)
+            - --link-port=5056
+            - --kubernetes-namespace={{ include "pg-agents.sandboxes" . }}
+            - --kubernetes-registry={{ .Values.registry }}
+            - --kubernetes-init-image={{ include "pg-agents.image" . }}
+            {{- with .Values.sandboxes.runtimeClassName }}
+            - --kubernetes-runtime-class={{ . }}
+            {{- end }}
+            {{- range .Values.imagePullSecrets }}
+            - --kubernetes-pull-secret={{ . }}
+            {{- end }}
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+          envFrom:
+            - secretRef: {name: {{ quote .Values.secret }}}
+          ports:
+            - {name: gateway, containerPort: 5052}
+            - {name: dashboard, containerPort: 5053}
+            - {name: link, containerPort: 5056}
+          readinessProbe:
+            httpGet: {path: /healthz, port: gateway}
+            periodSeconds: 3
+          # Not /healthz, which fails while Postgres is down. A restart would not mend that.
+          livenessProbe:
+            tcpSocket: {port: gateway}
+            periodSeconds: 10
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/pg_agents, readOnly: true}
+            - {name: state, mountPath: /var/lib/pg_agents}
+      volumes:
+        - name: config
+          configMap: {name: {{ .Release.Name }}}
+        - name: state
+          emptyDir: {}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "pg-agents.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- include "pg-agents.labels" . | nindent 6 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "pg-agents.labels" . | nindent 4 }}
+spec:
+  selector: {{- include "pg-agents.labels" . | nindent 4 }}
+  # A dashboard login and an MCP session each live in one worker.
+  sessionAffinity: ClientIP
+  ports:
+    - {name: gateway, port: 5052}
+    - {name: dashboard, port: 5053}

@@ -1,0 +1,32 @@
+# Where you pushed pg-agents/worker and pg-agents/agent, such as registry.example.com/team.
+registry: ""
+# The worker's image. By default it is REGISTRY/pg-agents/worker, tagged with the chart's appVersion.
+image: ""
+# Secrets for pulling images. Each must exist in the release's namespace and in the sandboxes'.
+imagePullSecrets: []
+
+# A Secret whose keys become the workers' variables: DATABASE_URL, and provider keys such as OPENAI_API_KEY.
+secret: pg-agents
+# The workers' config file, which takes any flag and the tables providers and secrets. Keep keys in the Secret.
+config: {}
+
+replicas: 2
+# How long running agents get to reach a stopping point when a worker is told to stop.
+drainSeconds: 60
+resources:
+  requests: {cpu: 250m, memory: 256Mi}
+  limits: {memory: 1Gi}
+nodeSelector: {}
+tolerations: []
+
+sandboxes:
+  # The chart makes it. By default it is the release's name and -sandboxes.
+  namespace: ""
+  # Such as gvisor or kata.
+  runtimeClassName: ""
+  # The `hard` of a ResourceQuota for all sandboxes together, such as {pods: 100, limits.memory: 100Gi}.
+  quota: {}
+
+# What each owner may ask of create_k8s_scope. The workers get these rights in those namespaces, which must exist.
+#   alice: {namespaces: [staging], permissions: [list_pods, read_logs]}
+scopes: {}

@@ -1,0 +1,6 @@
+//! What only Kubernetes has. `make test-kubernetes` runs these on a real cluster, with `conformance`.
+
+mod chart;
+mod faults;
+mod pods;
+mod scopes;

@@ -1,0 +1,55 @@
+//! Kubernetes scopes: the worker makes an agent's call with its own credential, within the operator's bounds.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Cluster;
+use super::tools::{Arguments, Tool};
+
+const SHOWN_BYTES: usize = 100_000;
+
+/// A `[k8s_scopes.OWNER]` table of the config file.
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Bounds {
+    namespaces: Vec<String>,
+    permissions: Vec<Tool>,
+}
+
+/// Postgres has checked the agent's grant, the scope's permissions and the arguments.
+#[derive(Deserialize)]
+pub struct ScopeCall {
+    owner: String,
+    namespace: String,
+    tool: Tool,
+    arguments: Arguments,
+}
+
+pub struct Scopes {
+    cluster: Arc<Cluster>,
+    bounds: BTreeMap<String, Bounds>,
+}
+
+impl Scopes {
+    pub fn new(cluster: Arc<Cluster>, bounds: BTreeMap<String, Bounds>) -> Scopes {
+        Scopes { cluster, bounds }
+    }
+
+    /// The error is for the model.
+    pub async fn call(&self, call: ScopeCall) -> Result<String, String> {
+        let ScopeCall { owner, namespace, tool, arguments } = call;
+        let bounds = self.bounds.get(&owner);
+        if !bounds.is_some_and(|it| it.namespaces.contains(&namespace) && it.permissions.contains(&tool)) {
+            return Err(format!("the operator's [k8s_scopes.{owner}] does not allow this in the namespace {namespace}"));
+        }
+        let run = async { tool.run(self.cluster.client().await?, &namespace, arguments).await };
+        let mut text = run.await.map_err(|error| error.to_string())?;
+        if text.len() > SHOWN_BYTES {
+            text.truncate(text.floor_char_boundary(SHOWN_BYTES));
+            text.push_str("\n[The answer was cut off here.]");
+        }
+        Ok(text)
+    }
+}
