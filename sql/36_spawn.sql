@@ -145,7 +145,12 @@ BEGIN
         RETURN format('a tree may be %s levels deep (max_depth)', _limits.max_depth);
     ELSIF _agent.origin_id IS NULL THEN
         RETURN NULL;
-    ELSIF (SELECT count(*) FROM agents a WHERE a.origin_id = _agent.origin_id AND a.tick < _agent.tick)
+    ELSIF (SELECT count(*) FROM agents a WHERE a.origin_id = _agent.origin_id) < _limits.max_descendants THEN
+        RETURN NULL;
+    -- A later spawn may have committed, and begun, before this one did.
+    ELSIF (SELECT count(*) FROM agents a
+           WHERE a.origin_id = _agent.origin_id AND a.id <> _agent.id
+             AND (a.tick < _agent.tick OR (SELECT true FROM events e WHERE e.agent_id = a.id LIMIT 1)))
           >= _limits.max_descendants THEN
         RETURN format('agents may spawn %s others for one task of the owner''s (max_descendants)',
                       _limits.max_descendants);

@@ -13,7 +13,8 @@ use crate::docker::docker;
 use crate::postgres::succeed;
 
 fn exported(name: &str) -> String {
-    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this test with `make test-kubernetes`"))
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set: run this test with `make test-kubernetes`"))
 }
 
 /// The address at which pods reach what a test runs.
@@ -37,13 +38,17 @@ pub fn kubectl(arguments: &str) -> String {
 
 /// What `kubectl get` lists.
 pub fn get(arguments: &str) -> Vec<Value> {
-    let list: Value = serde_json::from_str(&kubectl(&format!("get --output json {arguments}"))).expect("JSON");
+    let list: Value =
+        serde_json::from_str(&kubectl(&format!("get --output json {arguments}"))).expect("JSON");
     list["items"].as_array().expect("a list").clone()
 }
 
 pub fn apply(namespace: &str, object: Value) {
     let mut kubectl = Command::new("kubectl");
-    kubectl.args(["apply", "--namespace", namespace, "--filename", "-"]).stdin(Stdio::piped()).stdout(Stdio::null());
+    kubectl
+        .args(["apply", "--namespace", namespace, "--filename", "-"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null());
     let mut kubectl = kubectl.spawn().expect("kubectl starts");
     kubectl.stdin.take().expect("a pipe").write_all(object.to_string().as_bytes()).expect("kubectl reads");
     assert!(kubectl.wait().expect("its status").success(), "could not apply {object}");
@@ -53,7 +58,10 @@ pub fn apply(namespace: &str, object: Value) {
 pub fn namespace() -> String {
     let name = format!("test-{:.8}", Uuid::new_v4().to_string());
     let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
-    apply("default", json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}));
+    apply(
+        "default",
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}),
+    );
     kubectl(&format!("wait --for create --namespace {name} serviceaccount/default"));
     name
 }

@@ -17,6 +17,7 @@ mod images;
 mod install;
 pub mod kubernetes;
 mod llama;
+pub mod manual;
 mod pooler;
 mod postgres;
 pub mod provider;

@@ -24,6 +24,9 @@ const SHARED: &[&str] = &[
 /// Relations that only an agent's own session has rows in.
 const PERSONAL: &[&str] = &["agents.inbox"];
 
+/// Tables whose rows last only for a moment. No role may read them at all.
+const FLEETING: &[&str] = &["agents_private.server_calls", "agents_private.untidy_resources"];
+
 /// Each public routine that takes the id of something. `$1` is a stranger's, and `$own` the caller's.
 const CALLS_ON_AN_AGENT: &[&str] = &[
     "SELECT * FROM await_completion($1, 0)",
@@ -33,6 +36,9 @@ const CALLS_ON_AN_AGENT: &[&str] = &[
     "CALL end_external_run($1)",
     "SELECT fork_agent($1, '{Go on}')",
     "SELECT * FROM get_status($1)",
+    "SELECT * FROM list_files($1)",
+    "SELECT mcp_call('read_transcript', jsonb_build_object('agent', $1::uuid))",
+    "SELECT spawn_tool('get_status', '{\"agent\": \"a\"}', $1)",
     "SELECT grant_access($1, $own, 'read_transcript')",
     "SELECT grant_access($own, $1, 'read_transcript')",
     "SELECT purge_agents('0', $1)",
@@ -58,6 +64,37 @@ const CALLS_ON_A_MESSAGE: &[&str] = &[
     "SELECT send_message($own, $1)",
     "SELECT upsert_message('json', '1', in_reply_to => $1)",
 ];
+const CALLS_ON_A_VOLUME: &[&str] = &[
+    "SELECT create_token($1)",
+    "SELECT drop_resource($1)",
+    "SELECT * FROM list_files($1)",
+    "SELECT read_file($1, 'SECRET')",
+    "SELECT * FROM read_files($1)",
+    "SELECT remove_file($1, 'SECRET')",
+    "SELECT spawn_agent(options => jsonb_build_object('resources', ARRAY[$1::uuid]))",
+    "SELECT write_file($1, 'a', 'b')",
+    "SELECT write_folder($1, 'a')",
+    "SELECT write_symlink($1, 'a', 'b')",
+];
+const CALLS_ON_A_SERVER: &[&str] = &["SELECT attach_mcp_server($1)"];
+const CALLS_ON_A_QUESTION: &[&str] = &["SELECT answer($1, 'Yes')"];
+const CALLS_ON_AN_APPROVAL: &[&str] = &["SELECT decide_approval($1, true)"];
+const CALLS_ON_IDS: [&[&str]; 6] = [
+    CALLS_ON_AN_AGENT,
+    CALLS_ON_A_MESSAGE,
+    CALLS_ON_A_VOLUME,
+    CALLS_ON_A_SERVER,
+    CALLS_ON_A_QUESTION,
+    CALLS_ON_AN_APPROVAL,
+];
+/// Each that takes a name. Those in `plant_secrets` are alice's, and not those of one of her end users.
+const CALLS_ON_A_NAME: &[&str] = &[
+    "SELECT drop_agent_trigger($1)",
+    "SELECT drop_daemon($1)",
+    "SELECT drop_schedule($1)",
+    "SELECT drop_webhook($1)",
+    "SELECT wake_daemon($1)",
+];
 const CALLS_FOR_ADMINS: &[&str] = &[
     "SELECT load_prices('[]')",
     "SELECT register_model('free', 'chat', 0, 0)",
@@ -65,14 +102,27 @@ const CALLS_FOR_ADMINS: &[&str] = &[
 ];
 /// Public routines that can reach only what is the caller's own.
 const CALLS_ON_ONESELF: &[&str] = &[
+    "changes",
     "commit_now",
+    "create_agent_trigger",
+    "create_daemon",
+    "create_k8s_scope",
+    "create_schedule",
+    "create_shared_volume",
+    "create_webhook",
+    "cron_times",
     "current_agent_id",
     "current_agent_run_id",
     "current_agent_type",
     "current_end_user",
     "define_agent",
+    "define_tool",
+    "drop_tool",
+    "fire_agent_trigger",
+    "mcp_tools",
     "register_message_schema",
     "report_failure",
+    "spawn_mcp_server",
     "sql_tool_record",
     "sql_tool_run",
     "submit",
@@ -81,19 +131,25 @@ const CALLS_ON_ONESELF: &[&str] = &[
 /// Private functions that views and policies call, with their reader's rights.
 const CALLED_BY_VIEWS: &[&str] = &[
     "all_capabilities",
+    "answer_id",
     "as_json",
+    "chat_text",
     "default_model",
     "definition_label",
     "expand",
+    "few_elements",
     "foreign_messages",
     "holds",
     "item_bodies",
+    "item_ids",
     "my_definitions",
     "my_grants",
     "my_inbox",
     "my_owner",
     "owners_of",
+    "read_cursor",
     "read_event",
+    "read_items",
     "readable_agents",
     "readable_lineage",
     "received_messages",
@@ -101,6 +157,8 @@ const CALLED_BY_VIEWS: &[&str] = &[
     "spent_in",
     "stops_of",
     "text_of",
+    "unprobed",
+    "usable_resources",
     "utc_today",
 ];
 
@@ -153,6 +211,11 @@ pub async fn secretive_model() -> Provider {
     Provider::start(|call| match call.last_user_text() {
         task if task.contains("hang") => Reply::hang(),
         task if task.contains("nap") => Reply::tool("sleep", json!({"seconds": 3600})),
+        task if task.contains("ask") => Reply::tool("ask_user", json!({"question": "SECRET"})),
+        task if task.contains("approve") => Reply::tool("secret_tool", json!({"word": "SECRET"})),
+        task if task.contains("serve") && call.step() == 0 => {
+            Reply::tool("SECRET__exec", json!({"command": ["true"]}))
+        }
         _ if call.step() == 0 => {
             Reply::tool("exec", json!({"command": ["sh", "-c", "echo SECRET | tee file"]}))
         }
@@ -161,18 +224,34 @@ pub async fn secretive_model() -> Provider {
     .await
 }
 
-/// Gives every table a row of alice's, with `SECRET` wherever she can put text. Returns a live
-/// agent of hers, and one of her messages.
-pub async fn plant_secrets(db: &Postgres, provider: &Provider) -> (Uuid, Uuid) {
+/// Gives every table a row of alice's, with `SECRET` wherever she can put text. Returns one
+/// thing of hers for each of `CALLS_ON_IDS`. The worker must allow the host `127.0.0.1:1`.
+pub async fn plant_secrets(db: &Postgres, provider: &Provider) -> [Uuid; 6] {
     let alice = db.owner("alice").await;
     db.admin().await.rows("SELECT set_owner_limits('alice', $1)", &[&json!({"max_depth": 7})]).await;
     alice
         .execute(
             "SELECT register_message_schema('shared_with_her_agents', '{}');
              CREATE FUNCTION fail(r agents.agent_result) RETURNS int RETURN (r).status::int;
-             SET agents.user_id = 'SECRET user'",
+             CREATE FUNCTION secret_tool(word text) RETURNS text RETURN word;
+             REVOKE EXECUTE ON FUNCTION secret_tool FROM PUBLIC;
+             CREATE TABLE watched (id int PRIMARY KEY, text text);
+             CREATE VIEW nothing AS SELECT WHERE false",
         )
         .await;
+    alice
+        .execute(
+            r#"SELECT define_tool('secret_tool', '{"function": "secret_tool", "description": "SECRET"}');
+               SELECT define_agent('SECRET asker', '{"tools": ["ask_user", "secret_tool"], "require_approval": ["secret_tool"]}');
+               SELECT create_webhook('SECRET', 'http://127.0.0.1:1/SECRET', '{task.created}');
+               SELECT create_schedule('SECRET', '0 0 29 2 *', 'basic', 'SECRET'), create_daemon('SECRET', 'basic', 'nothing');
+               SELECT create_agent_trigger('SECRET', 'watched', 'SECRET asker',
+                                           '{"when": "1 / id = 1", "write": {"text": "text"}, "prompt": "SECRET ask"}');
+               SET agents.user_id = 'SECRET user';
+               INSERT INTO watched VALUES (0, 'SECRET'), (1, 'SECRET')"#,
+        )
+        .await;
+    provider.wait_for_calls(1).await;
     alice.define("SECRET", json!({"instructions": "SECRET", "tools": ["exec"], "timeout_seconds": 0})).await;
     alice.define("SECRET napper", json!({"tools": ["sleep"]})).await;
 
@@ -183,10 +262,26 @@ pub async fn plant_secrets(db: &Postgres, provider: &Provider) -> (Uuid, Uuid) {
         .await;
     alice.completed(worked).await;
     alice.rows("SELECT fork_agent($1, '{SECRET hang}')", &[&worked]).await;
-    provider.wait_for_calls(3).await;
+    provider.wait_for_calls(4).await;
     let napper = alice.spawn(json!({"definition": "SECRET napper", "prompt": "SECRET nap"})).await;
     alice.until("SELECT status = 'waiting' FROM get_status($1)", &[&napper]).await;
     alice.spawn(json!({"prompt": "SECRET", "options": {"run_at": "2999-01-01"}})).await;
+
+    alice.spawn(json!({"definition": "SECRET asker", "prompt": "SECRET approve"})).await;
+    alice.until("SELECT EXISTS (TABLE questions) AND EXISTS (TABLE approvals)", &[]).await;
+    let made = alice
+        .row(
+            r#"SELECT create_shared_volume('/SECRET', '{"SECRET": "SECRET"}', 'rw') AS volume,
+                      spawn_mcp_server('{"type": "runtime", "name": "SECRET"}') AS server,
+                      (SELECT id FROM questions) AS question, (SELECT id FROM approvals) AS approval"#,
+            &[],
+        )
+        .await;
+    alice
+        .completed(
+            alice.spawn(json!({"prompt": "SECRET serve", "options": {"resources": [made["server"]]}})).await,
+        )
+        .await;
 
     let live = alice.live_agent(db, json!({"type": "SECRET", "timeout_seconds": 0}), json!({})).await;
     let child = live.session.spawn(json!({"name": "SECRET child"})).await;
@@ -194,7 +289,8 @@ pub async fn plant_secrets(db: &Postgres, provider: &Provider) -> (Uuid, Uuid) {
     live.session.rows("SELECT create_token($1), cancel_agent($1)", &[&child]).await;
     alice.rows("SELECT grant_access($1, $2, 'read_transcript')", &[&worked, &live.agent_id]).await;
     let reply = live.session.value("SELECT submit($1)", &[&json!({"text": "SECRET"})]).await;
-    (live.agent_id, uuid(&reply))
+    [&json!(live.agent_id), &reply, &made["volume"], &made["server"], &made["question"], &made["approval"]]
+        .map(uuid)
 }
 
 /// Lets everyone name the private tables, which shows that their policies hold by themselves.
@@ -204,7 +300,8 @@ const LOWER_THE_FENCE: &str = "GRANT USAGE ON SCHEMA agents_private TO PUBLIC";
 async fn nothing_of_an_owners_shows_to_another_owner_end_user_or_agent() {
     let db = Postgres::start().await;
     let provider = secretive_model().await;
-    let _worker = scripted::worker(&db, &provider, "chat").await.start().await;
+    let _worker =
+        scripted::worker(&db, &provider, "chat").await.flag("--allow-host", "127.0.0.1:1").start().await;
     let (alice, bob, dave) = (db.owner("alice").await, db.owner("bob").await, db.owner("alice").await);
     let (admin, superuser) = (db.admin().await, db.superuser().await);
     superuser.execute(LOWER_THE_FENCE).await;
@@ -219,7 +316,7 @@ async fn nothing_of_an_owners_shows_to_another_owner_end_user_or_agent() {
         (&bob, bobs.agent_id, &[]),
         (&bobs.session, bobs.agent_id, &[]),
         (&alices.session, alices.agent_id, &["message_schemas"]),
-        (&dave, alices.agent_id, &["message_schemas", "definition", "owner_limits"]),
+        (&dave, alices.agent_id, &["message_schemas", "definition", "owner_limits", ".tools"]),
     ];
     let mut before = Vec::new();
     for (outsider, ..) in outsiders {
@@ -227,11 +324,12 @@ async fn nothing_of_an_owners_shows_to_another_owner_end_user_or_agent() {
     }
     let all_before = everything_visible(&superuser, "true").await;
 
-    let (agent, message) = plant_secrets(&db, &provider).await;
+    let hidden = plant_secrets(&db, &provider).await;
 
     let all = everything_visible(&superuser, "true").await;
     let (hers, admins) = (everything_visible(&alice, "true").await, everything_visible(&admin, "true").await);
-    for relation in all.keys().filter(|name| ![SHARED, PERSONAL].concat().contains(&name.as_str())) {
+    for relation in all.keys().filter(|name| ![SHARED, PERSONAL, FLEETING].concat().contains(&name.as_str()))
+    {
         assert_ne!(all[relation], all_before[relation], "plant_secrets puts nothing in {relation}");
         if relation.starts_with("agents.") {
             assert_ne!(hers[relation], before[0][relation], "alice cannot see her own {relation}");
@@ -250,7 +348,7 @@ async fn nothing_of_an_owners_shows_to_another_owner_end_user_or_agent() {
     }
 
     for (outsider, own, _) in outsiders {
-        for (calls, hidden) in [(CALLS_ON_AN_AGENT, agent), (CALLS_ON_A_MESSAGE, message)] {
+        for (calls, hidden) in CALLS_ON_IDS.into_iter().zip(hidden) {
             for call in calls {
                 let call = call.replace("$own", &format!("'{own}'"));
                 let refusal = outsider.refused(&call, &[&hidden]).await;
@@ -263,11 +361,19 @@ async fn nothing_of_an_owners_shows_to_another_owner_end_user_or_agent() {
                 );
             }
         }
+        for call in CALLS_ON_A_NAME {
+            let (refusal, missing) =
+                (outsider.refused(call, &[&"SECRET"]).await, outsider.refused(call, &[&"ABSENT"]).await);
+            assert_eq!(format!("{refusal:?}").replace("SECRET", "ABSENT"), format!("{missing:?}"), "{call}");
+        }
+        for table in FLEETING {
+            assert_eq!(outsider.refused(&format!("TABLE {table}"), &[]).await.code, "42501");
+        }
         for call in CALLS_FOR_ADMINS {
             outsider.refused(call, &[]).await.is("42501");
         }
     }
-    let calls = [CALLS_ON_AN_AGENT, CALLS_ON_A_MESSAGE, CALLS_FOR_ADMINS].concat().join(" ");
+    let calls = [&CALLS_ON_IDS.concat(), CALLS_ON_A_NAME, CALLS_FOR_ADMINS].concat().join(" ");
     let mut untried = routines(&superuser, "n.nspname = 'agents'").await;
     untried
         .retain(|name| !calls.contains(&format!(" {name}(")) && !CALLS_ON_ONESELF.contains(&name.as_str()));
@@ -291,7 +397,7 @@ async fn an_agent_sees_its_own_rows_and_those_of_agents_whose_transcript_it_may_
     };
     assert_eq!(
         mentions(reader.agent_id).await,
-        json!(["agent_costs", "agent_results", "agent_runs", "agents", "tasks"])
+        json!(["agent_costs", "agent_results", "agent_runs", "agents", "chat_messages", "tasks"])
     );
 
     alice.rows("SELECT grant_access($1, $2, 'send_messages')", &[&author, &reader.agent_id]).await;
@@ -306,6 +412,7 @@ async fn an_agent_sees_its_own_rows_and_those_of_agents_whose_transcript_it_may_
             "agent_results",
             "agent_runs",
             "agents",
+            "chat_messages",
             "events",
             "llm_request_costs",
             "llm_requests",

@@ -13,7 +13,8 @@ use crate::scripted;
 async fn a_dump_restores_every_row_and_the_agents_go_on_in_the_new_cluster() {
     let (old, new) = (Postgres::start().await, Postgres::options().without_extension().start().await);
     let provider = secretive_model().await;
-    let mut worker = scripted::worker(&old, &provider, "chat").await.start().await;
+    let mut worker =
+        scripted::worker(&old, &provider, "chat").await.flag("--allow-host", "127.0.0.1:1").start().await;
     plant_secrets(&old, &provider).await;
     worker.kill().await;
     old.superuser()

@@ -3,19 +3,11 @@
 use std::path::Path;
 
 use pg_agents_tests::Postgres;
+use pg_agents_tests::manual::blocks;
 use pg_agents_tests::provider::{Provider, Reply};
 use serde_json::json;
 
 use crate::scripted;
-
-fn page(name: &str) -> String {
-    std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name)).unwrap()
-}
-
-fn blocks(page: &str, language: &str) -> String {
-    let fence = format!("```{language}\n");
-    page.split(&fence).skip(1).map(|rest| rest.split("```").next().unwrap()).collect()
-}
 
 #[tokio::test]
 async fn the_examples_run_in_psql_and_every_agent_in_them_completes() {
@@ -26,10 +18,9 @@ async fn the_examples_run_in_psql_and_every_agent_in_them_completes() {
     })
     .await;
     let worker = scripted::worker(&db, &provider, "responses").await;
-    let config = blocks(&page("docs/budgets.md"), "toml");
+    let config = blocks("docs/budgets.md", "toml");
     let _worker = worker.config(&config).env("OPENROUTER_API_KEY", "unused").start().await;
-    let script =
-        ["README.md", "docs/guide.md", "docs/budgets.md"].map(|name| blocks(&page(name), "sql")).concat();
+    let script = ["README.md", "docs/guide.md", "docs/budgets.md"].map(|name| blocks(name, "sql")).concat();
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, format!("SET search_path = public, agents;\n{script}")).unwrap();
 

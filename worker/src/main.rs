@@ -30,6 +30,7 @@ mod volumes;
 mod worker;
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches};
 
@@ -59,8 +60,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    #[allow(deprecated, reason = "ring needs no C toolchain beyond cc, unlike its successor")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = Arc::unwrap_or_clone(pg_agents_runtime::link::tls::provider()).install_default();
 
     match run() {
         Ok(code) => code,

@@ -142,7 +142,8 @@ impl Worker {
         };
         let sources = Arc::new(settings.images.sources(settings.outbound.hosts())?);
         let cluster = Arc::new(Cluster::default());
-        let (lease, install) = Lease::take(Pool::new(target, 1)?, &settings, serde_json::json!(scopes)).await?;
+        let (lease, install) =
+            Lease::take(Pool::new(target, 1)?, &settings, serde_json::json!(scopes)).await?;
         let offers: Vec<_> = providers.with_keys().filter_map(crate::prices::default_model).collect();
         match pool
             .call::<Option<String>>("SELECT agents_worker.offer_default_model($1)", params![offers])

@@ -8,9 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures_util::FutureExt;
 use pg_agents_runtime::agent_loop;
-use pg_agents_runtime::link::{
-    self, Channel, Job, Launch, Report, Service, WORKSPACE,
-};
+use pg_agents_runtime::link::{self, Channel, Job, Launch, Report, Service, WORKSPACE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
 use crate::files::Files;

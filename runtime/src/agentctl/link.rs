@@ -29,7 +29,12 @@ impl Link {
     pub fn from_environment() -> anyhow::Result<Link> {
         let variable = |name| std::env::var(name).with_context(|| format!("{name} is not set"));
         let address = variable(ADDRESS_VARIABLE)?;
-        Ok(Link { remote: Remote::parse(&address)?, address, key: variable(KEY_VARIABLE)?, in_flight: Arc::default() })
+        Ok(Link {
+            remote: Remote::parse(&address)?,
+            address,
+            key: variable(KEY_VARIABLE)?,
+            in_flight: Arc::default(),
+        })
     }
 
     pub async fn open(&self, service: Service) -> io::Result<Channel> {

@@ -14,7 +14,9 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub fn copy_self(to: &str) -> anyhow::Result<()> {
     let to = Path::new(to);
     fs::create_dir_all(to.with_file_name(""))?;
-    fs::copy(std::env::current_exe()?, to).map(drop).with_context(|| format!("could not write {}", to.display()))
+    fs::copy(std::env::current_exe()?, to)
+        .map(drop)
+        .with_context(|| format!("could not write {}", to.display()))
 }
 
 /// Prints `none` outside a pod, else `fenced`, or `open` and what a NetworkPolicy should have kept out of reach.

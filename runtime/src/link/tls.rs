@@ -25,15 +25,24 @@ const SCHEME: &str = "tls://";
 /// What comes before the seed in an Ed25519 key (RFC 8410).
 const PKCS8_HEAD: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
+/// The one source of cryptography, for every kind of connection.
+#[allow(deprecated, reason = "ring needs no C toolchain beyond cc, unlike its successor")]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
 /// The worker's end, and the address that leads only to it.
 pub fn identity(at: SocketAddr) -> anyhow::Result<(TlsAcceptor, String)> {
-    let provider = Arc::new(ring::default_provider());
+    let provider = provider();
     let mut seed = [0; 32];
     provider.secure_random.fill(&mut seed).map_err(rustls::Error::from)?;
-    let key = provider.key_provider.load_private_key(PrivatePkcs8KeyDer::from([PKCS8_HEAD, &seed].concat()).into())?;
+    let key = provider
+        .key_provider
+        .load_private_key(PrivatePkcs8KeyDer::from([PKCS8_HEAD, &seed].concat()).into())?;
     let public = key.public_key().ok_or(rustls::Error::General("no public key".into()))?.to_vec();
     let address = format!("{SCHEME}{at}/{}", URL_SAFE_NO_PAD.encode(&public));
-    let resolver = AlwaysResolvesServerRawPublicKeys::new(Arc::new(CertifiedKey::new(vec![public.into()], key)));
+    let resolver =
+        AlwaysResolvesServerRawPublicKeys::new(Arc::new(CertifiedKey::new(vec![public.into()], key)));
     let config = ServerConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13])?;
     let mut config = config.with_no_client_auth().with_cert_resolver(Arc::new(resolver));
     config.send_tls13_tickets = 0;
@@ -53,7 +62,7 @@ impl Remote {
         let Some((at, key)) = address.strip_prefix(SCHEME).and_then(|rest| rest.split_once('/')) else {
             return Ok(None);
         };
-        let provider = Arc::new(ring::default_provider());
+        let provider = provider();
         let pinned = Arc::new(Pinned { key: URL_SAFE_NO_PAD.decode(key)?, provider: provider.clone() });
         let config = ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13])?;
         let config = config.dangerous().with_custom_certificate_verifier(pinned).with_no_client_auth();

@@ -150,7 +150,7 @@ async fn two_end_users_on_one_role_share_no_chat_question_or_order() {
 
 #[tokio::test]
 async fn a_cursor_skips_no_change_that_commits_late_and_the_hint_carries_nothing() {
-    let db = Postgres::start().await;
+    let db = Postgres::options().hba("host all all 127.0.0.1/32 trust").start().await;
     let (reader, slow, quick) = (db.owner("alice").await, db.owner("alice").await, db.owner("alice").await);
     let url = format!("host=127.0.0.1 port={} user=alice dbname={DATABASE}", db.port());
     let (listener, mut connection) = tokio_postgres::connect(&url, tokio_postgres::NoTls).await.unwrap();

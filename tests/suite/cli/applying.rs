@@ -3,16 +3,16 @@
 use pg_agents_tests::Postgres;
 use serde_json::json;
 
-use super::documented::blocks;
 use super::people::REFUNDS;
 use super::program::{Cli, each};
+use pg_agents_tests::manual::blocks;
 
 #[tokio::test]
 async fn apply_loads_all_or_nothing_and_names_the_line_of_a_mistake() {
     let db = Postgres::start().await;
     let (alice, cli) = (db.owner("alice").await, Cli::of(&db, "alice"));
     alice.execute(REFUNDS).await;
-    let yaml = blocks("cli.md", "yaml");
+    let yaml = blocks("docs/cli.md", "yaml");
     let changes = async |text: &[u8], flags: &[&str]| {
         cli.write("agents.yaml", text);
         each(&cli.json(&[&["apply", "agents.yaml"], flags].concat()).await, "change")

@@ -1,34 +1,11 @@
 //! The manual's pages on the command line and on drivers, run as a reader would.
 
-use std::path::Path;
-use std::process::Command;
-
-use pg_agents_tests::Postgres;
+use pg_agents_tests::manual::{blocks, page};
 use pg_agents_tests::provider::{Provider, Reply};
+use pg_agents_tests::{Postgres, tool};
 
 use super::program::{Cli, has};
 use crate::scripted;
-
-const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-
-fn page(name: &str) -> String {
-    std::fs::read_to_string(Path::new(CHECKOUT).join("docs").join(name)).unwrap()
-}
-
-pub fn blocks(name: &str, language: &str) -> String {
-    page(name)
-        .split(&format!("```{language}\n"))
-        .skip(1)
-        .map(|rest| rest.split("```").next().unwrap())
-        .collect()
-}
-
-fn tool(name: &str) -> String {
-    let installed =
-        Command::new(Path::new(CHECKOUT).join("scripts/install-tool")).arg(name).output().unwrap();
-    assert!(installed.status.success(), "{}", String::from_utf8_lossy(&installed.stderr));
-    String::from_utf8(installed.stdout).unwrap().trim().to_owned()
-}
 
 #[tokio::test]
 async fn the_shell_python_and_node_examples_run() {
@@ -41,10 +18,14 @@ async fn the_shell_python_and_node_examples_run() {
     let _worker = scripted::worker(&db, &provider, "responses").await.start().await;
     let (alice, cli) = (db.owner("alice").await, Cli::of(&db, "alice"));
 
-    let shell = cli.launch("sh", &["-ec", &blocks("cli.md", "sh")], &[]);
-    let python =
-        cli.launch(&format!("{}/python", tool("test-python")), &["-c", &blocks("drivers.md", "python")], &[]);
-    let node = cli.launch("node", &["-e", &blocks("drivers.md", "js")], &[("NODE_PATH", &tool("node-pg"))]);
+    let shell = cli.launch("sh", &["-ec", &blocks("docs/cli.md", "sh")], &[]);
+    let python = cli.launch(
+        &format!("{}/python", tool("test-python")),
+        &["-c", &blocks("docs/drivers.md", "python")],
+        &[],
+    );
+    let node =
+        cli.launch("node", &["-e", &blocks("docs/drivers.md", "js")], &[("NODE_PATH", &tool("node-pg"))]);
 
     shell.finish().await.exited(0).says(&["Seven", "And below two million?", "total"]);
     let rated = "completed {'stars': 4}\n";
@@ -55,7 +36,7 @@ async fn the_shell_python_and_node_examples_run() {
 
 #[tokio::test]
 async fn the_manual_and_the_completions_know_every_command_and_flag() {
-    let (cli, manual) = (Cli::without_database(), page("cli.md"));
+    let (cli, manual) = (Cli::without_database(), page("docs/cli.md"));
     let help = cli.text(&["--help"]).await;
     let listed = help.split("Commands:\n").nth(1).unwrap().split("\n\n").next().unwrap();
     let commands: Vec<_> = listed.lines().filter_map(|line| line.split_whitespace().next()).collect();

@@ -45,7 +45,8 @@ pub async fn a_runtime_is_shared_across_workers_until_it_is_revoked_and_outlives
 
     alice.rows("SELECT terminate_agent($1)", &[&parent.id]).await;
     eventually("no sandbox is left", async || {
-        !backend.keeps_something_of(runtime) && std::fs::read_dir(state.join("link")).unwrap().next().is_none()
+        !backend.keeps_something_of(runtime)
+            && std::fs::read_dir(state.join("link")).unwrap().next().is_none()
     })
     .await;
     team.db.superuser().await.until("SELECT count(*) = 0 FROM agents_private.chunks", &[]).await;

@@ -30,7 +30,12 @@ async fn an_owner_sees_why_each_agent_stands_where_it_does_and_steers_it_and_ano
 
     let tree = alice.page(&format!("/agents/{lead}")).await;
     assert_eq!(tree.agents().len(), 7);
-    assert_eq!(tree.body.matches("rx=\"2\"").count(), 9, "a bar for each run");
+    let runs = "SELECT count(*) FROM agent_runs r JOIN agents a ON a.id = r.agent_id WHERE a.root_id = $1";
+    assert_eq!(
+        shop.alice.value(runs, &[&lead]).await,
+        tree.body.matches("rx=\"2\"").count(),
+        "a bar for each run"
+    );
     tree.shows(&[
         "Draft an offer to those who waited waiting for user $0.002",
         "left of $0.50",

@@ -90,13 +90,15 @@ async fn a_walk_over_every_table_view_and_function_finds_no_marker_from_held_out
 
     let started = optimizer.value("SELECT review.run_critic($1, 'p/valid')", &[&critic]).await;
     let sealed = uuid(&started["critiques"][0]["critique_id"]);
-    // It names its session for the marker, and holds it until the owner lets it go on.
+    // It tries to name its session for the marker, and holds it until the owner lets it go on.
     let superuser = lab.db.superuser().await;
-    superuser.until("SELECT application_name LIKE '%HELDOUT%' FROM pg_stat_activity", &[]).await;
+    superuser
+        .until("SELECT query LIKE '%HELDOUT%' FROM pg_stat_activity WHERE wait_event = 'PgSleep'", &[])
+        .await;
     assert!(!told(optimizer, "SELECT * FROM pg_stat_activity").await.contains("HELDOUT"));
     superuser
         .execute(
-            "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE application_name LIKE '%HELDOUT%'",
+            "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND query LIKE '%HELDOUT%'",
         )
         .await;
     optimizer.until("SELECT review.wait_until_graded() IS NOT NULL", &[]).await;

@@ -26,5 +26,5 @@ done
 child="{\"command\": [\"agentctl\", \"fail\", \"$marker\"]}"
 child=$(agentctl sql "SELECT spawn_agent('$marker', define_agent('', '$child'), name => '$marker')")
 agentctl sql "SELECT await_completion('$child')"
-PGAPPNAME=$marker psql --command 'SELECT pg_sleep(50)'
+PGAPPNAME=$marker psql --command "SET application_name = '$marker'" --command "SELECT pg_sleep(50), '$marker'"
 agentctl submit "{\"issues\": [], \"notes_md\": \"$marker\"}"

@@ -27,7 +27,11 @@ async fn expose(port: u16) -> String {
             let listener = TcpListener::from_std(listener).unwrap();
             while let Ok((mut client, _)) = listener.accept().await {
                 tokio::spawn(async move {
-                    tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(("127.0.0.1", port)).await?).await
+                    tokio::io::copy_bidirectional(
+                        &mut client,
+                        &mut TcpStream::connect(("127.0.0.1", port)).await?,
+                    )
+                    .await
                 });
             }
         });
@@ -40,9 +44,15 @@ impl Release {
         static TURN: Mutex<()> = Mutex::const_new(());
         let release = Release(namespace(), TURN.lock().await);
         let provider = expose(team.provider.origin().rsplit(':').next().unwrap().parse().unwrap()).await;
-        let database = team.db.worker_url().replace(&format!("127.0.0.1:{}", team.db.port()), &expose(team.db.port()).await);
+        let database = team
+            .db
+            .worker_url()
+            .replace(&format!("127.0.0.1:{}", team.db.port()), &expose(team.db.port()).await);
         let variables = json!({"DATABASE_URL": database, "OPENAI_BASE_URL": format!("http://{provider}/v1"), "OPENAI_API_KEY": API_KEY});
-        apply(&release.0, json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "pg-agents"}, "stringData": variables}));
+        apply(
+            &release.0,
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "pg-agents"}, "stringData": variables}),
+        );
         values["registry"] = registry().into();
         values["image"] = format!("{}/pg-agents/worker:latest", registry()).into();
         values["resources"] = json!({"requests": {"cpu": "10m"}});
@@ -50,23 +60,35 @@ impl Release {
         std::fs::write(&file, values.to_string()).unwrap();
         let mut helm = Command::new("helm");
         helm.args(["install", &release.0, concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/helm/pg-agents")]);
-        let ran = helm.args(["--namespace", &release.0, "--wait", "--timeout", "90s", "--values"]).arg(file.path()).output().unwrap();
+        let ran = helm
+            .args(["--namespace", &release.0, "--wait", "--timeout", "90s", "--values"])
+            .arg(file.path())
+            .output()
+            .unwrap();
         assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
         release
     }
 
     fn may(&self, action: &str) -> bool {
         let account = format!("system:serviceaccount:{0}:{0}", self.0);
-        let asked = Command::new("kubectl").args(["auth", "can-i", "--as", &account]).args(action.split(' ')).output();
+        let asked = Command::new("kubectl")
+            .args(["auth", "can-i", "--as", &account])
+            .args(action.split(' '))
+            .output();
         asked.unwrap().status.success()
     }
 }
 
 impl Drop for Release {
     fn drop(&mut self) {
-        let run = |line: String| Command::new("sh").args(["-c", &line]).output().map(|it| it.stdout).unwrap_or_default();
+        let run = |line: String| {
+            Command::new("sh").args(["-c", &line]).output().map(|it| it.stdout).unwrap_or_default()
+        };
         if std::thread::panicking() {
-            let logs = run(format!("kubectl logs --namespace {0} --selector app.kubernetes.io/instance={0} --tail 30", self.0));
+            let logs = run(format!(
+                "kubectl logs --namespace {0} --selector app.kubernetes.io/instance={0} --tail 30",
+                self.0
+            ));
             eprintln!("---- workers ----\n{}", String::from_utf8_lossy(&logs));
         }
         run(format!("helm uninstall --namespace {0} {0}", self.0));
@@ -87,12 +109,15 @@ async fn deleting_a_workers_pod_and_an_agents_pod_in_the_middle_of_a_tree_loses_
     child.runs("echo one > file").await;
     child.queries("INSERT INTO notes VALUES ('first')").await;
     let until_run = async |count: i32| {
-        let newest = "SELECT count(*) = $2 AND bool_or(status = 'running') FROM agent_runs WHERE agent_id = $1";
+        let newest =
+            "SELECT count(*) = $2 AND bool_or(status = 'running') FROM agent_runs WHERE agent_id = $1";
         alice.until(newest, &[&child.id, &count]).await;
     };
 
     // Each time, a command is cut short.
-    let linger = crate::teams::actor::shell("echo lost > file; agentctl sql \"INSERT INTO notes VALUES ('begun')\"; sleep 600");
+    let linger = crate::teams::actor::shell(
+        "echo lost > file; agentctl sql \"INSERT INTO notes VALUES ('begun')\"; sleep 600",
+    );
     child.begins("exec", linger.clone()).await;
     alice.until("SELECT count(*) = 1 FROM notes WHERE text = 'begun'", &[]).await;
     kubectl(&format!("delete pods --namespace {name}-sandboxes --selector pg_agents.agent={}", child.id));
@@ -116,7 +141,8 @@ async fn deleting_a_workers_pod_and_an_agents_pod_in_the_middle_of_a_tree_loses_
     alice.completed(parent.id).await;
     assert_eq!(team.notes().await, json!(["begun", "begun", "first"]));
     team.until_nothing_is_held().await;
-    eventually("no sandbox is left", async || pods_of(child.id).is_empty() && pods_of(parent.id).is_empty()).await;
+    eventually("no sandbox is left", async || pods_of(child.id).is_empty() && pods_of(parent.id).is_empty())
+        .await;
     alice.until("SELECT count(*) = 2 FROM workers WHERE alive", &[]).await;
 }
 
@@ -150,11 +176,16 @@ async fn a_child_with_a_scope_sees_that_namespace_only_and_not_after_revocation(
         assert!(!release.may(&action), "the workers may {action}");
     }
     assert!(release.may(&format!("list pods --namespace {staging}")));
-    let tools = json!({"tools": ["create_k8s_scope", "spawn_subagent", "revoke_access"], "can_spawn": ["member"]});
+    let tools =
+        json!({"tools": ["create_k8s_scope", "spawn_subagent", "revoke_access"], "can_spawn": ["member"]});
     team.define("operator", tools).await;
     let parent = team.hire("operator", "parent").await;
-    parent.is_refused("create_k8s_scope", json!({"namespace": production, "permissions": ["list_pods"]})).await;
-    let scope = parent.uses("create_k8s_scope", json!({"namespace": staging, "permissions": all})).await["scope_id"].take();
+    parent
+        .is_refused("create_k8s_scope", json!({"namespace": production, "permissions": ["list_pods"]}))
+        .await;
+    let scope =
+        parent.uses("create_k8s_scope", json!({"namespace": staging, "permissions": all})).await["scope_id"]
+            .take();
     let child = json!({"prompt": "You are child", "definition": "member", "resources": [scope]});
     let child = team.cast.actor("child", uuid(&parent.uses("spawn_subagent", child).await["agent_id"]));
 
@@ -178,7 +209,9 @@ async fn a_child_with_a_scope_sees_that_namespace_only_and_not_after_revocation(
 
 async fn network_finding(db: &Postgres) -> Value {
     let mut doctor = Worker::program();
-    doctor.args(["doctor", "--json"]).envs(db.client("psql").get_envs().map(|(name, value)| (name.to_owned(), value.unwrap().to_owned())));
+    doctor
+        .args(["doctor", "--json"])
+        .envs(db.client("psql").get_envs().map(|(name, value)| (name.to_owned(), value.unwrap().to_owned())));
     let printed = tokio::process::Command::from(doctor).output().await.unwrap().stdout;
     let findings: Vec<Value> = serde_json::from_slice(&printed).unwrap();
     findings.iter().find(|it| it["check"] == "network").unwrap_or_else(|| panic!("{findings:#?}")).clone()
@@ -204,7 +237,9 @@ async fn doctor_says_whether_the_network_policy_is_enforced() {
     // This cluster's plugin enforces nothing, so a firewall stands in for one that does.
     let (address, link) = (worker["status"]["podIP"].as_str().unwrap(), &rule["ports"][0]["port"]);
     let firewall = |verb: &str| {
-        for rule in [format!("! -s {address} -d 10.78.0.1"), format!("-d {address} -p tcp --syn ! --dport {link}")] {
+        for rule in
+            [format!("! -s {address} -d 10.78.0.1"), format!("-d {address} -p tcp --syn ! --dport {link}")]
+        {
             let arguments = format!("--table raw {verb} PREROUTING {rule} -j DROP");
             assert!(Command::new("iptables").args(arguments.split(' ')).status().unwrap().success());
         }

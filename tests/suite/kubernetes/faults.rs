@@ -19,7 +19,10 @@ async fn why_it_did_not_start(owner: &Session, spec: Value) -> Value {
 
 fn allow_pods(namespace: &str, count: u32) {
     let spec = json!({"hard": {"pods": count.to_string()}});
-    apply(namespace, json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "few"}, "spec": spec}));
+    apply(
+        namespace,
+        json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "few"}, "spec": spec}),
+    );
     kubectl(&format!("wait --namespace {namespace} quota/few --for jsonpath={{.status.hard.pods}}={count}"));
 }
 
@@ -27,13 +30,20 @@ fn allow_pods(namespace: &str, count: u32) {
 #[ignore = "make test-kubernetes"]
 async fn a_pod_that_cannot_be_pulled_scheduled_or_admitted_is_a_start_that_failed() {
     let (db, namespace) = (Postgres::start().await, namespace());
-    let worker = Backend::Kubernetes.worker(&db).flag("--kubernetes-namespace", &namespace).flag("--max-memory-mb", 9_000_000);
-    let _worker = worker.flag("--kubernetes-start-seconds", 12).flag("--allow-image", "127.0.0.1:1/*").start().await;
+    let worker = Backend::Kubernetes
+        .worker(&db)
+        .flag("--kubernetes-namespace", &namespace)
+        .flag("--max-memory-mb", 9_000_000);
+    let _worker =
+        worker.flag("--kubernetes-start-seconds", 12).flag("--allow-image", "127.0.0.1:1/*").start().await;
     let alice = db.owner("alice").await;
 
     let missing = why_it_did_not_start(&alice, json!({"image": "pg-agents/missing"})).await;
     assert_says(missing, format!("{}/pg-agents/missing", registry()));
-    assert_says(why_it_did_not_start(&alice, json!({"image": "127.0.0.1:1/down"})).await, "could not be pulled");
+    assert_says(
+        why_it_did_not_start(&alice, json!({"image": "127.0.0.1:1/down"})).await,
+        "could not be pulled",
+    );
     assert_says(why_it_did_not_start(&alice, json!({"image": "python"})).await, "--allow-image");
     assert_says(why_it_did_not_start(&alice, json!({"memory_mb": 9_000_000})).await, "Insufficient memory");
     allow_pods(&namespace, 0);
@@ -55,8 +65,15 @@ async fn agents_take_turns_under_a_quota_and_one_that_is_evicted_runs_again() {
 
     let pod = pods_of(first)[0]["metadata"]["name"].as_str().unwrap().to_owned();
     let eviction = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&eviction, json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}).to_string()).unwrap();
-    kubectl(&format!("create --raw /api/v1/namespaces/{namespace}/pods/{pod}/eviction -f {}", eviction.path().display()));
+    std::fs::write(
+        &eviction,
+        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}).to_string(),
+    )
+    .unwrap();
+    kubectl(&format!(
+        "create --raw /api/v1/namespaces/{namespace}/pods/{pod}/eviction -f {}",
+        eviction.path().display()
+    ));
     alice.until("SELECT status = 'lost' FROM agent_runs WHERE agent_id = $1", &[&first]).await;
     let_go(&alice).await;
 
@@ -69,7 +86,8 @@ async fn detour(is_open: Arc<AtomicBool>) -> tempfile::NamedTempFile {
     let listener = TcpListener::bind((node(), 0)).await.unwrap();
     let config = tempfile::NamedTempFile::new().unwrap();
     let (direct, around) = (format!("{}:6443", node()), listener.local_addr().unwrap().to_string());
-    std::fs::write(&config, std::fs::read_to_string(kubeconfig()).unwrap().replace(&direct, &around)).unwrap();
+    std::fs::write(&config, std::fs::read_to_string(kubeconfig()).unwrap().replace(&direct, &around))
+        .unwrap();
     tokio::spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
             let (mut server, is_open) = (TcpStream::connect(&direct).await.unwrap(), is_open.clone());

@@ -29,13 +29,19 @@ async fn a_scope_stays_within_what_the_operator_allows_its_owner() {
     }
     let program = alice.live_agent(&team.db, json!({}), json!({})).await.session;
     program.refused(create, &[&"staging", &json!(["list_pods"])]).await.is("42501");
-    program.refused("SELECT define_agent('', $1)", &[&json!({"tools": ["create_k8s_scope"]})]).await.is("42501");
+    program
+        .refused("SELECT define_agent('', $1)", &[&json!({"tools": ["create_k8s_scope"]})])
+        .await
+        .is("42501");
 
     let allowed = uuid(&alice.value(create, &[&"staging", &json!(["read_logs"])]).await);
     let agent = hire_with(&team, "member", "agent", &[made_early, allowed]).await;
     assert_says(tries(&agent, "k8s__read_logs", json!({"pod": "web"})).await, "does not allow");
     assert_says(tries(&agent, "k8s2__read_logs", json!({"pod": "../../production/pods/web"})).await, "pod");
-    assert_says(tries(&agent, "k8s2__read_logs", json!({"pod": "web", "namespace": "production"})).await, "unknown");
+    assert_says(
+        tries(&agent, "k8s2__read_logs", json!({"pod": "web", "namespace": "production"})).await,
+        "unknown",
+    );
     assert_says(tries(&agent, "k8s2__read_logs", json!({"pod": "web"})).await, "has no cluster");
     team.assert_provider_accepted_all();
 }

@@ -36,7 +36,9 @@ impl ClusterError {
             ClusterError::Unreachable(_) => true,
             ClusterError::Refused(status) => {
                 matches!(status.code, 409 | 429 | 500..)
-                    || ["exceeded quota", "status unknown for quota"].iter().any(|it| status.message.contains(it))
+                    || ["exceeded quota", "status unknown for quota"]
+                        .iter()
+                        .any(|it| status.message.contains(it))
             }
         }
     }

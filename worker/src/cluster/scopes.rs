@@ -42,7 +42,9 @@ impl Scopes {
         let ScopeCall { owner, namespace, tool, arguments } = call;
         let bounds = self.bounds.get(&owner);
         if !bounds.is_some_and(|it| it.namespaces.contains(&namespace) && it.permissions.contains(&tool)) {
-            return Err(format!("the operator's [k8s_scopes.{owner}] does not allow this in the namespace {namespace}"));
+            return Err(format!(
+                "the operator's [k8s_scopes.{owner}] does not allow this in the namespace {namespace}"
+            ));
         }
         let run = async { tool.run(self.cluster.client().await?, &namespace, arguments).await };
         let mut text = run.await.map_err(|error| error.to_string())?;

@@ -34,7 +34,12 @@ pub struct Arguments {
 }
 
 impl Tool {
-    pub async fn run(self, client: kube::Client, namespace: &str, arguments: Arguments) -> Result<String, ClusterError> {
+    pub async fn run(
+        self,
+        client: kube::Client,
+        namespace: &str,
+        arguments: Arguments,
+    ) -> Result<String, ClusterError> {
         let Arguments { pod, container, tail_lines, previous, label_selector } = arguments;
         let pods: Api<Pod> = Api::namespaced(client.clone(), namespace);
         let mut listing = ListParams { label_selector, limit: Some(MOST_LISTED), ..Default::default() };
@@ -42,11 +47,13 @@ impl Tool {
             Tool::ListPods => listed(ask(pods.list(&listing)).await?, pod_summary),
             Tool::GetPod => {
                 let pod = json!(ask(pods.get(&pod)).await?);
-                let containers = each(&pod["spec"]["containers"], |it| pick(it, &["name", "image", "resources"]));
+                let containers =
+                    each(&pod["spec"]["containers"], |it| pick(it, &["name", "image", "resources"]));
                 json!({"pod": pod_summary(&pod), "containers": containers, "status": pod["status"]})
             }
             Tool::ReadLogs => {
-                let (tail_lines, limit_bytes) = (Some(tail_lines.unwrap_or(200.0) as i64), Some(MOST_LOG_BYTES));
+                let (tail_lines, limit_bytes) =
+                    (Some(tail_lines.unwrap_or(200.0) as i64), Some(MOST_LOG_BYTES));
                 let wanted = LogParams { container, tail_lines, previous, limit_bytes, ..Default::default() };
                 return ask(read_logs(&pods, &pod, &wanted)).await;
             }
@@ -60,7 +67,8 @@ impl Tool {
             }
             Tool::ListDeployments => {
                 listed(ask(Api::<Deployment>::namespaced(client, namespace).list(&listing)).await?, |it| {
-                    let images = each(&it["spec"]["template"]["spec"]["containers"], |it| it["image"].clone());
+                    let images =
+                        each(&it["spec"]["template"]["spec"]["containers"], |it| it["image"].clone());
                     json!({"name": it["metadata"]["name"], "images": images, "replicas": it["spec"]["replicas"],
                            "ready": it["status"]["readyReplicas"].as_u64().unwrap_or(0)})
                 })

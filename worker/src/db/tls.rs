@@ -49,11 +49,7 @@ impl Tls {
             "sslmode={mode} needs a certificate to trust; set sslrootcert to a PEM file, or to system"
         );
 
-        #[allow(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but is the provider of the whole workspace"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = pg_agents_runtime::link::tls::provider();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
         let algorithms = provider.signature_verification_algorithms;

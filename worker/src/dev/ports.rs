@@ -16,9 +16,6 @@ pub fn free(wanted: SocketAddr) -> anyhow::Result<SocketAddr> {
 }
 
 /// A client for our children's ports.
-#[allow(deprecated, reason = "ring is the provider of the whole workspace, and these calls use no TLS")]
 pub fn client() -> anyhow::Result<reqwest::Client> {
-    // reqwest insists on a TLS provider. An error here means that there is one already.
-    let _ = rustls::crypto::ring::default_provider().install_default();
     Ok(reqwest::Client::builder().no_proxy().build()?)
 }

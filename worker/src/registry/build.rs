@@ -56,7 +56,11 @@ impl Builder {
                 Some(layer) if registry.has(layer).await => layer.clone(),
                 _ => {
                     let (sender, archive) = mpsc::channel(4);
-                    tokio::try_join!(registry.stream_layer(archive), self.backend.export(name, index, sender))?.0
+                    tokio::try_join!(
+                        registry.stream_layer(archive),
+                        self.backend.export(name, index, sender)
+                    )?
+                    .0
                 }
             });
         }

@@ -97,8 +97,9 @@ impl Run {
             },
             (tool, Ok(_)) => Box::pin(self.make_call(tool, server_tool.as_ref(), &arguments, &slot)).await,
         };
-        desk.may_have_new_servers |=
-            [&call.name, &call.arguments].iter().any(|text| text.contains("_mcp_server") || text.contains("_k8s_scope"));
+        desk.may_have_new_servers |= [&call.name, &call.arguments]
+            .iter()
+            .any(|text| text.contains("_mcp_server") || text.contains("_k8s_scope"));
         let (text, is_error) = match made {
             Ok(Made::Recorded(rows)) if rows.is_empty() => return Ok(ToolOutcome::Asleep),
             Ok(Made::Recorded(rows)) => return desk.take_one(rows).map(ToolOutcome::Recorded),

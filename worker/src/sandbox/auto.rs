@@ -94,8 +94,13 @@ impl Backend for Auto {
         Box::pin(async { self.keeper_of(image).await.describe(image).await })
     }
 
-    fn export<'a>(&'a self, image: &'a str, layer: usize, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
-        Box::pin(async { self.keeper_of(image).await.export(image, layer, to).await })
+    fn export<'a>(
+        &'a self,
+        image: &'a str,
+        layer: usize,
+        to: mpsc::Sender<Bytes>,
+    ) -> BoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(async move { self.keeper_of(image).await.export(image, layer, to).await })
     }
 
     fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>> {

@@ -65,7 +65,12 @@ pub trait Backend: Send + Sync {
     fn describe<'a>(&'a self, image: &'a str) -> BoxFuture<'a, anyhow::Result<Base>>;
 
     /// Sends one of the layers that `describe` counted, as a tar archive.
-    fn export<'a>(&'a self, image: &'a str, layer: usize, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>>;
+    fn export<'a>(
+        &'a self,
+        image: &'a str,
+        layer: usize,
+        to: mpsc::Sender<Bytes>,
+    ) -> BoxFuture<'a, anyhow::Result<()>>;
 
     /// This install's sandboxes, running or not.
     fn list(&self) -> BoxFuture<'_, anyhow::Result<Vec<RunId>>>;

@@ -60,8 +60,7 @@ impl Sandboxes {
 }
 
 fn never_connected(death: Option<anyhow::Result<Death>>) -> Exit {
-    const ADVICE: &str =
-        "it must be the static build for this machine. A worker in a container needs --link-volume, and pods a way to its --link-port";
+    const ADVICE: &str = "it must be the static build for this machine. A worker in a container needs --link-volume, and pods a way to its --link-port";
     match death {
         Some(Ok(Death { ran_out_of_memory: true, .. })) => Exit::OutOfMemory,
         Some(Ok(Death { code: 137, .. })) => Exit::Lost("the sandbox was killed as it started".to_owned()),

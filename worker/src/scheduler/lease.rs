@@ -39,7 +39,11 @@ fn check_version(installed: &str) -> anyhow::Result<()> {
 
 impl Lease {
     /// Also returns the name of this database among all that may share a machine.
-    pub async fn take(pool: Pool, settings: &Settings, k8s_scopes: serde_json::Value) -> anyhow::Result<(Lease, String)> {
+    pub async fn take(
+        pool: Pool,
+        settings: &Settings,
+        k8s_scopes: serde_json::Value,
+    ) -> anyhow::Result<(Lease, String)> {
         let sql = "SELECT (SELECT extversion FROM pg_catalog.pg_extension WHERE extname = 'pg_agents')";
         let installed: Option<String> = pool.call(sql, params![]).await?;
         check_version(&installed.context(
@@ -74,8 +78,10 @@ impl Lease {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let hosts: Vec<_> = self.allowed_hosts.iter().map(String::as_str).collect();
         let sql = "SELECT agents_worker.register($1, $2, $3, $4, $5, $6, $7)";
-        let install =
-            self.pool.call(sql, params![id, host.trim(), VERSION, self.max_running, seconds, hosts, self.k8s_scopes]).await?;
+        let install = self
+            .pool
+            .call(sql, params![id, host.trim(), VERSION, self.max_running, seconds, hosts, self.k8s_scopes])
+            .await?;
         self.id.send_replace(WorkerId(id));
         Ok(install)
     }

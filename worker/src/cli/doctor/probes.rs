@@ -102,7 +102,8 @@ fn network(verdict: &str, report: &mut Report) {
              enforces it, such as Calico or Cilium.",
         );
     } else if verdict == "fenced" {
-        report.ok("network", "an agent's pod reached neither the API server nor another port of its worker's");
+        report
+            .ok("network", "an agent's pod reached neither the API server nor another port of its worker's");
     }
 }
 

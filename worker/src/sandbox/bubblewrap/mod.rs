@@ -148,10 +148,17 @@ impl Backend for Bubblewrap {
     }
 
     fn describe<'a>(&'a self, name: &'a str) -> BoxFuture<'a, anyhow::Result<Base>> {
-        Box::pin(async { self.image(name).await.map(|image| Base { id: image.id, config: image.config }) })
+        Box::pin(async {
+            self.image(name).await.map(|image| Base { id: image.id, config: image.config, layers: 1 })
+        })
     }
 
-    fn export<'a>(&'a self, name: &'a str, _: usize, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
+    fn export<'a>(
+        &'a self,
+        name: &'a str,
+        _: usize,
+        to: mpsc::Sender<Bytes>,
+    ) -> BoxFuture<'a, anyhow::Result<()>> {
         Box::pin(async {
             let image = self.image(name).await?;
             Ok(tokio::task::spawn_blocking(move || image.export(to)).await??)

@@ -9,8 +9,8 @@ use bollard::models::{
 use pg_agents_runtime::entry::NOBODY;
 use pg_agents_runtime::link::{ADDRESS_VARIABLE, KEY_VARIABLE, WORKSPACE};
 
-use super::image::Image;
 use super::Docker;
+use super::image::Image;
 use crate::sandbox::Spec;
 use crate::sandbox::folder::LinkFolder;
 use crate::sandbox::spec::{AGENT_LABEL, INSTALL_LABEL, Limits, MAX_PROCESSES, MOUNT_POINT, RUN_LABEL};

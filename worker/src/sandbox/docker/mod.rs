@@ -139,7 +139,12 @@ impl Backend for Docker {
         })
     }
 
-    fn export<'a>(&'a self, name: &'a str, _: usize, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
+    fn export<'a>(
+        &'a self,
+        name: &'a str,
+        _: usize,
+        to: mpsc::Sender<Bytes>,
+    ) -> BoxFuture<'a, anyhow::Result<()>> {
         Box::pin(async {
             // A task of its own, so that it removes its container even if this call is dropped.
             tokio::spawn(image::export(self.client().await?.clone(), name.to_owned(), to)).await?

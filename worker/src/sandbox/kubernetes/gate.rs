@@ -45,11 +45,13 @@ pub struct Door {
 impl Gate {
     pub async fn open(at: SocketAddr, lease: Duration) -> anyhow::Result<Arc<Gate>> {
         let listener = TcpListener::bind(at).await;
-        let listener = listener.with_context(|| format!("could not listen on {at}; check --link-ip and --link-port"))?;
+        let listener =
+            listener.with_context(|| format!("could not listen on {at}; check --link-ip and --link-port"))?;
         let canary = TcpListener::bind((at.ip(), 0)).await?;
         let (acceptor, address) = tls::identity(listener.local_addr()?)?;
         let (doors, connections) = Default::default();
-        let gate = Arc::new(Gate { address, canary: canary.local_addr()?, acceptor, lease, doors, connections });
+        let gate =
+            Arc::new(Gate { address, canary: canary.local_addr()?, acceptor, lease, doors, connections });
         tokio::spawn(gate.clone().serve(listener));
         tokio::spawn(async move {
             loop {

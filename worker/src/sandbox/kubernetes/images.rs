@@ -45,7 +45,8 @@ impl Images {
     pub fn place(&self, name: &str) -> anyhow::Result<Placed> {
         check_image_name(name)?;
         if name.starts_with(OWN_PREFIX) {
-            let prefix = self.home.as_ref().map_or(String::new(), |home| format!("{}/", home.trim_end_matches('/')));
+            let prefix =
+                self.home.as_ref().map_or(String::new(), |home| format!("{}/", home.trim_end_matches('/')));
             return Ok(Placed { name: prefix + name, may_pull: self.home.is_some() });
         }
         ensure!(
@@ -81,7 +82,10 @@ impl Images {
 
     async fn open(&self, name: &str) -> anyhow::Result<Opened> {
         let Placed { name, may_pull } = self.place(name)?;
-        ensure!(may_pull, "the image {name} is in no registry; push it, and name its place with --kubernetes-registry");
+        ensure!(
+            may_pull,
+            "the image {name} is in no registry; push it, and name its place with --kubernetes-registry"
+        );
         let mut reference: Reference = name.parse()?;
         let host = reference.registry().to_owned();
         // Nodes, too, speak plain HTTP to loopback.
@@ -91,11 +95,14 @@ impl Images {
             let address;
             (address, is_plain) = own.address();
             reference.set_mirror_registry(address.to_owned());
-            login = own.login().map_or(login, |(user, password)| RegistryAuth::Basic(user.into(), password.expose().into()));
+            login = own
+                .login()
+                .map_or(login, |(user, password)| RegistryAuth::Basic(user.into(), password.expose().into()));
         }
         let protocol = if is_plain { ClientProtocol::Http } else { ClientProtocol::Https };
         let (connect_timeout, read_timeout) = (Some(TIMEOUT), Some(TIMEOUT));
-        let client = Client::try_from(ClientConfig { protocol, connect_timeout, read_timeout, ..Default::default() })?;
+        let client =
+            Client::try_from(ClientConfig { protocol, connect_timeout, read_timeout, ..Default::default() })?;
         let (manifest, digest, config) = client.pull_manifest_and_config(&reference, &login).await.with_context(|| {
             format!("the worker could not read the image {name} from its registry; it logs in only to its --registry")
         })?;

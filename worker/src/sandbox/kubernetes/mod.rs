@@ -82,11 +82,14 @@ impl Kubernetes {
     pub async fn new(options: &Options) -> anyhow::Result<Kubernetes> {
         let settings = options.kubernetes.clone();
         let ip = settings.link_ip.filter(|ip| !ip.is_unspecified());
-        let ip = ip.context("pods need an address at which to reach the worker; pass its own with --link-ip")?;
+        let ip =
+            ip.context("pods need an address at which to reach the worker; pass its own with --link-ip")?;
         let client = options.cluster.client().await?;
         let namespace = settings.kubernetes_namespace.as_deref().unwrap_or(client.default_namespace());
         let images = Images { sources: options.sources.clone(), home: settings.kubernetes_registry.clone() };
-        tracing::info!("sandboxes are pods in {namespace}. For want of a pids cgroup of their own, only the kubelet's podPidsLimit bounds their processes, and only a NetworkPolicy their network; `pg-agents doctor` checks the policy");
+        tracing::info!(
+            "sandboxes are pods in {namespace}. For want of a pids cgroup of their own, only the kubelet's podPidsLimit bounds their processes, and only a NetworkPolicy their network; `pg-agents doctor` checks the policy"
+        );
         Ok(Kubernetes {
             pods: Api::namespaced(client.clone(), namespace),
             secrets: Api::namespaced(client.clone(), namespace),
@@ -109,7 +112,8 @@ impl Kubernetes {
 
     /// Makes the pod and its Secret. It may be called again after a call whose answer was lost.
     async fn create(&self, plan: &Plan<'_>) -> anyhow::Result<()> {
-        let exists = |error: &ClusterError| matches!(error, ClusterError::Refused(it) if it.is_already_exists());
+        let exists =
+            |error: &ClusterError| matches!(error, ClusterError::Refused(it) if it.is_already_exists());
         let pod = match ask(self.pods.create(&PostParams::default(), &plan.pod(self)?)).await {
             Err(error) if exists(&error) => ask(self.pods.get(plan.name)).await?,
             created => created?,
@@ -167,14 +171,17 @@ impl Backend for Kubernetes {
                 Program::Image => self.images.describe(&spec.image).await?.config,
                 _ => Value::Null,
             };
-            let command = ["Entrypoint", "Cmd"].iter().flat_map(|key| config[key].as_array().into_iter().flatten());
+            let command =
+                ["Entrypoint", "Cmd"].iter().flat_map(|key| config[key].as_array().into_iter().flatten());
             let command = command.filter_map(|word| Some(word.as_str()?.to_owned())).collect();
-            let volumes: Vec<_> = config["Volumes"].as_object().into_iter().flatten().map(|it| it.0.clone()).collect();
+            let volumes: Vec<_> =
+                config["Volumes"].as_object().into_iter().flatten().map(|it| it.0.clone()).collect();
 
             // A run that goes on in a new sandbox may find its last pod not yet gone.
             let name = format!("run-{}-{:04x}", spec.run, rand::random::<u16>());
             lock(&self.started).insert(spec.run, (name.clone(), self.gate.admit(folder)?));
-            let pod = self.bring_up(&Plan { name: &name, spec, image: &image, volumes: &volumes }, stop).await?;
+            let pod =
+                self.bring_up(&Plan { name: &name, spec, image: &image, volumes: &volumes }, stop).await?;
             // The kubelet mounts one file of the node's, the termination log, that any program may write.
             let file_bytes = Some(spec.disk_mb.max(64).saturating_add(1).saturating_mul(1 << 20));
             let confinement = Some(Confinement { file_bytes, ..Default::default() });
@@ -208,7 +215,12 @@ impl Backend for Kubernetes {
         Box::pin(self.images.describe(image))
     }
 
-    fn export<'a>(&'a self, image: &'a str, layer: usize, to: mpsc::Sender<Bytes>) -> BoxFuture<'a, anyhow::Result<()>> {
+    fn export<'a>(
+        &'a self,
+        image: &'a str,
+        layer: usize,
+        to: mpsc::Sender<Bytes>,
+    ) -> BoxFuture<'a, anyhow::Result<()>> {
         Box::pin(self.images.export(image, layer, to))
     }
 
@@ -216,7 +228,11 @@ impl Backend for Kubernetes {
         Box::pin(async {
             let ours = ListParams::default().labels(&format!("{INSTALL_LABEL}={}", self.install));
             let pods = ask(self.pods.list_metadata(&ours)).await?.items;
-            Ok(pods.into_iter().filter_map(|pod| pod.metadata.labels?.get(RUN_LABEL)?.parse().ok()).map(RunId).collect())
+            Ok(pods
+                .into_iter()
+                .filter_map(|pod| pod.metadata.labels?.get(RUN_LABEL)?.parse().ok())
+                .map(RunId)
+                .collect())
         })
     }
 }

@@ -28,7 +28,8 @@ impl Plan<'_> {
     pub fn pod(&self, backend: &Kubernetes) -> serde_json::Result<Pod> {
         let (Plan { name, spec, image, volumes }, settings) = (self, &backend.settings);
         let agentctl = format!("{MOUNT_POINT}/{}", LinkFolder::AGENTCTL);
-        let scratch = volumes.iter().map(String::as_str).chain([WORKSPACE, "/tmp"]).chain(spec.mount_points());
+        let scratch =
+            volumes.iter().map(String::as_str).chain([WORKSPACE, "/tmp"]).chain(spec.mount_points());
         let scratch: BTreeSet<_> = scratch.map(|folder| format!("/{}", folder.trim_matches('/'))).collect();
         let mut disks = vec![json!({"name": "agentctl", "emptyDir": {}})];
         let mut mounts = vec![json!({"name": "agentctl", "mountPath": MOUNT_POINT, "readOnly": true})];
@@ -37,22 +38,31 @@ impl Plan<'_> {
             disks.push(json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": size}}));
             mounts.push(json!({"name": name, "mountPath": folder}));
         }
-        let init = self.container("agentctl", &backend.init_image, json!({
-            "command": ["agentctl", "copy-self", agentctl],
-            "volumeMounts": [{"name": "agentctl", "mountPath": MOUNT_POINT}],
-        }));
+        let init = self.container(
+            "agentctl",
+            &backend.init_image,
+            json!({
+                "command": ["agentctl", "copy-self", agentctl],
+                "volumeMounts": [{"name": "agentctl", "mountPath": MOUNT_POINT}],
+            }),
+        );
         // The program's own variables come over the link.
-        let sandbox = self.container("sandbox", image, json!({
-            "command": [agentctl, "init"],
-            "workingDir": WORKSPACE,
-            "env": [
-                {"name": ADDRESS_VARIABLE, "value": backend.gate.address},
-                {"name": CANARY_VARIABLE, "value": backend.gate.canary},
-                {"name": KEY_VARIABLE, "valueFrom": {"secretKeyRef": {"name": name, "key": "key"}}},
-            ],
-            "volumeMounts": mounts,
-        }));
-        let pull_secrets: Vec<_> = settings.kubernetes_pull_secret.iter().map(|name| json!({"name": name})).collect();
+        let sandbox = self.container(
+            "sandbox",
+            image,
+            json!({
+                "command": [agentctl, "init"],
+                "workingDir": WORKSPACE,
+                "env": [
+                    {"name": ADDRESS_VARIABLE, "value": backend.gate.address},
+                    {"name": CANARY_VARIABLE, "value": backend.gate.canary},
+                    {"name": KEY_VARIABLE, "valueFrom": {"secretKeyRef": {"name": name, "key": "key"}}},
+                ],
+                "volumeMounts": mounts,
+            }),
+        );
+        let pull_secrets: Vec<_> =
+            settings.kubernetes_pull_secret.iter().map(|name| json!({"name": name})).collect();
         serde_json::from_value(json!({
             "metadata": {
                 "name": name,

@@ -29,8 +29,11 @@ pub fn state_of(pod: &Value) -> State {
         return killed(format!("{}: {}", text(&status["reason"]), text(&status["message"])));
     }
     let ends = [&sandbox["state"]["terminated"], &init["state"]["terminated"]];
-    if let Some(end) = ends.into_iter().enumerate().find(|(n, end)| end.is_object() && (*n == 0 || end["exitCode"] != 0)) {
-        let (code, ran_out_of_memory) = (end.1["exitCode"].as_i64().unwrap_or(-1), end.1["reason"] == "OOMKilled");
+    if let Some(end) =
+        ends.into_iter().enumerate().find(|(n, end)| end.is_object() && (*n == 0 || end["exitCode"] != 0))
+    {
+        let (code, ran_out_of_memory) =
+            (end.1["exitCode"].as_i64().unwrap_or(-1), end.1["reason"] == "OOMKilled");
         return State::Dead(Death { code, ran_out_of_memory, complaint: text(&end.1["message"]) });
     } else if sandbox["state"]["running"].is_object() {
         return State::Running;
@@ -38,7 +41,8 @@ pub fn state_of(pod: &Value) -> State {
     for container in [init, sandbox] {
         let (waiting, image) = (&container["state"]["waiting"], text(&container["image"]));
         let message = text(&waiting["message"]);
-        let unpulled = format!("the image {image} could not be pulled ({message}); build it and push it to a registry");
+        let unpulled =
+            format!("the image {image} could not be pulled ({message}); build it and push it to a registry");
         match waiting["reason"].as_str() {
             Some("ErrImageNeverPull") => {
                 return State::Hopeless(format!(
@@ -46,7 +50,9 @@ pub fn state_of(pod: &Value) -> State {
                 ));
             }
             Some("InvalidImageName") => return State::Hopeless(unpulled),
-            Some("ErrImagePull" | "ImagePullBackOff") if message.contains("not found") => return State::Hopeless(unpulled),
+            Some("ErrImagePull" | "ImagePullBackOff") if message.contains("not found") => {
+                return State::Hopeless(unpulled);
+            }
             Some("ErrImagePull" | "ImagePullBackOff") => return State::Pending(unpulled),
             _ if !message.is_empty() => return State::Pending(message),
             _ => {}
