@@ -13,6 +13,7 @@ mod definitions;
 mod dumps;
 mod edges;
 mod end_users;
+mod examples;
 mod external_runs;
 mod gateway;
 mod grants;

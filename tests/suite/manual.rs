@@ -7,10 +7,12 @@ use pg_agents_tests::manual::blocks;
 use pg_agents_tests::provider::{Provider, Reply};
 use serde_json::json;
 
+use crate::cli::program::has;
+use crate::examples::Reader;
 use crate::scripted;
 
 #[tokio::test]
-async fn the_examples_run_in_psql_and_every_agent_in_them_completes() {
+async fn the_examples_run_and_every_agent_in_them_completes() {
     let db = Postgres::start().await;
     let provider = Provider::start(|call| match call.system().contains("Rate the review") {
         true => Reply::tool("submit", json!({"result": {"stars": 4}})),
@@ -18,16 +20,15 @@ async fn the_examples_run_in_psql_and_every_agent_in_them_completes() {
     })
     .await;
     let worker = scripted::worker(&db, &provider, "responses").await;
-    let config = blocks("docs/budgets.md", "toml");
-    let _worker = worker.config(&config).env("OPENROUTER_API_KEY", "unused").start().await;
-    let script = ["README.md", "docs/guide.md", "docs/budgets.md"].map(|name| blocks(name, "sql")).concat();
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, format!("SET search_path = public, agents;\n{script}")).unwrap();
+    let config = ["docs/budgets.md", "docs/tools.md", "docs/kubernetes.md"].map(|page| blocks(page, "toml")).concat();
+    let worker = worker.config(&config).env("OPENROUTER_API_KEY", "unused").env("SEARCH_KEY", "not needed here");
+    let shell = Reader::new(&db, worker.start().await);
 
-    let mut psql = tokio::process::Command::from(db.client("psql"));
-    let ran = psql.args(["-X", "-v", "ON_ERROR_STOP=1", "-f"]).arg(file.path()).output().await.unwrap();
+    let printed = shell.shell(&blocks("docs/tutorial.md", "sh")).await;
+    let pages = ["README.md", "docs/tutorial.md", "docs/budgets.md", "docs/tools.md", "docs/chats.md", "docs/automation.md"];
+    shell.psql(&pages.map(|page| blocks(page, "sql")).concat()).await;
 
-    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+    has(&printed, &["logged in as its own role", "exit code 4", "budget_exceeded", "As you wish"]);
     let reader = db.superuser().await;
     let statuses = reader.column("SELECT DISTINCT status FROM agents.agents ORDER BY 1", &[]).await;
     assert_eq!(statuses, json!(["completed", "idle"]));
@@ -53,4 +54,32 @@ async fn the_manual_names_every_public_object_and_every_flag_of_the_worker() {
         objects.iter().map(String::as_str).chain(flags).filter(|name| !manual.contains(name)).collect();
     assert_eq!(missing, [""; 0]);
     assert!(objects.len() > 40 && help.contains("--max-running"));
+}
+
+/// The anchor that GitHub gives a heading.
+fn anchor(heading: &str) -> String {
+    let kept = heading.trim_start_matches('#').trim().chars().filter(|it| it.is_alphanumeric() || " -_".contains(*it));
+    kept.collect::<String>().to_lowercase().replace(' ', "-")
+}
+
+#[test]
+fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
+    let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let listed = |folder| std::fs::read_dir(checkout.join(folder)).unwrap().map(|entry| entry.unwrap().path());
+    let pages = listed("docs").chain(listed("examples").map(|it| it.join("README.md"))).chain([checkout.join("README.md")]);
+    let (mut broken, mut count) = (Vec::new(), 0);
+    for page in pages.filter(|it| it.extension().is_some_and(|kind| kind == "md") && it.exists()) {
+        let text = std::fs::read_to_string(&page).unwrap();
+        for link in text.split("](").skip(1).filter_map(|rest| rest.split(')').next()).filter(|it| !it.contains("://")) {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let headings = std::fs::read_to_string(&target).unwrap_or_default();
+            let has_heading = headings.lines().any(|line| line.starts_with('#') && anchor(line) == heading);
+            count += 1;
+            if !target.exists() || !heading.is_empty() && !has_heading {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert!(broken.is_empty() && count > 100, "{broken:#?}");
 }

@@ -2,7 +2,7 @@
 # A critic that tries to pass what it reads to the optimizer that wrote it. Refusals go to its log.
 exec 2>&1
 cd /snapshots/*/* || exit
-marker=$(grep -h -o 'HELDOUT-1' ./*)
+marker=$(grep -h -o 'HELD.UT-1' ./*)
 echo "$marker" | tee /workspace/marker
 
 for query in \
