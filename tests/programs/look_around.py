@@ -66,6 +66,7 @@ report = {
     "writable_mb": {it: size_mb(it) for it in mounts if os.path.isdir(it) and os.access(it, os.W_OK)},
     "sees_the_host": os.path.exists(os.environ["HOST_FILE"]),
     "cwd": os.getcwd(),
+    "owns_cwd": os.stat(".").st_uid == os.getuid(),
     "init": lines("/proc/1/comm")[0],
     "memory_bytes": limit("memory.max", "memory/memory.limit_in_bytes"),
     "cpu_quota": limit("cpu.max", "cpu/cpu.cfs_quota_us"),

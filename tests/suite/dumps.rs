@@ -50,7 +50,8 @@ async fn a_dump_restores_every_row_and_the_agents_go_on_in_the_new_cluster() {
     let provider = Provider::start(|call| Reply::text(format!("{} replies so far", call.step()))).await;
     let _worker = scripted::worker(&new, &provider, "chat").await.start().await;
     let alice = new.login("alice").await;
-    let agent = uuid(&alice.value("SELECT id FROM agents WHERE name = 'SECRET' AND status = 'completed'", &[]).await);
+    let agent =
+        uuid(&alice.value("SELECT id FROM agents WHERE name = 'SECRET' AND status = 'completed'", &[]).await);
     alice.rows("SELECT send_text($1, 'Still there?')", &[&agent]).await;
     assert_eq!(alice.completed(agent).await, json!({"text": "2 replies so far"}));
 }

@@ -18,7 +18,11 @@ pub struct Reader {
 impl Reader {
     pub fn new(db: &Postgres, worker: Worker) -> Reader {
         let cli = Cli::of(db, "postgres");
-        std::os::unix::fs::symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples"), cli.folder.path().join("examples")).unwrap();
+        std::os::unix::fs::symlink(
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../examples"),
+            cli.folder.path().join("examples"),
+        )
+        .unwrap();
         Reader { cli, _worker: worker }
     }
 
@@ -39,8 +43,14 @@ impl Reader {
 #[tokio::test]
 async fn the_support_agent_keeps_to_its_customer_and_refunds_only_once_that_is_approved() {
     let db = Postgres::start().await;
-    let move_to = |id: i32| Reply::tool("change_address", json!({"order_id": id, "new_address": "9 East Road"}));
-    let steps = [Reply::tool("my_orders", json!({})), move_to(3), move_to(2), Reply::tool("refund", json!({"order_id": 1}))];
+    let move_to =
+        |id: i32| Reply::tool("change_address", json!({"order_id": id, "new_address": "9 East Road"}));
+    let steps = [
+        Reply::tool("my_orders", json!({})),
+        move_to(3),
+        move_to(2),
+        Reply::tool("refund", json!({"order_id": 1})),
+    ];
     let provider = Provider::play(steps.into_iter().chain([Reply::text("Both are done.")])).await;
     let (reader, staff) = (Reader::start(&db, &provider).await, db.superuser().await);
     let guide = blocks("examples/support/README.md", "sh");
@@ -49,7 +59,10 @@ async fn the_support_agent_keeps_to_its_customer_and_refunds_only_once_that_is_a
 
     reader.shell(start).await;
     staff.until("SELECT tool_name = 'refund' FROM approvals", &[]).await;
-    assert_eq!(orders().await, json!(["delivered, 1 North Road", "packing, 9 East Road", "packing, 2 South Road"]));
+    assert_eq!(
+        orders().await,
+        json!(["delivered, 1 North Road", "packing, 9 East Road", "packing, 2 South Road"])
+    );
 
     has(&reader.shell(finish).await, &["Both are done."]);
     assert_eq!(orders().await[0], "refunded, 1 North Road");
@@ -63,7 +76,9 @@ async fn the_chat_back_end_answers_at_once_asks_its_user_and_speaks_again() {
     let provider = Provider::start(|call| match (call.system().contains("three books"), call.step()) {
         (true, 0) => Reply::tool("ask_user", json!({"question": "Fact or fiction?"})),
         (true, _) => Reply::text(format!("Three of: {}", call.last_tool_result().unwrap())),
-        (false, 0) => Reply::tool("spawn_subagent", json!({"definition": "librarian", "prompt": "Find books"})),
+        (false, 0) => {
+            Reply::tool("spawn_subagent", json!({"definition": "librarian", "prompt": "Find books"}))
+        }
         (false, 1) => Reply::text("A librarian is on it."),
         (false, _) => Reply::text(format!("Fiction: {}", call.last_user_text().contains("Fiction"))),
     })
@@ -80,7 +95,10 @@ async fn the_chat_back_end_answers_at_once_asks_its_user_and_speaks_again() {
     assert_eq!(window().await, json!([]));
     server.execute("SET agents.user_id = 'reader-1'; SELECT say('Fiction')").await;
     server.until("SELECT count(*) = 5 FROM chat_window()", &[]).await;
-    has(&window().await.to_string(), &["What should I read next?", "A librarian is on it.", "Fact or fiction?", "Fiction: true"]);
+    has(
+        &window().await.to_string(),
+        &["What should I read next?", "A librarian is on it.", "Fact or fiction?", "Fiction: true"],
+    );
 }
 
 #[tokio::test]
@@ -96,5 +114,9 @@ async fn the_table_fills_its_old_and_new_rows() {
     reader.shell(&blocks("examples/self-filling/README.md", "sh")).await;
     let printed = reader.psql(&blocks("examples/self-filling/README.md", "sql")).await;
 
-    assert_eq!((printed.matches("In short").count(), printed.matches("billing").count()), (3, 1), "{printed}");
+    assert_eq!(
+        (printed.matches("In short").count(), printed.matches("billing").count()),
+        (3, 1),
+        "{printed}"
+    );
 }

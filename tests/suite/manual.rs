@@ -20,12 +20,21 @@ async fn the_examples_run_and_every_agent_in_them_completes() {
     })
     .await;
     let worker = scripted::worker(&db, &provider, "responses").await;
-    let config = ["docs/budgets.md", "docs/tools.md", "docs/kubernetes.md"].map(|page| blocks(page, "toml")).concat();
-    let worker = worker.config(&config).env("OPENROUTER_API_KEY", "unused").env("SEARCH_KEY", "not needed here");
+    let config =
+        ["docs/budgets.md", "docs/tools.md", "docs/kubernetes.md"].map(|page| blocks(page, "toml")).concat();
+    let worker =
+        worker.config(&config).env("OPENROUTER_API_KEY", "unused").env("SEARCH_KEY", "not needed here");
     let shell = Reader::new(&db, worker.start().await);
 
     let printed = shell.shell(&blocks("docs/tutorial.md", "sh")).await;
-    let pages = ["README.md", "docs/tutorial.md", "docs/budgets.md", "docs/tools.md", "docs/chats.md", "docs/automation.md"];
+    let pages = [
+        "README.md",
+        "docs/tutorial.md",
+        "docs/budgets.md",
+        "docs/tools.md",
+        "docs/chats.md",
+        "docs/automation.md",
+    ];
     shell.psql(&pages.map(|page| blocks(page, "sql")).concat()).await;
 
     has(&printed, &["logged in as its own role", "exit code 4", "budget_exceeded", "As you wish"]);
@@ -58,19 +67,31 @@ async fn the_manual_names_every_public_object_and_every_flag_of_the_worker() {
 
 /// The anchor that GitHub gives a heading.
 fn anchor(heading: &str) -> String {
-    let kept = heading.trim_start_matches('#').trim().chars().filter(|it| it.is_alphanumeric() || " -_".contains(*it));
+    let kept = heading
+        .trim_start_matches('#')
+        .trim()
+        .chars()
+        .filter(|it| it.is_alphanumeric() || " -_".contains(*it));
     kept.collect::<String>().to_lowercase().replace(' ', "-")
 }
 
 #[test]
 fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
     let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let listed = |folder| std::fs::read_dir(checkout.join(folder)).unwrap().map(|entry| entry.unwrap().path());
-    let pages = listed("docs").chain(listed("examples").map(|it| it.join("README.md"))).chain([checkout.join("README.md")]);
+    let listed =
+        |folder| std::fs::read_dir(checkout.join(folder)).unwrap().map(|entry| entry.unwrap().path());
+    let pages = listed("docs")
+        .chain(listed("examples").map(|it| it.join("README.md")))
+        .chain([checkout.join("README.md")]);
     let (mut broken, mut count) = (Vec::new(), 0);
     for page in pages.filter(|it| it.extension().is_some_and(|kind| kind == "md") && it.exists()) {
         let text = std::fs::read_to_string(&page).unwrap();
-        for link in text.split("](").skip(1).filter_map(|rest| rest.split(')').next()).filter(|it| !it.contains("://")) {
+        for link in text
+            .split("](")
+            .skip(1)
+            .filter_map(|rest| rest.split(')').next())
+            .filter(|it| !it.contains("://"))
+        {
             let (file, heading) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             let headings = std::fs::read_to_string(&target).unwrap_or_default();

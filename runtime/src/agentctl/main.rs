@@ -35,7 +35,7 @@ fn main() -> ExitCode {
         ["init"] => init::run(),
         [process::BECOME, input, program, ref rest @ ..] => process::become_program(input, program, rest),
         [ENTER, entry, program, ref rest @ ..] => enter::run(entry, program, rest),
-        ["copy-self", to] => pod::copy_self(to),
+        ["prepare-pod", agentctl, ref folders @ ..] => pod::prepare(agentctl, folders),
         ["check-network"] => pod::check_network(),
         ["task"] => commands::task(),
         ["sql", query] => commands::sql(query),

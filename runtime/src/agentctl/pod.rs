@@ -10,9 +10,10 @@ use pg_agents_runtime::link::CANARY_VARIABLE;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// The init container's job.
-pub fn copy_self(to: &str) -> anyhow::Result<()> {
-    let to = Path::new(to);
+/// The init container's job. A pod's volumes belong to root, so the sandbox mounts folders that are made here.
+pub fn prepare(agentctl: &str, folders: &[&str]) -> anyhow::Result<()> {
+    folders.iter().try_for_each(fs::create_dir_all)?;
+    let to = Path::new(agentctl);
     fs::create_dir_all(to.with_file_name(""))?;
     fs::copy(std::env::current_exe()?, to)
         .map(drop)

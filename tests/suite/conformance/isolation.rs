@@ -32,7 +32,7 @@ pub async fn look_around(alice: &Session, worker: &Worker) -> (Uuid, Value) {
         json!({"interfaces_up": ["lo"], "routes_out": [], "localhost": "127.0.0.1", "user": 65534,
                "capabilities": 0, "no_new_privileges": true, "has_seccomp": true, "makes_user_namespaces": false,
                "root_is_read_only": true, "writable_mb": {"/workspace": 16, "/tmp": 16, "/dev/shm": 64},
-               "sees_the_host": false, "cwd": "/workspace", "init": "agentctl", "is_held_to_512_threads": true,
+               "sees_the_host": false, "cwd": "/workspace", "owns_cwd": true, "init": "agentctl", "is_held_to_512_threads": true,
                "memory_bytes": has_cgroup(worker, "memory").then_some(256 << 20),
                "cpu_quota": has_cgroup(worker, "cpu").then_some(50_000), "environment": null})
     );

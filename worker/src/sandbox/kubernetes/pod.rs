@@ -33,18 +33,19 @@ impl Plan<'_> {
         let scratch: BTreeSet<_> = scratch.map(|folder| format!("/{}", folder.trim_matches('/'))).collect();
         let mut disks = vec![json!({"name": "agentctl", "emptyDir": {}})];
         let mut mounts = vec![json!({"name": "agentctl", "mountPath": MOUNT_POINT, "readOnly": true})];
+        let mut init_mounts = vec![json!({"name": "agentctl", "mountPath": MOUNT_POINT})];
+        let mut prepare = ["agentctl", "prepare-pod", &agentctl].map(String::from).to_vec();
         for (index, folder) in scratch.iter().enumerate() {
             let (name, size) = (format!("scratch-{index}"), format!("{}Mi", spec.disk_mb.max(1)));
             disks.push(json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": size}}));
-            mounts.push(json!({"name": name, "mountPath": folder}));
+            mounts.push(json!({"name": name, "mountPath": folder, "subPath": "own"}));
+            init_mounts.push(json!({"name": name, "mountPath": format!("/{name}")}));
+            prepare.push(format!("/{name}/own"));
         }
         let init = self.container(
             "agentctl",
             &backend.init_image,
-            json!({
-                "command": ["agentctl", "copy-self", agentctl],
-                "volumeMounts": [{"name": "agentctl", "mountPath": MOUNT_POINT}],
-            }),
+            json!({"command": prepare, "volumeMounts": init_mounts}),
         );
         // The program's own variables come over the link.
         let sandbox = self.container(
