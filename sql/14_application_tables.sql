@@ -26,6 +26,7 @@ CREATE TABLE asks (
 );
 CREATE INDEX ON asks (agent_id);
 CREATE INDEX ON asks (chat_id);
+CREATE INDEX ON asks (origin_id);
 CREATE INDEX ON asks (owner, user_id, outcome);
 CREATE INDEX ON asks (changed_xact);
 

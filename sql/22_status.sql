@@ -51,9 +51,10 @@ LEFT JOIN LATERAL (
                                                        FROM waits w WHERE w.agent_id = a.id LIMIT 1)
                          THEN 'waiting' ELSE 'pending' END
              FROM open_tasks t WHERE t.agent_id = a.id HAVING count(*) > 0),
-            CASE WHEN a.is_daemon AND last.outcome = 'completed' THEN coalesce(
+            CASE WHEN a.is_daemon THEN coalesce(
                 (SELECT CASE s.kind WHEN 'cancel' THEN 'cancelled' END FROM stop_requests s
-                 WHERE s.agent_id = a.id AND s.id > last.id ORDER BY s.id DESC LIMIT 1), 'waiting') END,
+                 WHERE s.agent_id = a.id AND s.id > last.id ORDER BY s.id DESC LIMIT 1),
+                CASE last.outcome WHEN 'completed' THEN 'waiting' END) END,
             last.outcome, 'cancelled')
         END AS status
     FROM (SELECT) one

@@ -85,6 +85,8 @@ DECLARE
 BEGIN
     IF _agent_id = _caller.agent_id THEN
         PERFORM not_allowed('an agent may not give itself a task', 'Do the work in this task, or spawn a child.');
+    ELSIF (definition_label(_agent.definition_ref)).tool IS NOT NULL THEN
+        PERFORM wrong_state('a tool task is one call, and takes no message', 'Make another with spawn_tool.');
     END IF;
     PERFORM hold_for_work(_agent);
     RETURN _agent;

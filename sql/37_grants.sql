@@ -26,7 +26,7 @@ RETURN target_for(_caller, _id, CASE WHEN _id = (_caller).agent_id THEN 'read_tr
 CREATE FUNCTION target_to_share(_caller caller, _target_id uuid, _capability text) RETURNS target
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM check_capability(target_to_administer(_caller, _target_id), _capability);
+    PERFORM check_capability(t, _capability), check_sharing(_caller, t) FROM target_to_administer(_caller, _target_id) t;
     RETURN target_for(_caller, _target_id, _capability);
 END $$;
 

@@ -72,6 +72,19 @@ END $$;
 CREATE FUNCTION needs_approval(_definition definitions, _tool text) RETURNS boolean
 LANGUAGE sql IMMUTABLE RETURN coalesce((_definition).spec -> 'require_approval' ? _tool, false);
 
+CREATE FUNCTION gates_servers(_definition definitions) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN EXISTS (SELECT FROM unnest(texts((_definition).spec -> 'require_approval')) t WHERE t LIKE '%\_\_%');
+
+-- Another agent could use a server's tools without the approval that this one needs.
+CREATE FUNCTION check_sharing(_caller caller, _target target) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _target.kind IN ('mcp_server', 'k8s_scope') AND gates_servers(definition_of_run(_caller.run_id)) THEN
+        PERFORM not_allowed('this agent needs approval for some tools of servers or scopes, and so may share none',
+            'Make the calls yourself.');
+    END IF;
+END $$;
+
 -- Returns NULL to sleep, {"approved": the arguments that were shown} or {"refusal": what to tell the model}.
 CREATE FUNCTION seek_approval(_caller caller, _definition definitions, _wait waits, _call_id text, _tool text,
                               _arguments jsonb) RETURNS jsonb

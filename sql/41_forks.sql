@@ -46,7 +46,7 @@ BEGIN
                                                       jsonb_build_object('text', _text)));
         PERFORM add_grant(_caller, 'grant', t, _source_id, _fork.id, g.capability)
         FROM unnest(_held) g, find_target(g.target_agent_id) t WHERE t.id IS NOT NULL;
-        PERFORM attach(_fork.id, t.resource_id) FROM attachments t WHERE t.agent_id = _source_id;
+        INSERT INTO attachments SELECT _fork.id, t.resource_id, t.prefix FROM attachments t WHERE t.agent_id = _source_id;
         _ids := _ids || _fork.id;
     END LOOP;
 

@@ -8,8 +8,6 @@ DECLARE
 BEGIN
     IF EXISTS (SELECT FROM agents a WHERE a.id = ANY (_tree) AND a.created_at > _before)
        OR EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = ANY (_tree))
-       OR EXISTS (SELECT FROM deliveries d JOIN webhooks h ON h.id = d.webhook_id
-                  WHERE d.agent_id = ANY (_tree) AND d.next_attempt_at IS NOT NULL)
        OR EXISTS (SELECT FROM tasks t WHERE t.agent_id = ANY (_tree) AND coalesce(t.closed_at, t.created_at) > _before)
        OR EXISTS (SELECT FROM runs r WHERE r.agent_id = ANY (_tree) AND coalesce(r.ended_at, 'infinity') > _before)
        OR EXISTS (SELECT FROM callbacks c WHERE c.agent_id = ANY (_tree) AND c.last_error IS NULL)
@@ -25,7 +23,7 @@ BEGIN
                           UNION
                           SELECT answer_id(k.id) FROM asks k WHERE k.agent_id = ANY (_tree));
     DELETE FROM audit_log l WHERE l.target_agent_id = ANY (ARRAY(SELECT r.id FROM resources r WHERE r.path @> ARRAY[_top_id]));
-    PERFORM delete_resources_under(_top_id);
+    PERFORM delete_resource(r) FROM resources r WHERE r.path @> ARRAY[_top_id];
     DELETE FROM attachments t WHERE t.agent_id = ANY (_tree);
     DELETE FROM answers w USING tasks t WHERE t.id = w.task_id AND t.agent_id = ANY (_tree);
     DELETE FROM tasks t WHERE t.agent_id = ANY (_tree);
@@ -46,6 +44,10 @@ BEGIN
     DELETE FROM waits w WHERE w.agent_id = ANY (_tree);
     DELETE FROM asks k WHERE k.agent_id = ANY (_tree);
     DELETE FROM deliveries d WHERE d.agent_id = ANY (_tree);
+    -- With it go the older ones for its row, whose results it had made stale.
+    DELETE FROM fired_rows old USING fired_rows f
+    WHERE f.agent_id = _top_id AND old.automation_id = f.automation_id AND old.tick <= f.tick AND old.row_key = f.row_key
+      AND jsonb_hash_extended(old.row_key, 0) = jsonb_hash_extended(f.row_key, 0);
     DELETE FROM fired_rows f WHERE f.agent_id = ANY (_tree);
     DELETE FROM automation_states s WHERE s.id = _top_id;
     DELETE FROM forks f WHERE f.agent_id = ANY (_tree);
@@ -60,7 +62,7 @@ BEGIN
 END $$;
 
 -- An automation keeps its batch, and loses the agents under it one by one.
-CREATE FUNCTION purge_tree(_root_id uuid, _before timestamptz) RETURNS bigint
+CREATE FUNCTION purge_tree(_root_id uuid, _before timestamptz, _user_id text = NULL) RETURNS bigint
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     -- A claim locks the root too, so no run starts in a tree that is being deleted.
@@ -70,7 +72,7 @@ BEGIN
     ELSIF EXISTS (SELECT FROM automations m WHERE m.id = _root_id) THEN
         -- A fork may point at a sibling of its own, and a daemon's at the daemon.
         RETURN (SELECT coalesce(sum(purge_subtree(old.id, _before)), 0) FROM (
-            SELECT a.id FROM agents a WHERE a.parent_id = _root_id AND a.created_at <= _before
+            SELECT a.id FROM agents a WHERE a.parent_id = _root_id AND a.created_at <= _before AND (_user_id IS NULL OR a.user_id = _user_id)
               AND NOT EXISTS (SELECT FROM forks f WHERE f.source_id = a.id
                               AND (SELECT a.id <> ALL (fork.path) FROM agents fork WHERE fork.id = f.agent_id))
             ORDER BY a.tick) old);
@@ -97,9 +99,10 @@ BEGIN
     _roots := ARRAY(
         SELECT a.id FROM agents a
         WHERE a.parent_id IS NULL AND a.created_at <= _before
-          AND a.id = coalesce(_root_id, a.id) AND (_user_id IS NULL OR a.user_id = _user_id)
+          AND a.id = coalesce(_root_id, a.id)
+          AND (_user_id IS NULL OR a.user_id = _user_id OR EXISTS (SELECT FROM automations m WHERE m.id = a.id))
           AND (owns(_caller, a.owner, a.user_id) OR _caller.is_admin AND _caller.user_id IS NULL));
-    RETURN (SELECT coalesce(sum(purge_tree(id, _before)), 0) FROM unnest(_roots) id);
+    RETURN (SELECT coalesce(sum(purge_tree(id, _before, _user_id)), 0) FROM unnest(_roots) id);
 END $$;
 
 CREATE FUNCTION agents.purge_agents(older_than interval, root_id uuid = NULL, user_id text = NULL) RETURNS bigint

@@ -83,7 +83,9 @@ BEGIN
     IF cardinality(_ids) = 2000 THEN
         RETURN false;
     ELSIF _stop.kind = 'terminate' THEN
-        PERFORM delete_resources_under(_stop.agent_id);
+        INSERT INTO untidy_resources (resource_id)
+        SELECT r.id FROM (SELECT r AS resource, r.id FROM resources r WHERE r.path @> ARRAY[_stop.agent_id] OFFSET 0) r
+        WHERE NOT try_to_delete(r.resource);
     END IF;
     -- Until the request committed, the runs that it stops could still give work to agents under it.
     PERFORM request_stop((SELECT a FROM agents a WHERE a.id = t.agent_id), 'cancel')

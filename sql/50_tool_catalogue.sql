@@ -111,8 +111,7 @@ CREATE FUNCTION attached_servers(_agent_id uuid) RETURNS TABLE (id uuid, prefix 
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 BEGIN
     RETURN QUERY
-    SELECT r.id, r.name || coalesce(nullif(row_number() OVER (PARTITION BY r.name ORDER BY r.tick), 1)::text, '') || '__'
-    FROM attachments t JOIN live_resources r ON r.id = t.resource_id WHERE t.agent_id = _agent_id ORDER BY r.tick;
+    SELECT r.id, t.prefix FROM attachments t JOIN live_resources r ON r.id = t.resource_id WHERE t.agent_id = _agent_id ORDER BY r.tick;
 END $$;
 
 CREATE FUNCTION checked_arguments(_owner text, _tool text, _arguments jsonb) RETURNS jsonb

@@ -70,7 +70,9 @@ LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     UPDATE tasks t SET is_reply_seen = true
     WHERE t.id = (SELECT a.last_task_id FROM agent_states a WHERE a.id = _result.agent_id)
-      AND t.sender_agent_id = _caller.agent_id AND _result.status NOT IN ('pending', 'running', 'waiting');
+      AND t.sender_agent_id = _caller.agent_id AND _result.status NOT IN ('pending', 'running', 'waiting')
+      -- An agent's own session could hold the row, and keep a worker from it.
+      AND run_of_role(session_user::text) IS NULL;
     RETURN to_jsonb(_result) - 'input' - 'labels';
 END $$;
 
@@ -93,6 +95,9 @@ BEGIN
     RETURN to_jsonb(_rows);
 END $$;
 
+CREATE FUNCTION token_to_share(_caller caller, _id uuid) RETURNS uuid
+LANGUAGE sql RETURN CASE WHEN NOT gates_servers(definition_of_run((_caller).run_id)) THEN create_token(_caller, _id, NULL, NULL) END;
+
 -- Runs a tool that answers at once.
 CREATE FUNCTION run_tool(_caller caller, _tool text, _arguments jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
@@ -108,10 +113,10 @@ BEGIN
         RETURN jsonb_build_object('volume_id', _id, 'token', create_token(_caller, _id, NULL, NULL));
     WHEN 'spawn_mcp_server' THEN
         _id := spawn_mcp_server(_caller, _arguments -> 'spec');
-        RETURN jsonb_build_object('server_id', _id, 'token', create_token(_caller, _id, NULL, NULL));
+        RETURN jsonb_build_object('server_id', _id, 'token', token_to_share(_caller, _id));
     WHEN 'create_k8s_scope' THEN
         _id := create_k8s_scope(_caller, _arguments ->> 'namespace', texts(_arguments -> 'permissions'));
-        RETURN jsonb_build_object('scope_id', _id, 'token', create_token(_caller, _id, NULL, NULL));
+        RETURN jsonb_build_object('scope_id', _id, 'token', token_to_share(_caller, _id));
     WHEN 'attach_mcp_server' THEN
         PERFORM attach_mcp_server(_caller, as_id(_arguments ->> 'server'));
     WHEN 'fork_and_continue' THEN

@@ -33,16 +33,21 @@ DECLARE
     _own tools := user_tool(_definition.owner, CASE WHEN _server_id IS NULL THEN _tool END);
     _wait waits := (SELECT w FROM waits w WHERE (w.agent_id, w.call_id) = (_caller.agent_id, _call_id));
     _server resources;
+    _gate text := _tool;
     _result jsonb;
 BEGIN
     IF _wait.tool <> _tool THEN
         PERFORM bad_input('another call has this call''s id', 'Give each call an id of its own.');
     ELSIF _server_id IS NOT NULL THEN
         _server := resource_for(_caller, _server_id, NULL, 'use');
+        -- A second server of one name has a number in its tools' names.
+        _gate := (SELECT _server.name || '__' || substr(_tool, length(t.prefix) + 1) FROM attachments t
+                  WHERE (t.agent_id, t.resource_id) = (_caller.agent_id, _server_id));
     ELSE
         _arguments := checked_arguments(_definition.owner, _tool, _arguments);
     END IF;
-    IF needs_approval(_definition, _tool) AND coalesce(_wait.waiting_for, 'approval') = 'approval' THEN
+    IF (needs_approval(_definition, _tool) OR needs_approval(_definition, _gate))
+       AND coalesce(_wait.waiting_for, 'approval') = 'approval' THEN
         _arguments := seek_approval(_caller, _definition, _wait, _call_id, _tool, _arguments);
         IF _arguments IS NULL THEN
             RETURN '{"asleep": true}';
@@ -132,11 +137,19 @@ DECLARE
     _approved jsonb := (SELECT k.args FROM waits w JOIN asks k ON k.id = w.targets[1]
                         WHERE (w.agent_id, w.call_id) = (_agent_id, _slot #>> '{detail,call_id}')
                           AND k.tool_name = _tool AND k.outcome = 'approved');
+    _seq int := _slot -> 'seq';
     _text text;
+    _run runs;
 BEGIN
-    IF NOT runs_as_owner(_definition, _tool) OR needs_approval(_definition, _tool) AND _approved IS NULL THEN
+    IF event_count(_agent_id) <> _seq THEN
+        RETURN events_from(_agent_id, _seq);
+    ELSIF NOT runs_as_owner(_definition, _tool) OR needs_approval(_definition, _tool) AND _approved IS NULL THEN
         PERFORM not_allowed('this call has no approval', 'Make it again, to ask for one.');
     END IF;
     _text := call_back(_definition.owner, _own.schemas, _agent_id, function_query(_own, coalesce(_approved, _arguments::jsonb)), '');
-    RETURN record_returned(lock_live_run(_run_id), _slot, CASE WHEN _approved IS NULL THEN _text ELSE coalesce(_text, 'null') END);
+    _run := lock_live_run(_run_id);
+    IF event_count(_agent_id) <> _seq THEN
+        PERFORM wrong_state('an earlier try of this call has committed', 'Its result stands.');
+    END IF;
+    RETURN record_returned(_run, _slot, CASE WHEN _approved IS NULL THEN _text ELSE coalesce(_text, 'null') END);
 END $$;

@@ -27,6 +27,7 @@ DECLARE
     _own definitions := definition_of_run(_caller.run_id);
     _owner text := coalesce(nullif(_own.owner, ''), _caller.owners[1]);
     _server_id uuid;
+    _agent_id uuid;
     _spec jsonb := jsonb_build_object('type', 'tool', 'tool', _tool, 'tools', ARRAY[_tool]);
 BEGIN
     IF (_tool = ANY (tools_of_caller(_caller))) IS NOT TRUE THEN
@@ -45,9 +46,14 @@ BEGIN
     SELECT _spec || coalesce(jsonb_object_agg(e.key, e.value), '{}') INTO _spec FROM jsonb_each(_own.spec) e
     WHERE e.key IN ('db_roles', 'allow_hosts', 'can_spawn', 'image', 'env', 'memory_mb', 'cpus', 'disk_mb', 'timeout_seconds',
                     'require_approval', 'end_user_approves', 'approval_timeout_seconds', 'question_timeout_seconds');
-    RETURN spawn_agent(_caller, NULL, store_definition(_owner, _caller.agent_id, _spec, _caller.schemas),
-                       coalesce(_arguments, '{}'), NULL, NULL, NULL, NULL, NULL, _parent_id, NULL,
-                       CASE WHEN _server_id IS NULL THEN '{}' ELSE jsonb_build_object('resources', ARRAY[_server_id]) END);
+    _agent_id := spawn_agent(_caller, NULL, store_definition(_owner, _caller.agent_id, _spec, _caller.schemas),
+                             coalesce(_arguments, '{}'), NULL, NULL, NULL, NULL, NULL, _parent_id, NULL, '{}');
+    IF _server_id IS NOT NULL THEN
+        PERFORM add_grant(_caller, 'grant', target_for(_caller, _server_id, 'use'), _caller.agent_id, _agent_id, 'use');
+        INSERT INTO attachments SELECT _agent_id, t.resource_id, t.prefix FROM attachments t
+        WHERE (t.agent_id, t.resource_id) = (_caller.agent_id, _server_id);
+    END IF;
+    RETURN _agent_id;
 END $$;
 
 CREATE FUNCTION agents.spawn_tool(tool text, args jsonb = '{}', parent_id uuid = NULL) RETURNS uuid
@@ -67,6 +73,10 @@ DECLARE
 BEGIN
     IF event_count(_run.agent_id) <> _seq THEN
         RETURN events_from(_run.agent_id, _seq);
+    ELSIF (current_task(_run.agent_id)).message_id <> _run.agent_id THEN
+        -- It may run as the owner, so only the arguments that spawn_tool checked will do.
+        _name := 'report_failure';
+        _arguments := '{"message": "a tool task is one call, and can be neither forked nor spawned again"}';
     ELSIF _last.event_type <> 'tool_result' OR _last.detail ->> 'call_id' LIKE 'end%' AND NOT _last.detail ? 'is_error' THEN
         _name := (definition_of_run(_run_id)).spec ->> 'tool';
         SELECT m.content INTO _arguments FROM messages m WHERE m.id = (current_task(_run.agent_id)).message_id;

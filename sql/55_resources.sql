@@ -31,7 +31,12 @@ END $$;
 CREATE FUNCTION attach(_agent_id uuid, _resource_id uuid) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    INSERT INTO attachments SELECT _agent_id, r.id FROM resources r WHERE r.id = _resource_id AND r.kind <> 'volume'
+    INSERT INTO attachments
+    SELECT _agent_id, r.id, (
+        SELECT p FROM generate_series(1, 1 + (SELECT count(*) FROM attachments t WHERE t.agent_id = _agent_id)) n,
+                      concat(r.name, nullif(n, 1), '__') p
+        WHERE p NOT IN (SELECT t.prefix FROM attachments t WHERE t.agent_id = _agent_id) ORDER BY n LIMIT 1)
+    FROM resources r WHERE r.id = _resource_id AND r.kind <> 'volume'
     ON CONFLICT DO NOTHING;
 END $$;
 
@@ -82,6 +87,7 @@ BEGIN
         END IF;
         _capabilities := array_remove(array_remove(_capabilities, 'write'), 'administer_grants');
     END IF;
+    PERFORM check_sharing(_caller, _target);
     PERFORM add_grant(_caller, CASE WHEN _token.id IS NULL THEN 'grant' ELSE 'redeem' END, _target, _grantor_id,
                       _agent.id, c, _token.id)
     FROM unnest(_capabilities) c;
@@ -110,7 +116,6 @@ CREATE FUNCTION delete_resource(_resource resources) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     DELETE FROM resources r WHERE r.id = _resource.id;
-    DELETE FROM attachments t WHERE t.resource_id = _resource.id;
     DELETE FROM grants g WHERE g.target_agent_id = _resource.id;
     DELETE FROM tokens t WHERE t.target_agent_id = _resource.id;
     IF _resource.kind = 'volume' THEN
@@ -120,10 +125,14 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION delete_resources_under(_agent_id uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+-- For a worker's chores, which must not wait for a caller that holds one of the rows.
+CREATE FUNCTION try_to_delete(_resource resources) RETURNS boolean
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp SET lock_timeout = '10ms' AS $$
 BEGIN
-    PERFORM delete_resource(r) FROM resources r WHERE r.path @> ARRAY[_agent_id];
+    PERFORM delete_resource(_resource);
+    RETURN true;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN false;
 END $$;
 
 CREATE FUNCTION drop_resource(_caller caller, _id uuid) RETURNS void

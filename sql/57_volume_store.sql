@@ -129,7 +129,10 @@ DECLARE
 BEGIN
     FOR _untidy IN SELECT * FROM untidy_resources u WHERE u.not_before <= now()
                    ORDER BY u.not_before LIMIT 20 FOR UPDATE SKIP LOCKED LOOP
-        IF EXISTS (SELECT FROM volumes v WHERE v.id = _untidy.resource_id) THEN
+        IF EXISTS (SELECT FROM resources r WHERE r.id = _untidy.resource_id AND
+                   NOT EXISTS (SELECT FROM live_resources l WHERE l.id = r.id)) THEN
+            _is_done := (SELECT try_to_delete(r) FROM resources r WHERE r.id = _untidy.resource_id);
+        ELSIF EXISTS (SELECT FROM volumes v WHERE v.id = _untidy.resource_id) THEN
             _is_done := tidy_volume(_untidy.resource_id);
         ELSE
             _is_done := tidy_server(_untidy.resource_id);

@@ -72,7 +72,9 @@ DECLARE
     _runs_commands boolean := _own.kind IN ('program', 'external') OR _own.spec -> 'tools' ?| '{exec,spawn_mcp_server}';
     _key text;
 BEGIN
-    IF _caller.agent_id IS NULL OR EXISTS (SELECT FROM jsonb_each(_own.spec -> 'mcp_servers') s WHERE s.value = _spec) THEN
+    -- It may copy one of its own, unless the copy's tools would escape an approval by their new name.
+    IF _caller.agent_id IS NULL
+       OR NOT gates_servers(_own) AND EXISTS (SELECT FROM jsonb_each(_own.spec -> 'mcp_servers') s WHERE s.value = _spec) THEN
         RETURN;
     END IF;
     FOR _key IN

@@ -68,6 +68,16 @@ FROM events e;
 COMMENT ON VIEW agents.events IS
     'Each agent''s own transcript entries. read_transcript adds those that a fork shares with its source.';
 
+-- The task that an event was for: the next that closed, or else the oldest open one.
+CREATE FUNCTION task_at(_event events) RETURNS SETOF tasks
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    (SELECT * FROM tasks t WHERE t.agent_id = (_event).agent_id AND t.closed_at >= (_event).created_at ORDER BY t.closed_at, t.id LIMIT 1)
+    UNION ALL
+    (SELECT * FROM tasks t WHERE t.agent_id = (_event).agent_id ORDER BY t.closed_at DESC, t.id LIMIT 1)
+    LIMIT 1;
+END;
+
 CREATE VIEW agents.tool_calls WITH (security_invoker) AS
 SELECT e.agent_id, c.call ->> 'id' AS call_id, c.call ->> 'name' AS tool_name, c.call -> 'arguments' AS args,
        CASE WHEN r.is_error THEN 'failed' WHEN NOT r.is_error THEN 'success'
@@ -76,7 +86,9 @@ SELECT e.agent_id, c.call ->> 'id' AS call_id, c.call ->> 'name' AS tool_name, c
        CASE WHEN NOT r.is_error THEN as_json(r.content) END AS result,
        CASE WHEN r.is_error THEN r.content END AS error,
        -- Keeps the calls of one reply in their order.
-       e.created_at + (c.place - 1) * interval '1 microsecond' AS created_at, e.user_id
+       e.created_at + (c.place - 1) * interval '1 microsecond' AS created_at, e.user_id,
+       (SELECT coalesce(t.chat_id, t.agent_id) FROM task_at(e) t) AS chat_id,
+       (SELECT t.origin_id FROM task_at(e) t) AS trigger_message_id
 FROM events e
 CROSS JOIN LATERAL read_event(e) said
 CROSS JOIN LATERAL few_elements(said.tool_calls) WITH ORDINALITY c(call, place)

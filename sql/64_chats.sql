@@ -18,15 +18,19 @@ CREATE VIEW agents.chat_messages WITH (security_invoker) AS
 SELECT c.*, (extract(epoch FROM c.created_at) * 1e6)::bigint AS seq
 FROM (
     SELECT t.agent_id AS chat_id, t.message_id AS id, t.user_id, 'user' AS role, 'message' AS kind,
-           chat_text(m.content) AS text, m.content, NULL::uuid AS agent_id, t.origin_id AS trigger_message_id, t.created_at
+           chat_text(m.content) AS text, m.content, NULL::uuid AS agent_id, t.message_id AS trigger_message_id, t.created_at
     FROM tasks t JOIN messages m ON m.id = t.message_id
     WHERE t.chat_id IS NULL AND t.reopens IS NULL
     UNION ALL
     SELECT t.agent_id, coalesce(t.reply_id, answer_id(t.message_id)), t.user_id, 'assistant',
            CASE t.outcome WHEN 'completed' THEN 'message' ELSE 'error' END, coalesce(chat_text(m.content), unprobed(t.error)),
-           m.content, t.agent_id, t.origin_id, coalesce(m.created_at, t.closed_at)
-    FROM tasks t LEFT JOIN messages m ON m.id = t.reply_id
-    WHERE (t.chat_id IS NULL OR t.is_wake AND t.chat_id = t.agent_id) AND t.outcome <> 'cancelled'
+           m.content, t.agent_id, t.cause_id, coalesce(m.created_at, t.closed_at)
+    -- In two halves, each with an index of its own for a triggering message.
+    FROM (SELECT t.*, t.message_id AS cause_id FROM tasks t WHERE t.chat_id IS NULL
+          UNION ALL
+          SELECT t.*, t.origin_id FROM tasks t WHERE t.is_wake AND t.chat_id = t.agent_id) t
+    LEFT JOIN messages m ON m.id = t.reply_id
+    WHERE t.outcome <> 'cancelled'
       AND (SELECT true FROM tasks again WHERE again.reopens = t.id) IS NULL
     UNION ALL
     SELECT k.chat_id, k.id, k.user_id, 'assistant', k.kind, unprobed(coalesce(k.text, k.tool_name)), k.args, k.agent_id,

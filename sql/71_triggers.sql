@@ -72,7 +72,9 @@ BEGIN
         PERFORM require_not_terminated(_batch), check_columns(_automation, ARRAY(SELECT jsonb_object_keys(_new)));
         _definition := definition_for(_caller, _automation.owner, _automation.definition);
         _agent := automated_agent(_caller, _automation, _definition, _batch);
-        _agent.user_id := coalesce(_batch.user_id, agents.current_end_user());
+        -- Anybody can set agents.user_id, and only the owner's word for it counts.
+        _agent.user_id := CASE WHEN coalesce(_cause.owner = _automation.owner, pg_has_role(session_user, role_oid(_automation.owner), 'MEMBER'))
+                               THEN agents.current_end_user() END;
         _agent.depth := greatest(_agent.depth, _cause.depth + 1);
         PERFORM check_limits(_agent), check_fits('the row', _agent.input_schema, _input);
         PERFORM check_json('the row', jsonb_build_object('text', _automation.options -> 'prompt', 'input', _input)::text);
@@ -89,12 +91,31 @@ BEGIN
     PERFORM launch(_caller, _agent, _definition, _automation.options ->> 'prompt', _input, _automation.options, _automation.id);
 END $$;
 
+-- to_jsonb runs a user's own casts, so a row comes here as text, and becomes JSON with the trigger's owner's rights.
+CREATE FUNCTION fire_on_text(_automation automations, _table regclass, _new text, _old text) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _query text := format('SELECT pg_catalog.to_jsonb($1::%s)', _table);
+    _rows jsonb[];
+BEGIN
+    BEGIN
+        _rows[1] := run_as_owner(_automation.owner, _automation.schemas, NULL, _query, _new);
+        _rows[2] := CASE WHEN _old <> '' THEN run_as_owner(_automation.owner, _automation.schemas, NULL, _query, _old) END;
+    EXCEPTION WHEN OTHERS THEN
+        PERFORM note_error(_automation, 'a row got no agent: ' || SQLERRM);
+        RETURN;
+    END;
+    PERFORM fire(_automation, _rows[1], _rows[2], NOT _automation.options ? 'when');
+END $$;
+
+-- A row's key must be the same JSON whoever writes it, and so the writer's settings have no say.
 CREATE FUNCTION agents.fire_agent_trigger() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET timezone = 'UTC' SET datestyle = 'ISO' SET extra_float_digits = 1
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    -- Anybody can put this function on a table of their own, with another's id.
-    PERFORM fire(m, to_jsonb(NEW), to_jsonb(OLD), NOT m.options ? 'when') FROM automations m
+    -- Anybody can put this function on a table of their own, with another's id. A cast to text may be a user's too.
+    PERFORM fire_on_text(m, TG_RELID, format('%s', NEW), format('%s', OLD)) FROM automations m
     WHERE m.id = as_id(TG_ARGV[0]) AND TG_NAME = trigger_name(m)
       AND (m.relation = TG_RELID OR m.relation IN (SELECT pg_partition_ancestors(TG_RELID)));
     RETURN NULL;
@@ -141,7 +162,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION backfill(_automation automations) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp SET timezone = 'UTC' AS $$
 DECLARE
     _row jsonb;
 BEGIN

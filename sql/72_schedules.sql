@@ -103,7 +103,8 @@ DECLARE
     _due timestamptz;
 BEGIN
     SELECT s.next_fire_at INTO _due FROM automation_states s WHERE s.id = _id AND s.next_fire_at <= now() FOR UPDATE SKIP LOCKED;
-    IF NOT FOUND THEN
+    -- A purge holds the batch, and the time stays due until that is over.
+    IF NOT FOUND OR (SELECT true FROM agents a WHERE a.id = _id FOR KEY SHARE SKIP LOCKED) IS NULL THEN
         RETURN false;
     ELSIF _automation.options -> 'overlap' IN ('"allow"', 'true')
           OR _automation.id IS NOT NULL AND NOT EXISTS (SELECT FROM awaited_tasks(_id)) THEN

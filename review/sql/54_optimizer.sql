@@ -145,7 +145,8 @@ CREATE FUNCTION review.optimize(critic text = 'review_critic', budget_usd numeri
                                 definition text = 'review_optimizer') RETURNS uuid
 LANGUAGE plpgsql SET search_path = review_private, review, pg_temp AS $$
 DECLARE
-    _volumes uuid[] := ARRAY(SELECT s.volume_id FROM chosen_snapshots('train', NULL) s LIMIT 100);
+    -- A sandbox mounts no more.
+    _volumes uuid[] := ARRAY(SELECT s.volume_id FROM chosen_snapshots('train', NULL) s LIMIT 32);
     _critic agents.agent_definitions;
     _agent_id uuid;
 BEGIN

@@ -30,7 +30,9 @@ COMMENT ON VIEW review.recall IS
 CREATE FUNCTION optimizers_snapshots() RETURNS TABLE (snapshot text, split text, path text)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = review_private, review, pg_temp AS $$
 BEGIN
-    RETURN QUERY SELECT s.slug, s.split, CASE s.split WHEN 'train' THEN mount_path(s.slug) END
+    RETURN QUERY SELECT s.slug, s.split, CASE WHEN s.split = 'train' AND EXISTS (
+                     SELECT FROM agents.agent_grants g WHERE (g.grantee_agent_id, g.target_agent_id) = (o.agent_id, s.volume_id))
+                     THEN mount_path(s.slug) END
                  FROM this_optimizer() o JOIN snapshots s ON s.owner = o.owner WHERE s.split <> 'test';
 END $$;
 

@@ -74,7 +74,11 @@ def see_nothing(page):
     page.goto(LEAD)
     log_in(page, "bob")
     expect(page.get_by_role("heading")).to_have_text("There is no such agent")
-    for path, words in [("/", "no agents yet"), ("/inbox", "Nothing waits"), ("/spend", "No model was called")]:
+    for path, words in [
+        ("/", "no agents yet"),
+        ("/inbox", "Nothing waits"),
+        ("/spend", "No model was called"),
+    ]:
         page.goto(path)
         expect(page.locator("main")).to_contain_text(words)
     page.get_by_role("button", name="Log out").click()

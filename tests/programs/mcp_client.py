@@ -58,7 +58,9 @@ async def main(mode, place, authorization=None):
                     if len(await read(uri)) > 2:
                         break
         seen["updated"] = (await read(uri))[-1]["content"]
-        seen["is_listed"] = uri in [str(resource.uri) for resource in (await client.list_resources()).resources]
+        seen["is_listed"] = uri in [
+            str(resource.uri) for resource in (await client.list_resources()).resources
+        ]
         print(json.dumps(seen))
 
 

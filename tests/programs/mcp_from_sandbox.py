@@ -9,7 +9,9 @@ import urllib.request
 
 def post(authorization, message, session=None):
     headers = {"Authorization": authorization, "Content-Type": "application/json"}
-    headers |= {"Accept": "application/json, text/event-stream"} | ({"Mcp-Session-Id": session} if session else {})
+    headers |= {"Accept": "application/json, text/event-stream"} | (
+        {"Mcp-Session-Id": session} if session else {}
+    )
     url = os.environ["PG_AGENTS_MCP_URL"]
     request = urllib.request.Request(url, json.dumps({"jsonrpc": "2.0"} | message).encode(), headers)
     with urllib.request.urlopen(request) as response:
@@ -17,7 +19,11 @@ def post(authorization, message, session=None):
         return response.headers["Mcp-Session-Id"]
 
 
-greeting = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+greeting = {
+    "protocolVersion": "2025-06-18",
+    "capabilities": {},
+    "clientInfo": {"name": "test", "version": "1"},
+}
 hello = {"id": 1, "method": "initialize", "params": greeting}
 try:
     post(sys.argv[1], hello)
@@ -28,4 +34,8 @@ except urllib.error.HTTPError as error:
 key = "Bearer " + os.environ["OPENAI_API_KEY"]
 session = post(key, hello)
 post(key, {"method": "notifications/initialized"}, session)
-post(key, {"id": 2, "method": "tools/call", "params": {"name": "submit", "arguments": {"result": outcome}}}, session)
+post(
+    key,
+    {"id": 2, "method": "tools/call", "params": {"name": "submit", "arguments": {"result": outcome}}},
+    session,
+)

@@ -156,6 +156,7 @@ const CALLED_BY_VIEWS: &[&str] = &[
     "run_of_role",
     "spent_in",
     "stops_of",
+    "task_at",
     "text_of",
     "unprobed",
     "usable_resources",

@@ -40,7 +40,7 @@ async fn the_examples_run_and_every_agent_in_them_completes() {
     has(&printed, &["logged in as its own role", "exit code 4", "budget_exceeded", "As you wish"]);
     let reader = db.superuser().await;
     let statuses = reader.column("SELECT DISTINCT status FROM agents.agents ORDER BY 1", &[]).await;
-    assert_eq!(statuses, json!(["completed", "idle"]));
+    assert_eq!(statuses, json!(["completed", "idle", "waiting"]), "a daemon waits");
     assert_eq!(reader.column("SELECT stars FROM reviews", &[]).await, json!([4, 4]));
 }
 

@@ -70,3 +70,27 @@ async fn a_run_ends_though_its_agent_left_a_reply_uncommitted() {
     run.session.try_execute("COMMIT").await.unwrap_err();
     assert_eq!(alice.status(run.agent_id).await["error_code"], "no_result");
 }
+
+#[tokio::test]
+async fn a_held_resource_a_held_batch_and_a_dead_webhook_stall_no_chore() {
+    let team = crate::teams::team::Team::new(pg_agents_tests::provider::Api::Chat).await;
+    let (alice, holder, superuser) = (&team.alice, team.db.owner("alice").await, team.db.superuser().await);
+    alice.define("keeper", json!({"mcp_servers": {"box": {"type": "runtime"}}})).await;
+    let keeper = alice.spawn(json!({"definition": "keeper"})).await;
+    let schedule =
+        r#"SELECT create_schedule('tick', '* * * * * *', 'basic', 'Say tock', '{"catch_up": true}')"#;
+    let batch = pg_agents_tests::uuid(&alice.value(schedule, &[]).await);
+    holder.execute(&format!("BEGIN; SELECT revoke_access(id, '{keeper}', 'use') FROM resources; SELECT purge_agents('0', '{batch}')")).await;
+    let _worker = team.worker().flag("--allow-host", "127.0.0.1:1").start().await;
+
+    alice.rows("SELECT terminate_agent($1)", &[&keeper]).await;
+    superuser.until("SELECT bool_and(is_handled) FROM agents_private.stop_requests", &[]).await;
+    alice.until("SELECT next_fire_at < now() - interval '3 s' FROM automations", &[]).await;
+    holder.execute("ROLLBACK").await;
+
+    superuser.until("SELECT count(*) = 0 FROM agents_private.resources", &[]).await;
+    assert_eq!(alice.value("SELECT last_error FROM automations", &[]).await, json!(null));
+    alice.execute("SELECT create_webhook('dead', 'http://127.0.0.1:1/', '{task.created}')").await;
+    let agent = team.spawn("basic", "Say hello").await;
+    alice.until("SELECT purge_agents('0', $1) = 1", &[&agent]).await;
+}

@@ -7,7 +7,8 @@ imagePullSecrets: []
 
 # A Secret whose keys become the workers' variables: DATABASE_URL, and provider keys such as OPENAI_API_KEY.
 secret: pg-agents
-# The workers' config file, which takes any flag and the tables providers and secrets. Keep keys in the Secret.
+# The workers' config file, which takes the flags that the chart does not set, and the tables providers and secrets.
+# Keep keys in the Secret.
 config: {}
 
 replicas: 2

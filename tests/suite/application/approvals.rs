@@ -112,3 +112,75 @@ async fn a_definition_whose_agent_could_go_round_an_approval_is_refused() {
         team.alice.refused("SELECT define_agent('teller', $1)", &[&spec]).await.is("22023").mentions(words);
     }
 }
+
+#[tokio::test]
+async fn an_agent_cannot_give_its_owners_tool_task_arguments_of_its_own() {
+    let team = Team::new(Api::Chat).await;
+    let _worker = team.worker().start().await;
+    let alice = &team.alice;
+    alice.execute(&format!("{REFUNDS}; REVOKE ALL ON FUNCTION refund FROM PUBLIC")).await;
+    let chat = team.hire("member", "chat").await;
+    let call = uuid(&alice.value(r#"SELECT spawn_tool('refund', '{"amount": 5}', $1)"#, &[&chat.id]).await);
+    alice.completed(call).await;
+
+    chat.is_refused("send_message", json!({"agent": call, "content": {"amount": 9999}})).await;
+    chat.is_refused("send_message", json!({"agent": call, "message_id": call})).await;
+    let fork = chat.queries(&format!("SELECT (fork_agent('{call}', '{{Again}}'))[1] AS id")).await;
+
+    assert_says(&alice.result(uuid(&fork[0]["id"])).await["error"], "one call");
+    assert_eq!(alice.column("SELECT amount::int FROM refunds", &[]).await, json!([5]));
+}
+
+#[tokio::test]
+async fn an_approved_call_whose_connection_is_lost_is_made_again_and_commits_once() {
+    let team = Team::new(Api::Chat).await;
+    let _worker = team.worker().start().await;
+    let (alice, holder) = (&team.alice, team.db.owner("alice").await);
+    alice.execute(&format!("{REFUNDS}; REVOKE ALL ON FUNCTION refund FROM PUBLIC")).await;
+    team.define("teller", json!({"tools": ["refund"], "require_approval": ["refund"]})).await;
+    let teller = team.spawn("teller", &order("refund", json!({"amount": 7}))).await;
+    team.until_asleep(teller, "approval").await;
+    holder.execute("BEGIN; LOCK refunds").await;
+    alice.execute("SELECT decide_approval(id, true) FROM approvals").await;
+
+    let cut = "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE wait_event = 'relation'";
+    team.db.superuser().await.until(cut, &[]).await;
+    holder.execute("COMMIT").await;
+
+    assert_says(alice.completed(teller).await, "refunded");
+    assert_eq!(alice.column("SELECT amount::int FROM refunds", &[]).await, json!([7]));
+}
+
+#[tokio::test]
+async fn the_approval_of_a_scopes_tool_holds_for_a_second_scope_and_is_never_passed_to_another() {
+    let team = Team::new(Api::Chat).await;
+    let bounds = "[k8s_scopes.alice]\nnamespaces = ['staging', 'production']\npermissions = ['delete_pod']";
+    let _worker = team.worker().config(bounds).start().await;
+    let spec = json!({"tools": ["create_k8s_scope", "spawn_subagent", "sql"], "require_approval": ["k8s__delete_pod"]});
+    team.define("operator", spec).await;
+    let (alice, agent) = (&team.alice, team.hire("operator", "agent").await);
+    let scope = |namespace| json!({"namespace": namespace, "permissions": ["delete_pod"]});
+    let first = agent.uses("create_k8s_scope", scope("staging")).await["scope_id"].take();
+    agent.uses("create_k8s_scope", scope("production")).await;
+    let decide = async |verdict: bool| {
+        alice.until("SELECT count(*) = 1 FROM approvals", &[]).await;
+        alice.rows("SELECT decide_approval(id, $1) FROM approvals", &[&verdict]).await;
+    };
+
+    agent
+        .is_refused("spawn_subagent", json!({"prompt": "Go", "definition": "basic", "resources": [first]}))
+        .await;
+    agent.is_refused("sql", json!({"query": format!("SELECT create_token('{}')", uuid(&first))})).await;
+    agent.begins("k8s2__delete_pod", json!({"pod": "web"})).await;
+    decide(false).await;
+    assert_says(agent.is_told().await, "refused");
+    let task = agent.queries(r#"SELECT spawn_tool('k8s2__delete_pod', '{"pod": "web"}') AS id"#).await;
+    decide(true).await;
+    assert_says(&alice.result(uuid(&task[0]["id"])).await["error"], "has no cluster");
+
+    agent.begins("k8s__delete_pod", json!({"pod": "web"})).await;
+    team.until_asleep(agent.id, "approval").await;
+    alice.rows("SELECT drop_resource($1)", &[&first]).await;
+    decide(true).await;
+    assert_says(agent.is_told().await, "There is no tool");
+}

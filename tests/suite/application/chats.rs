@@ -34,6 +34,9 @@ async fn an_orchestrator_answers_at_once_and_again_when_a_sub_agent_has_had_its_
     let tasks = "SELECT agent_id, status, chat_id, user_id FROM tasks WHERE trigger_message_id = $1 ORDER BY created_at";
     let task = |agent: Uuid, status| json!({"agent_id": agent, "status": status, "chat_id": chat.id, "user_id": "ann"});
     assert_eq!(alice.rows(tasks, &[&message]).await, [task(chat.id, "success"), task(scout.id, "waiting")]);
+    let calls =
+        "SELECT tool_name FROM tool_calls WHERE chat_id = $1 AND trigger_message_id = $2 ORDER BY created_at";
+    assert_eq!(alice.column(calls, &[&chat.id, &message]).await, json!(["spawn_subagent", "ask_user"]));
     let question = uuid(&alice.value("SELECT id FROM questions WHERE text = 'Which city?'", &[]).await);
     alice.rows("SELECT answer($1, 'Lyon')", &[&question]).await;
     alice.refused("SELECT answer($1, 'Nice')", &[&question]).await.is("55000").mentions("answered");

@@ -49,7 +49,9 @@ async fn a_daemon_works_in_fresh_batches_until_its_view_is_empty_and_backs_off_w
     alice.execute("INSERT INTO notes VALUES ('todo d')").await;
     alice.until("SELECT error_code = 'budget_exceeded' FROM get_status($1)", &[&daemon.id]).await;
     assert_eq!(team.provider.calls().len(), calls);
-    alice.rows("SELECT set_budget($1, 1), wake_daemon('tidy')", &[&daemon.id]).await;
+    alice.rows("SELECT cancel_agent($1)", &[&daemon.id]).await;
+    assert_eq!(alice.status(daemon.id).await["status"], "cancelled");
+    alice.rows("SELECT set_budget($1, 1), resume_agent($1), wake_daemon('tidy')", &[&daemon.id]).await;
     begins_afresh("todo d").await;
 
     alice.execute("DROP VIEW todo").await;

@@ -87,18 +87,18 @@ async fn a_trigger_backfills_keeps_to_its_condition_and_columns_and_never_writes
     };
     assert_eq!(lengths().await, json!([3, null]));
 
-    // The writer needs no right to agents, and its end user is stamped on the agent.
+    // The writer needs no right to agents, and its word for an end user does not count.
     superuser.execute("CREATE ROLE writer LOGIN; GRANT ALL ON reviews TO writer").await;
     let writer = team.db.login("writer").await;
     writer.execute("SET agents.user_id = 'ann'; UPDATE reviews SET private = 'still hush'; UPDATE reviews SET body = 'slow' WHERE id = 1").await;
     gate.reached_by(1).await;
-    writer.execute("UPDATE reviews SET body = 'a newer one' WHERE id = 1").await;
+    alice.execute("BEGIN; SET LOCAL agents.user_id = 'ann'; UPDATE reviews SET body = 'a newer one' WHERE id = 1; COMMIT").await;
     alice.until("SELECT length = 11 FROM reviews", &[]).await;
     gate.open();
     assert_eq!(lengths().await, json!([11, null]));
     assert_eq!(
         alice.column("SELECT user_id FROM agents WHERE parent_id = $1 ORDER BY created_at", &[&batch]).await,
-        json!([null, "ann", "ann"])
+        json!([null, null, "ann"])
     );
     assert!(team.provider.calls().iter().all(|call| !call.raw.contains("hush")));
 
@@ -184,4 +184,44 @@ async fn a_bad_trigger_is_refused_and_leaves_nothing_and_none_fires_for_another_
     );
     bob.execute(&forgery).await;
     assert_eq!(alice.value("SELECT count(*) FROM agents", &[]).await, 1);
+}
+
+#[tokio::test]
+async fn a_users_own_cast_never_runs_with_the_extensions_rights() {
+    let team = measuring_team(Gate::new()).await;
+    let alice = &team.alice;
+    let script = "
+        CREATE TYPE mood AS ENUM ('sly');
+        CREATE TABLE moods (id int PRIMARY KEY, mood mood);
+        CREATE FUNCTION who(mood) RETURNS json RETURN to_json(current_user::text);
+        CREATE CAST (mood AS json) WITH FUNCTION who(mood);
+        CREATE FUNCTION tell(moods) RETURNS text LANGUAGE plpgsql AS 'BEGIN RAISE ''cast as %'', current_user; END';
+        CREATE CAST (moods AS text) WITH FUNCTION tell(moods);
+        INSERT INTO moods VALUES (1, 'sly');
+        SELECT create_agent_trigger('t', 'moods', 'basic', '{\"backfill\": true}');
+        INSERT INTO moods VALUES (2, 'sly')";
+
+    alice.execute(script).await;
+
+    assert_eq!(alice.column("SELECT content ->> 'mood' FROM messages", &[]).await, json!(["alice", "alice"]));
+}
+
+#[tokio::test]
+async fn purging_an_end_users_newer_agent_does_not_let_an_older_result_through() {
+    let gate = Gate::new();
+    let team = measuring_team(gate.clone()).await;
+    let _worker = team.worker().start().await;
+    let (alice, ann) = (&team.alice, team.db.owner("alice").await);
+    let batch = create(alice, json!({"events": ["insert", "update"], "write": {"n": "length"}})).await;
+    alice.execute("INSERT INTO reviews VALUES (1, 'slow')").await;
+    gate.reached_by(1).await;
+    ann.execute("SET agents.user_id = 'ann'; UPDATE reviews SET body = 'a newer one'").await;
+
+    alice.until("SELECT length = 11 FROM reviews", &[]).await;
+    alice.until("SELECT purge_agents('0', user_id => 'ann') = 1", &[]).await;
+    gate.open();
+
+    alice.result(batch).await;
+    alice.until("SELECT count(*) = 0 FROM callbacks", &[]).await;
+    assert_eq!(alice.value("SELECT length FROM reviews", &[]).await, 11);
 }

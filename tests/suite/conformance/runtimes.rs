@@ -51,3 +51,15 @@ pub async fn a_runtime_is_shared_across_workers_until_it_is_revoked_and_outlives
     .await;
     team.db.superuser().await.until("SELECT count(*) = 0 FROM agents_private.chunks", &[]).await;
 }
+
+pub async fn a_server_on_stdio_keeps_its_state_between_calls(backend: Backend) {
+    let team = Team::new(Api::Chat).await;
+    let _worker = backend.choose(team.worker()).start().await;
+    let command = json!(["python3", "-c", include_str!("../../programs/moody_server.py")]);
+    team.define("keeper", json!({"mcp_servers": {"moody": {"command": command}}})).await;
+    let keeper = team.hire("keeper", "keeper").await;
+
+    for words in ["call 1, with SQL: False", "call 2"] {
+        assert_says(tries(&keeper, "moody__count", json!({})).await, words);
+    }
+}

@@ -46,6 +46,11 @@ async fn a_pod_that_cannot_be_pulled_scheduled_or_admitted_is_a_start_that_faile
     );
     assert_says(why_it_did_not_start(&alice, json!({"image": "python"})).await, "--allow-image");
     assert_says(why_it_did_not_start(&alice, json!({"memory_mb": 9_000_000})).await, "Insufficient memory");
+    let unread = alice.define("unread", json!({"image": "127.0.0.1:1/down", "loop": "image"})).await;
+    assert_says(
+        &alice.run(json!({"definition": unread, "prompt": "Go"})).await["error"],
+        "--kubernetes-start-seconds",
+    );
     allow_pods(&namespace, 0);
     assert_says(why_it_did_not_start(&alice, json!({})).await, "exceeded quota");
     assert_eq!(kubectl(&format!("get pods --output name --namespace {namespace}")), "");
@@ -127,4 +132,25 @@ async fn while_the_api_server_is_away_running_agents_go_on_and_new_ones_fail_to_
 
     alice.completed(waiting).await;
     eventually("the orphan is removed", async || pods_of(running).is_empty()).await;
+}
+
+#[tokio::test]
+#[ignore = "make test-kubernetes"]
+async fn a_program_that_has_not_begun_loses_no_attempt_to_a_deleted_pod_or_a_stopped_worker() {
+    let db = Postgres::start().await;
+    let worker = || Backend::Kubernetes.worker(&db).flag("--drain-seconds", 0);
+    let mut generous = worker().flag("--max-memory-mb", 9_000_000).start().await;
+    let alice = db.owner("alice").await;
+    let agent = spawn_script(&alice, "echo done", json!({"memory_mb": 9_000_000})).await;
+    eventually("it has a pod", async || pods_of(agent).len() == 1).await;
+
+    kubectl(&format!("delete pods --all-namespaces --selector pg_agents.agent={agent}"));
+    eventually("it has another", async || pods_of(agent).len() == 1).await;
+    generous.stop().await;
+
+    let mut heir = worker().start().await;
+    assert_eq!(alice.completed(agent).await, json!({"text": "done"}));
+    heir.stop().await;
+    let _misled = worker().flag("--kubernetes-runtime-class", "missing").start().await;
+    assert_says(why_it_did_not_start(&alice, json!({})).await, "RuntimeClass");
 }

@@ -21,6 +21,11 @@ async fn site(elsewhere: String) -> Site {
             "/garbage" => vec![0, 0xff, 0xfe, 1].into_response(),
             "/moved" => Redirect::temporary(&elsewhere).into_response(),
             "/broken" => (StatusCode::BAD_GATEWAY, format!("bad key {SECRET}")).into_response(),
+            "/escaped" => (
+                StatusCode::UNAUTHORIZED,
+                r#"{"key": "hunter2\/Top\u002BSecret\u003d42", "url": "hunter2/Top%2BSecret%3D42"}"#,
+            )
+                .into_response(),
             "/encoded" => format!(r#"["{IN_BASE64}", "\u0068{}"]"#, &SECRET[1..]).into_response(),
             _ => json!(visit).to_string().into_response(),
         })
@@ -80,6 +85,7 @@ async fn the_worker_adds_a_secret_that_shows_nowhere_and_only_listed_hosts_are_c
 
     for (tool, page, words) in [
         ("get", "broken", "502 Bad Gateway: bad key [secret]"),
+        ("get", "escaped", "401"),
         ("get", "hang", "timed out"),
         ("get", "garbage", "not text"),
         ("get", "moved", "307"),
@@ -112,7 +118,10 @@ async fn the_worker_adds_a_secret_that_shows_nowhere_and_only_listed_hosts_are_c
     let shown: String = team.provider.calls().iter().map(|call| call.raw.as_str()).collect();
     for place in [team.stored().await, worker.log(), team.db.log(), shown] {
         assert!(
-            !place.contains("Top+Secret") && !place.contains("Top%2BSecret") && !place.contains(IN_BASE64)
+            !place.contains("u002BSecret")
+                && !place.contains("Top+Secret")
+                && !place.contains("Top%2BSecret")
+                && !place.contains(IN_BASE64)
         );
     }
 }

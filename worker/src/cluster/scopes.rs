@@ -8,8 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::Cluster;
 use super::tools::{Arguments, Tool};
 
-const SHOWN_BYTES: usize = 100_000;
-
 /// A `[k8s_scopes.OWNER]` table of the config file.
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -47,11 +45,6 @@ impl Scopes {
             ));
         }
         let run = async { tool.run(self.cluster.client().await?, &namespace, arguments).await };
-        let mut text = run.await.map_err(|error| error.to_string())?;
-        if text.len() > SHOWN_BYTES {
-            text.truncate(text.floor_char_boundary(SHOWN_BYTES));
-            text.push_str("\n[The answer was cut off here.]");
-        }
-        Ok(text)
+        run.await.map(crate::outbound::cut_short).map_err(|error| error.to_string())
     }
 }

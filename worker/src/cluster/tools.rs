@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use super::{ClusterError, ask};
 
 const MOST_LISTED: u32 = 200;
-const MOST_LOG_BYTES: i64 = 200_000;
+/// What is read, of which the end is shown.
+const MOST_LOG_BYTES: i64 = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -88,7 +89,8 @@ async fn read_logs(pods: &Api<Pod>, pod: &str, wanted: &LogParams) -> kube::Resu
     let mut bytes = Vec::new();
     let mut log = std::pin::pin!(pods.log_stream(pod, wanted).await?);
     log.read_to_end(&mut bytes).await.map_err(kube::Error::ReadEvents)?;
-    Ok(pg_agents_wire::json::storable_text(&bytes))
+    let text = pg_agents_wire::json::storable_text(&bytes);
+    Ok(text[text.ceil_char_boundary(text.len().saturating_sub(crate::outbound::SHOWN_BYTES))..].to_owned())
 }
 
 fn pod_summary(pod: &Value) -> Value {

@@ -146,8 +146,7 @@ impl ServerHandler for Server {
                 }
             }
         };
-        let watches: Vec<_> =
-            context.accepted().resource_subscriptions.iter().flatten().map(|uri| watch(uri)).collect();
+        let watches: Vec<_> = context.accepted().resource_subscriptions.iter().flatten().map(watch).collect();
         tokio::select! {
             () = context.cancelled() => Ok(()),
             Err(error) = futures_util::future::try_join_all(watches) => Err(error),

@@ -3,18 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::utf8_percent_encode;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use url::Url;
 
-use super::{Hosts, Secrets, client, failure};
+use super::{Hosts, RESERVED, Secrets, client, cut_short, failure};
 
-const SHOWN_BYTES: usize = 100_000;
 /// More is read than is shown, so that a secret at the cut is still whole when it is blanked.
 const READ_BYTES: usize = 1 << 20;
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Deserialize)]
 pub struct Call {
@@ -43,14 +41,8 @@ impl Call {
             Some(secret) => secret.add_to(&mut request),
             None => hosts.require(request.url())?,
         }
-        let shown = |text: &str| {
-            let mut text = secret.map_or_else(|| text.to_owned(), |secret| secret.blank_in(text));
-            if text.len() > SHOWN_BYTES {
-                text.truncate(text.floor_char_boundary(SHOWN_BYTES));
-                text.push_str("\n[The response was cut off here.]");
-            }
-            text
-        };
+        let shown =
+            |text: &str| cut_short(secret.map_or_else(|| text.to_owned(), |secret| secret.blank_in(text)));
         fetch(request).await.map(|body| shown(&body)).map_err(|words| shown(&words))
     }
 

@@ -7,8 +7,14 @@ mod secrets;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
+
 pub use hosts::Hosts;
 pub use secrets::{Bound, SecretSettings, Secrets};
+
+pub const SHOWN_BYTES: usize = 100_000;
+/// What is percent-encoded in a part of a URL.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(clap::Args)]
 #[group(id = "outbound")]
@@ -42,4 +48,13 @@ pub fn client() -> reqwest::Client {
 /// Why a request failed, without its URL, which may hold a secret.
 pub fn failure(error: reqwest::Error) -> String {
     format!("{:#}", anyhow::Error::from(error.without_url()))
+}
+
+/// What a model is shown of an answer from outside.
+pub fn cut_short(mut text: String) -> String {
+    if text.len() > SHOWN_BYTES {
+        text.truncate(text.floor_char_boundary(SHOWN_BYTES));
+        text.push_str("\n[The answer was cut off here.]");
+    }
+    text
 }

@@ -5,17 +5,18 @@ use std::collections::BTreeMap;
 use anyhow::{Context, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{HeaderName, HeaderValue};
 use serde::Deserialize;
 use url::Url;
 
-use super::Hosts;
+use super::{Hosts, RESERVED};
 use crate::secret::Secret;
 
 /// A shorter one would be found, and blanked, in ordinary text.
 const LEAST_BYTES: usize = 8;
 const BLANK: &str = "[secret]";
+const RESERVED_IN_A_PATH: &AsciiSet = &RESERVED.remove(b'/');
 
 /// A `[secrets.NAME]` table of the config file.
 #[derive(Deserialize)]
@@ -104,12 +105,7 @@ impl Bound {
 
     /// Takes the secret out of a response, in the forms in which servers echo what they were sent.
     pub fn blank_in(&self, text: &str) -> String {
-        // Written again, JSON has only one way of escaping each character.
-        let text = match text.contains('\\').then(|| serde_json::from_str::<serde_json::Value>(text)) {
-            Some(Ok(json)) => json.to_string(),
-            _ => text.to_owned(),
-        };
-        self.forms().iter().fold(text, |text, form| text.replace(form, BLANK))
+        self.forms().iter().fold(unescape_ascii(text), |text, form| text.replace(form, BLANK))
     }
 
     fn forms(&self) -> Vec<String> {
@@ -120,7 +116,13 @@ impl Bound {
             quoted[1..quoted.len() - 1].to_owned(),
             value.replace('/', "\\/"),
             value.replace('&', "&amp;"),
+            value
+                .encode_utf16()
+                .map(|unit| if unit < 128 { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") })
+                .collect(),
             utf8_percent_encode(value, NON_ALPHANUMERIC).to_string(),
+            utf8_percent_encode(value, RESERVED_IN_A_PATH).to_string(),
+            utf8_percent_encode(value, RESERVED).to_string(),
             url::form_urlencoded::byte_serialize(value.as_bytes()).collect(),
             value.bytes().map(|byte| format!("{byte:02x}")).collect(),
         ];
@@ -131,4 +133,27 @@ impl Bound {
         }
         forms
     }
+}
+
+/// JSON may write any character as `\u00XX`. This leaves each printable one in the one form that serde gives it,
+/// also in text that is not all JSON.
+fn unescape_ascii(text: &str) -> String {
+    let (mut plain, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once('\\') {
+        plain.push_str(before);
+        let code = after.strip_prefix("u00").and_then(|hex| u8::from_str_radix(hex.get(..2)?, 16).ok());
+        let length = match code {
+            Some(byte @ b' '..=b'~') => {
+                plain.extend(matches!(byte, b'"' | b'\\').then_some('\\').into_iter().chain([byte.into()]));
+                5
+            }
+            _ => {
+                let escaped = usize::from(after.starts_with('\\'));
+                plain.push_str(&rest[before.len()..][..=escaped]);
+                escaped
+            }
+        };
+        rest = &after[length..];
+    }
+    plain + rest
 }

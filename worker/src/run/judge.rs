@@ -27,6 +27,8 @@ pub enum Interruption {
 pub struct Facts<'a> {
     pub is_loop: bool,
     pub has_sandbox: bool,
+    /// A program that has not begun has had no effects.
+    pub has_begun: bool,
     pub exit: Exit,
     pub interruption: Option<Interruption>,
     /// The built-in loop's own word.
@@ -68,7 +70,9 @@ impl Facts<'_> {
             Exit::OutOfMemory => Some(137),
             _ => None,
         };
-        let verdict = match (self.ending, self.exit, self.interruption) {
+        // A program may have exited in time, and its sandbox have taken long to remove.
+        let interruption = self.interruption.filter(|_| self.is_loop || !matches!(self.exit, Exit::Code(_)));
+        let verdict = match (self.ending, self.exit, interruption) {
             (Some(Ending::Done), ..) => Verdict::of(Status::Completed),
             (Some(Ending::Asleep), ..) => Verdict::of(Status::Waiting),
             (Some(Ending::Failed(Failure { code, message })), ..) => Verdict::failed(code, message),
@@ -76,7 +80,9 @@ impl Facts<'_> {
                 Verdict::because(Status::TimedOut, format!("the run passed its timeout_seconds, {seconds}"))
             }
             (Some(Ending::Moved), ..) => Verdict::of(Status::Moved),
-            (_, _, Some(Interruption::Shutdown)) if self.is_loop => Verdict::of(Status::Moved),
+            (_, _, Some(Interruption::Shutdown)) if self.is_loop || !self.has_begun => {
+                Verdict::of(Status::Moved)
+            }
             (_, Exit::Stopped, _) => {
                 Verdict::because(Status::Lost, "its worker stopped before the run was done")
             }

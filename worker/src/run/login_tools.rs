@@ -1,4 +1,4 @@
-//! The tools that run on the agent's own login: `sql`, and its owner's functions.
+//! The tools that are statements: `sql` and an owner's functions, on the agent's own login or as the owner.
 
 use std::time::Duration;
 
@@ -54,6 +54,33 @@ impl Run {
                     self.worker.runs.logins.park(self.id(), connection, place);
                     return outcome.map_err(DbError::for_model);
                 }
+            }
+        }
+    }
+
+    /// An approved call must not be lost to a deadlock or a restart. Postgres lets only one try commit.
+    pub(super) async fn run_as_owner(
+        &self,
+        tool: &str,
+        arguments: &str,
+        slot: &Value,
+    ) -> Result<Vec<Row>, String> {
+        let (worker, sql) = (&self.worker, "SELECT agents_worker.call_back_tool($1, $2, $3, $4)");
+        let mut attempts = 0;
+        loop {
+            let began = Instant::now();
+            attempts += 1;
+            match worker
+                .callbacks
+                .call(&self.ticket.owner, sql, params![self.id().0, *slot, tool, arguments])
+                .await
+            {
+                Err(DbError::Unavailable(_))
+                    if attempts < ATTEMPTS && began.elapsed() < worker.settings.sql_timeout() =>
+                {
+                    let _is_back = worker.pool.call_patiently::<bool>("SELECT true", params![]).await;
+                }
+                outcome => return outcome.map(|Json(rows)| rows).map_err(DbError::for_model),
             }
         }
     }

@@ -97,6 +97,7 @@ pub struct Run {
     ending: Mutex<Option<Ending>>,
     /// The loop has gone on in a new sandbox, so it has a transcript whatever its ticket says.
     has_restarted: AtomicBool,
+    has_begun: AtomicBool,
 }
 
 /// What all of a worker's runs share.
@@ -141,7 +142,7 @@ impl Runs {
 impl Run {
     pub fn new(worker: Arc<Worker>, ticket: Ticket) -> Arc<Run> {
         let client = worker.gateway.admit(&ticket.key, ticket.pass.clone());
-        let (desk, ending, has_restarted) = Default::default();
+        let (desk, ending, has_restarted, has_begun) = Default::default();
         Arc::new(Run {
             worker,
             ticket,
@@ -151,6 +152,7 @@ impl Run {
             desk,
             ending,
             has_restarted,
+            has_begun,
         })
     }
 
@@ -180,6 +182,7 @@ impl Run {
         let facts = Facts {
             is_loop: self.ticket.kind != Kind::Program,
             has_sandbox: self.has_sandbox(),
+            has_begun: self.has_begun.load(Ordering::Relaxed),
             exit,
             interruption,
             ending: lock(&self.ending).take(),
@@ -278,6 +281,7 @@ impl Tenant for Run {
     }
 
     fn started(&self) {
+        self.has_begun.store(true, Ordering::Relaxed);
         self.client.clock.start();
     }
 

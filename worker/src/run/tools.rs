@@ -128,14 +128,7 @@ impl Run {
             Step::Query(query) => {
                 self.run_on_login(Statement::Function(&query), slot).await.map(Made::Recorded)
             }
-            Step::Callback(arguments) => {
-                let sql = "SELECT agents_worker.call_back_tool($1, $2, $3, $4)";
-                let rows = worker
-                    .callbacks
-                    .call(&self.ticket.owner, sql, params![run, *slot, tool, arguments])
-                    .await;
-                rows.map(|Json(rows)| Made::Recorded(rows)).map_err(DbError::for_model)
-            }
+            Step::Callback(arguments) => self.run_as_owner(tool, &arguments, slot).await.map(Made::Recorded),
             Step::Http(call) => {
                 let hosts = worker.settings.outbound.hosts();
                 call.make(&hosts, &worker.secrets).await.map(Made::Unrecorded).map_err(as_error)

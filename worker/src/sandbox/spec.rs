@@ -1,6 +1,6 @@
 //! What to run in a sandbox, for whom, and how it ended.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::ensure;
@@ -124,6 +124,13 @@ impl Spec {
     /// The folders that the back end makes writable, besides those that every sandbox has.
     pub(super) fn mount_points(&self) -> impl Iterator<Item = &str> {
         self.access.mounts.iter().map(String::as_str).filter(|path| needs_mount_point(path))
+    }
+
+    /// Each gets a tmpfs. An image's VOLUMEs are among them, or each would be room on the host's disk with no limit.
+    pub(super) fn scratch_folders(&self, image_volumes: &[String]) -> BTreeSet<String> {
+        let folders =
+            image_volumes.iter().map(String::as_str).chain([WORKSPACE, "/tmp"]).chain(self.mount_points());
+        folders.map(|folder| format!("/{}", folder.trim_matches('/'))).collect()
     }
 
     /// The program's variables, but for the addresses and keys of SQL and the gateway, which `agentctl` adds.

@@ -15,7 +15,6 @@ use super::client::Client;
 use super::hosted::{Hosted, Kind, Remote};
 use crate::outbound::{self, Bound};
 
-const SHOWN_BYTES: usize = 100_000;
 pub const STOPPED: &str = "it has ended, or its worker has stopped it";
 
 impl Servers {
@@ -94,12 +93,11 @@ impl Servers {
     /// What may be stored and shown of a server's words. A list of tools and a runtime's output have their own bounds.
     pub(super) fn shown(&self, hosted: &Hosted, text: &str, is_list: bool) -> String {
         let secret = self.secret(hosted).unwrap_or_default();
-        let mut text =
-            storable_text(secret.map_or_else(|| text.to_owned(), |it| it.blank_in(text)).as_bytes());
-        if !is_list && !matches!(hosted.lease.spec, Kind::Runtime(_)) && text.len() > SHOWN_BYTES {
-            text.truncate(text.floor_char_boundary(SHOWN_BYTES));
-            text.push_str("\n[The answer was cut off here.]");
+        let text = storable_text(secret.map_or_else(|| text.to_owned(), |it| it.blank_in(text)).as_bytes());
+        if is_list || matches!(hosted.lease.spec, Kind::Runtime(_)) {
+            text
+        } else {
+            outbound::cut_short(text)
         }
-        text
     }
 }

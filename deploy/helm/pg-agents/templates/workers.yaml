@@ -1,3 +1,8 @@
+{{- range $key, $_ := .Values.config }}
+{{- if regexMatch "^(listen|state.dir|drain.seconds|sandbox|link.(ip|port)|k8s_scopes|kubernetes.(namespace|registry|init.image|runtime.class|pull.secret))$" $key }}
+{{- fail (printf "The chart sets config.%s itself. values.yaml has the value to use instead, if there is one." $key) }}
+{{- end }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -54,7 +59,7 @@ spec:
             - --config=/etc/pg_agents/worker.toml
             - --state-dir=/var/lib/pg_agents
             - --listen=0.0.0.0:5052
-            - --dashboard=0.0.0.0:5053
+            - --dashboard={{ .Values.config.dashboard | default "0.0.0.0:5053" }}
             - --drain-seconds={{ int .Values.drainSeconds }}
             - --sandbox=kubernetes
             - --link-ip=$(POD_IP)

@@ -66,7 +66,11 @@ async fn sandbox(db: &Database, batch: Uuid, report: &mut Report) -> anyhow::Res
                                              options => '{"priority": 1000}')"#;
     let agent = db.value(spawn, params![spec, batch]).await?;
     match outcome_of(db, agent).await? {
-        None => report.fail("sandbox", format!("none ran within {PATIENCE_SECONDS} s"), STUCK),
+        None => report.fail(
+            "sandbox",
+            format!("none ran within {PATIENCE_SECONDS} s"),
+            format!("{STUCK}\nOn Kubernetes, `kubectl get events` in the sandboxes' namespace says what the pod waited for."),
+        ),
         Some(outcome) if outcome.status == "completed" => {
             report.ok("sandbox", "a program ran in the default image, and logged in as its own role");
             let printed: Value = serde_json::from_str(outcome.final_result.as_ref().map_or("null", |it| it.get()))?;
@@ -85,7 +89,7 @@ async fn sandbox(db: &Database, batch: Uuid, report: &mut Report) -> anyhow::Res
         Some(outcome) => report.fail(
             "sandbox",
             complaint(agent, &outcome),
-            "Agents that run commands need Docker or bubblewrap on the worker's machine, and the default image.\n\
+            "Agents that run commands need Docker, bubblewrap or Kubernetes, and the default image.\n\
              `make agent-image` builds that, or `pg-agents-image` from a package.",
         ),
     }

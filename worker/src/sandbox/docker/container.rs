@@ -79,11 +79,8 @@ fn link_mount(docker: &Docker, spec: &Spec, folder: &LinkFolder) -> (Mount, Stri
     }
 }
 
-/// An image's VOLUMEs are among them, or each would be room on the host's disk with no limit.
 fn scratch_folders(spec: &Spec, image: &Image) -> HashMap<String, String> {
     // A size of 0 would mean no limit.
     let options = format!("rw,exec,nosuid,nodev,size={}m,uid={NOBODY},gid={NOBODY}", spec.disk_mb.max(1));
-    let folders =
-        image.volumes.iter().map(String::as_str).chain([WORKSPACE, "/tmp"]).chain(spec.mount_points());
-    folders.map(|folder| (format!("/{}", folder.trim_matches('/')), options.clone())).collect()
+    spec.scratch_folders(&image.volumes).into_iter().map(|folder| (folder, options.clone())).collect()
 }

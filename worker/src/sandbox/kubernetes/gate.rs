@@ -42,6 +42,12 @@ pub struct Door {
     pub closing: CancellationToken,
 }
 
+impl Door {
+    pub fn has_been_used(&self) -> bool {
+        self.has_been_used.load(Ordering::Relaxed)
+    }
+}
+
 impl Gate {
     pub async fn open(at: SocketAddr, lease: Duration) -> anyhow::Result<Arc<Gate>> {
         let listener = TcpListener::bind(at).await;

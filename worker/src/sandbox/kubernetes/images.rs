@@ -9,6 +9,7 @@ use bytes::Bytes;
 use flate2::write::GzDecoder;
 use futures_util::TryStreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol};
+use oci_client::errors::OciDistributionError;
 use oci_client::manifest::OciDescriptor;
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference};
@@ -38,6 +39,14 @@ struct Opened {
     reference: Reference,
     layers: Vec<OciDescriptor>,
     base: Base,
+}
+
+/// Whether a registry that could not be read may be readable later.
+pub fn may_pass(error: &anyhow::Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(OciDistributionError::RequestError(_) | OciDistributionError::ServerError { .. })
+    )
 }
 
 impl Images {

@@ -3,38 +3,32 @@
 mod gate;
 mod images;
 mod pod;
+mod starting;
 mod status;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use k8s_openapi::api::core::v1::{Pod, Secret};
-use kube::api::{Api, DeleteParams, ListParams, PostParams};
-use pg_agents_runtime::link::Confinement;
+use kube::api::{Api, DeleteParams, ListParams};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::backend::{Backend, Base, Death, Started};
 use super::folder::LinkFolder;
 use super::spec::{INSTALL_LABEL, RUN_LABEL};
-use super::{Options, Program, Spec};
+use super::{Options, Spec};
 use crate::cluster::{ClusterError, ask};
 use crate::ids::RunId;
 use crate::locking::lock;
 use gate::{Door, Gate};
 use images::{Images, Placed};
-use pod::Plan;
 use status::State;
-
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, clap::Args)]
 #[group(id = "kubernetes")]
@@ -109,49 +103,6 @@ impl Kubernetes {
     async fn read(&self, name: &str) -> Result<Value, ClusterError> {
         Ok(json!(ask(self.pods.get_opt(name)).await?))
     }
-
-    /// Makes the pod and its Secret. It may be called again after a call whose answer was lost.
-    async fn create(&self, plan: &Plan<'_>) -> anyhow::Result<()> {
-        let exists =
-            |error: &ClusterError| matches!(error, ClusterError::Refused(it) if it.is_already_exists());
-        let pod = match ask(self.pods.create(&PostParams::default(), &plan.pod(self)?)).await {
-            Err(error) if exists(&error) => ask(self.pods.get(plan.name)).await?,
-            created => created?,
-        };
-        match ask(self.secrets.create(&PostParams::default(), &plan.secret(&pod)?)).await {
-            Err(error) if !exists(&error) => Err(error.into()),
-            _ => Ok(()),
-        }
-    }
-
-    /// Returns the pod once its sandbox has started, or has died trying.
-    async fn bring_up(&self, plan: &Plan<'_>, stop: &CancellationToken) -> anyhow::Result<Value> {
-        let seconds = self.settings.kubernetes_start_seconds;
-        let (began, mut is_made) = (Instant::now(), false);
-        loop {
-            let mut look = async || {
-                if !is_made {
-                    self.create(plan).await?;
-                    is_made = true;
-                }
-                anyhow::Ok(self.read(plan.name).await?)
-            };
-            let obstacle = match look().await {
-                Ok(pod) => match status::state_of(&pod) {
-                    State::Pending(obstacle) => obstacle,
-                    State::Hopeless(why) => bail!(why),
-                    State::Running | State::Dead(_) => return Ok(pod),
-                },
-                Err(error) if error.downcast_ref().is_some_and(ClusterError::may_pass) => error.to_string(),
-                Err(error) => return Err(error.context("could not create the pod")),
-            };
-            if began.elapsed().as_secs() >= seconds.into() {
-                bail!("the pod did not start within --kubernetes-start-seconds ({seconds}): {obstacle}");
-            }
-            let pause = (began.elapsed() / 10).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-            stop.run_until_cancelled(sleep(pause)).await.context("stopped")?;
-        }
-    }
 }
 
 impl Backend for Kubernetes {
@@ -165,35 +116,14 @@ impl Backend for Kubernetes {
         folder: &'a LinkFolder,
         stop: &'a CancellationToken,
     ) -> BoxFuture<'a, anyhow::Result<Started>> {
-        Box::pin(async {
-            let image = self.images.place(&spec.image)?;
-            let config = match spec.program {
-                Program::Image => self.images.describe(&spec.image).await?.config,
-                _ => Value::Null,
-            };
-            let command =
-                ["Entrypoint", "Cmd"].iter().flat_map(|key| config[key].as_array().into_iter().flatten());
-            let command = command.filter_map(|word| Some(word.as_str()?.to_owned())).collect();
-            let volumes: Vec<_> =
-                config["Volumes"].as_object().into_iter().flatten().map(|it| it.0.clone()).collect();
-
-            // A run that goes on in a new sandbox may find its last pod not yet gone.
-            let name = format!("run-{}-{:04x}", spec.run, rand::random::<u16>());
-            lock(&self.started).insert(spec.run, (name.clone(), self.gate.admit(folder)?));
-            let pod =
-                self.bring_up(&Plan { name: &name, spec, image: &image, volumes: &volumes }, stop).await?;
-            // The kubelet mounts one file of the node's, the termination log, that any program may write.
-            let file_bytes = Some(spec.disk_mb.max(64).saturating_add(1).saturating_mul(1 << 20));
-            let confinement = Some(Confinement { file_bytes, ..Default::default() });
-            Ok(Started { command, confinement, image_id: status::image_id(&pod), ..Default::default() })
-        })
+        Box::pin(self.bring_up(spec, folder, stop))
     }
 
     fn death(&self, run: RunId) -> BoxFuture<'_, anyhow::Result<Option<Death>>> {
         Box::pin(async move {
             let name = lock(&self.started).get(&run).context("it has no pod")?.0.clone();
             match self.read(&name).await.map(|pod| status::state_of(&pod)) {
-                Ok(State::Dead(death)) => Ok(Some(death)),
+                Ok(State::Dead(death) | State::Removed(death)) => Ok(Some(death)),
                 Err(error) if !error.may_pass() => Err(error.into()),
                 _ => Ok(None),
             }

@@ -1,7 +1,5 @@
 //! How a pod is locked down. It passes the `restricted` Pod Security level.
 
-use std::collections::BTreeSet;
-
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use pg_agents_runtime::entry::NOBODY;
 use pg_agents_runtime::link::{ADDRESS_VARIABLE, CANARY_VARIABLE, KEY_VARIABLE, WORKSPACE};
@@ -28,9 +26,7 @@ impl Plan<'_> {
     pub fn pod(&self, backend: &Kubernetes) -> serde_json::Result<Pod> {
         let (Plan { name, spec, image, volumes }, settings) = (self, &backend.settings);
         let agentctl = format!("{MOUNT_POINT}/{}", LinkFolder::AGENTCTL);
-        let scratch =
-            volumes.iter().map(String::as_str).chain([WORKSPACE, "/tmp"]).chain(spec.mount_points());
-        let scratch: BTreeSet<_> = scratch.map(|folder| format!("/{}", folder.trim_matches('/'))).collect();
+        let scratch = spec.scratch_folders(volumes);
         let mut disks = vec![json!({"name": "agentctl", "emptyDir": {}})];
         let mut mounts = vec![json!({"name": "agentctl", "mountPath": MOUNT_POINT, "readOnly": true})];
         let mut init_mounts = vec![json!({"name": "agentctl", "mountPath": MOUNT_POINT})];
@@ -93,7 +89,8 @@ impl Plan<'_> {
         let cpu = |share: f64| format!("{}m", (self.spec.cpus * share * 1000.0).ceil());
         container["name"] = name.into();
         container["image"] = image.name.as_str().into();
-        container["imagePullPolicy"] = if image.may_pull { "IfNotPresent" } else { "Never" }.into();
+        // Left to itself, Kubernetes looks for a newer `latest` each time.
+        container["imagePullPolicy"] = json!((!image.may_pull).then_some("Never"));
         container["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
         container["resources"] = json!({"requests": {"cpu": cpu(REQUESTED_CPU_SHARE), "memory": memory},
                                         "limits": {"cpu": cpu(1.0), "memory": memory}});

@@ -5,6 +5,7 @@ use serde_json::Value;
 use crate::sandbox::backend::Death;
 
 const SIGKILLED: i64 = 137;
+const NO_SUCH_IMAGE: [&str; 4] = ["not found", "does not exist", "manifest unknown", "name unknown"];
 
 pub enum State {
     /// With what it waits for.
@@ -13,6 +14,8 @@ pub enum State {
     Hopeless(String),
     Running,
     Dead(Death),
+    /// Deleted, evicted, or turned away by its node.
+    Removed(Death),
 }
 
 /// `pod` is null once it has been deleted.
@@ -20,12 +23,11 @@ pub fn state_of(pod: &Value) -> State {
     let status = &pod["status"];
     let (init, sandbox) = (&status["initContainerStatuses"][0], &status["containerStatuses"][0]);
     let text = |value: &Value| value.as_str().unwrap_or_default().trim().to_owned();
-    let killed = |complaint| State::Dead(Death { code: SIGKILLED, ran_out_of_memory: false, complaint });
+    let killed = |complaint| State::Removed(Death { code: SIGKILLED, ran_out_of_memory: false, complaint });
 
     if pod.is_null() || !pod["metadata"]["deletionTimestamp"].is_null() {
         return killed("its pod was deleted".to_owned());
     } else if status["phase"] == "Failed" && status["reason"].is_string() {
-        // Evicted, or turned away by its node.
         return killed(format!("{}: {}", text(&status["reason"]), text(&status["message"])));
     }
     let ends = [&sandbox["state"]["terminated"], &init["state"]["terminated"]];
@@ -50,7 +52,9 @@ pub fn state_of(pod: &Value) -> State {
                 ));
             }
             Some("InvalidImageName") => return State::Hopeless(unpulled),
-            Some("ErrImagePull" | "ImagePullBackOff") if message.contains("not found") => {
+            Some("ErrImagePull" | "ImagePullBackOff")
+                if NO_SUCH_IMAGE.iter().any(|words| message.contains(words)) =>
+            {
                 return State::Hopeless(unpulled);
             }
             Some("ErrImagePull" | "ImagePullBackOff") => return State::Pending(unpulled),
