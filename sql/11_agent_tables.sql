@@ -46,7 +46,7 @@ CREATE TABLE agents (
     idempotency_key text,
     created_at timestamptz NOT NULL DEFAULT now()
 );
-CREATE INDEX ON agents (owner, user_id, tick);
+CREATE INDEX ON agents (owner, user_id, tick) WHERE user_id IS NOT NULL;
 CREATE INDEX ON agents (owner, created_at, id);
 CREATE INDEX ON agents (parent_id, created_at, id) WHERE parent_id IS NOT NULL;
 CREATE INDEX ON agents (created_at) WHERE parent_id IS NULL;
@@ -109,7 +109,8 @@ CREATE TABLE tasks (
     closed_at timestamptz,
     closed_xact xid8,
     changed_xact xid8 GENERATED ALWAYS AS (coalesce(closed_xact, xact)) STORED
-) WITH (fillfactor = 85);
+    -- Room beside each task for its next version, so that showing it touches no index.
+) WITH (fillfactor = 50);
 CREATE INDEX ON tasks (agent_id, closed_at, id);
 CREATE INDEX ON tasks (message_id);
 CREATE INDEX ON tasks (owner, user_id);

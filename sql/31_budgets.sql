@@ -78,10 +78,19 @@ CREATE FUNCTION account_ids(_owner text, _user_id text, _path uuid[]) RETURNS uu
 LANGUAGE sql STABLE
 RETURN array_remove(ARRAY[owner_account(_owner), owner_account(quote_ident(_owner) || ' ' || _user_id)], NULL) || _path;
 
+-- Where these accounts' rows are, for as long as their owner's is locked. While somebody holds a snapshot, a busy
+-- account piles up dead versions. A plain lookup would read them all, and this one begins with the newest.
+CREATE FUNCTION places_of(_ids uuid[]) RETURNS tid[]
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(SELECT c.ctid FROM (SELECT DISTINCT unnest(_ids)) wanted(id),
+                 LATERAL (SELECT c.ctid FROM accounts c WHERE c.id BETWEEN wanted.id AND wanted.id ORDER BY c.id DESC LIMIT 1) c);
+END $$;
+
 -- The accounts that have a limit, with what is left of it before reservations.
 CREATE VIEW budgets WITH (security_invoker) AS
 SELECT c.id, c.reserved_usd, c.refused_usd, b.limit_usd, b.limit_usd - spent_in(c, b.period) AS left_usd,
-       b.kind, c.owner, c.user_id
+       b.kind, c.owner, c.user_id, c.ctid AS place
 FROM accounts c
 CROSS JOIN LATERAL (
     (SELECT a.budget_usd AS limit_usd, a.budget_period AS period, 'agent' AS kind FROM agents a WHERE a.id = c.id)

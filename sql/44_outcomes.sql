@@ -67,7 +67,8 @@ DECLARE
 BEGIN
     WITH closed AS (
         UPDATE tasks t
-        SET (outcome, reply_id, error_code, error) = (SELECT (_closings[array_position(_task_ids, t.id)]).*),
+        SET (outcome, reply_id, error_code, error) = (
+                SELECT (c.closing).* FROM (SELECT _closings[array_position(_task_ids, t.id)] OFFSET 0) c(closing)),
             closed_at = now(), closed_xact = pg_current_xact_id()
         -- num_nulls keeps the planner from reading "closed_at IS NULL" off an index of all tasks.
         WHERE t.id = ANY (_task_ids) AND num_nulls(t.closed_at) = 1 RETURNING t AS task, t.*
@@ -228,7 +229,7 @@ BEGIN
                     THEN 'failed' ELSE e.status END,
                e.error, coalesce(e.stdout, r.stdout), coalesce(e.stderr, r.stderr),
                CASE e.status WHEN 'timed_out' THEN -1 ELSE e.exit_code END
-        FROM (SELECT (_ends[array_position(_ids, r.id)]).*) e)
+        FROM (SELECT (e.run_end).* FROM (SELECT _ends[array_position(_ids, r.id)] OFFSET 0) e(run_end)) e)
     WHERE r.id = ANY (_ids) AND r.status = 'running';
     -- Closing its task was not enough: an agent is at rest only once its run has ended.
     PERFORM nudge_waiters(_paths);

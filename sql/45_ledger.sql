@@ -4,7 +4,9 @@
 CREATE FUNCTION lock_owners(_account_ids uuid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM FROM accounts c WHERE c.id = ANY (_account_ids) ORDER BY c.id FOR NO KEY UPDATE;
+    -- Newest first, as in places_of.
+    PERFORM FROM (SELECT DISTINCT unnest(_account_ids) ORDER BY 1) wanted(id),
+            LATERAL (SELECT FROM accounts c WHERE c.id BETWEEN wanted.id AND wanted.id ORDER BY c.id DESC LIMIT 1 FOR NO KEY UPDATE) c;
 END $$;
 
 CREATE TYPE settlement AS (
@@ -70,7 +72,7 @@ BEGIN
                CASE WHEN a.day >= _today THEN a.day_usd ELSE 0 END + c.usd,
                CASE WHEN a.day >= _month THEN a.month_usd ELSE 0 END + c.usd
         FROM charge c WHERE c.account_id = a.id)
-    WHERE a.id = ANY (ARRAY(SELECT c.account_id FROM charge c));
+    WHERE a.ctid = ANY ((SELECT places_of(array_agg(c.account_id)) FROM charge c)::tid[]);
 END $$;
 
 CREATE TYPE bid AS (
@@ -121,7 +123,7 @@ BEGIN
     SELECT array_agg(b.id), array_agg(b.left_usd), array_agg(b.left_usd - b.reserved_usd),
            ARRAY(SELECT m.revision FROM current_models m WHERE m.model = ANY (ARRAY(SELECT b.model FROM unnest(_bids) b)))
     INTO _ids, _left, _free, _revisions
-    FROM budgets b WHERE b.id = ANY (ARRAY(SELECT unnest(b.account_ids) FROM unnest(_bids) b));
+    FROM budgets b WHERE b.place = ANY ((SELECT places_of(ARRAY(SELECT unnest(b.account_ids) FROM unnest(_bids) b)))::tid[]);
 
     FOR _bid IN
         SELECT b.account_ids, b.revision, b.input_usd, b.usd_per_output_token AS price, b.wanted_cap, b.least_cap,
@@ -190,7 +192,7 @@ BEGIN
         SELECT account_id, sum(g.input_usd + g.usd_per_output_token * g.cap) AS usd
         FROM granted g, unnest(g.account_ids) account_id GROUP BY account_id)
     UPDATE accounts a SET reserved_usd = a.reserved_usd + (SELECT c.usd FROM charge c WHERE c.account_id = a.id)
-    WHERE a.id = ANY (ARRAY(SELECT c.account_id FROM charge c));
+    WHERE a.ctid = ANY ((SELECT places_of(array_agg(c.account_id)) FROM charge c)::tid[]);
     RETURN _answers;
 END $$;
 
@@ -199,8 +201,7 @@ CREATE FUNCTION agents_worker.post_ledger(_worker_id uuid, _owner_accounts uuid[
 RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM FROM accounts c WHERE c.id = ANY (_owner_accounts) AND (SELECT true FROM workers w WHERE w.id = _worker_id)
-    ORDER BY c.id FOR NO KEY UPDATE;
+    PERFORM lock_owners(_owner_accounts) FROM workers w WHERE w.id = _worker_id;
     IF NOT FOUND THEN
         RETURN NULL;
     ELSIF _settlements <> '[]' THEN

@@ -22,7 +22,7 @@ BEGIN
     SELECT a.* FROM (
         SELECT DISTINCT ON (a.id) a.id, r.owner, CASE WHEN a.place > 1 THEN r.user_id END
         FROM unnest(_runs) r, unnest(account_ids(r.owner, r.user_id, r.path)) WITH ORDINALITY a(id, place) OFFSET 0) a
-    WHERE (SELECT true FROM accounts c WHERE c.id = a.id) IS NULL
+    WHERE (SELECT true FROM accounts c WHERE c.id BETWEEN a.id AND a.id ORDER BY c.id DESC LIMIT 1) IS NULL
     ON CONFLICT DO NOTHING;
 END $$;
 

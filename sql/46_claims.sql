@@ -40,18 +40,50 @@ BEGIN
     END LOOP;
 END $$;
 
--- The owners that have agents due: first the one with the fewest running, then the one served longest ago.
-CREATE FUNCTION owners_in_turn() RETURNS text[]
+-- While somebody holds a snapshot, the queue's index begins with every row that was ever claimed since. A worker
+-- then looks only at ids from a floor up, but for a look at everything now and then, which sets a new floor.
+-- It is NULL where so much waits that the index is the quicker way.
+CREATE FUNCTION queue_floor() RETURNS bigint
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _owners text[] := ARRAY(
-        WITH RECURSIVE due(owner) AS (
-            SELECT min(q.owner) FROM queue q WHERE q.not_before IS NULL
-            UNION ALL
-            SELECT (SELECT min(q.owner) FROM queue q WHERE q.not_before IS NULL AND q.owner > d.owner)
-            FROM due d WHERE d.owner IS NOT NULL)
-        SELECT d.owner FROM due d WHERE d.owner IS NOT NULL);
+    _now bigint := pg_sequence_last_value('ticks');
 BEGIN
+    -- It stays a little behind, for the spawns that have yet to commit.
+    RETURN (SELECT least(min(q.id + 0), _now - 3000) FROM queue q WHERE q.not_before IS NULL
+            HAVING coalesce(min(q.id + 0), _now) > _now - 30000);
+END $$;
+
+-- Locks an owner's next rows. With a floor, num_nulls keeps the planner on the primary key.
+CREATE FUNCTION next_entries(_owner text, _needs_sandbox boolean, _count int, _floor bigint) RETURNS SETOF queue
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF _floor IS NULL THEN
+        RETURN QUERY SELECT * FROM queue q WHERE q.owner = _owner AND q.needs_sandbox = _needs_sandbox AND q.not_before IS NULL
+                     ORDER BY q.priority DESC, q.id LIMIT _count FOR UPDATE SKIP LOCKED;
+    ELSE
+        RETURN QUERY SELECT * FROM queue q
+                     WHERE q.id >= _floor AND q.owner = _owner AND q.needs_sandbox = _needs_sandbox AND num_nulls(q.not_before) = 1
+                     ORDER BY q.priority DESC, q.id LIMIT _count FOR UPDATE SKIP LOCKED;
+    END IF;
+END $$;
+
+-- The owners that have agents due: first the one with the fewest running, then the one served longest ago.
+CREATE FUNCTION owners_in_turn(_floor bigint) RETURNS text[]
+LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _owners text[];
+BEGIN
+    IF _floor IS NULL THEN
+        _owners := ARRAY(
+            WITH RECURSIVE due(owner) AS (
+                SELECT min(q.owner) FROM queue q WHERE q.not_before IS NULL
+                UNION ALL
+                SELECT (SELECT min(q.owner) FROM queue q WHERE q.not_before IS NULL AND q.owner > d.owner)
+                FROM due d WHERE d.owner IS NOT NULL)
+            SELECT d.owner FROM due d WHERE d.owner IS NOT NULL);
+    ELSE
+        _owners := ARRAY(SELECT DISTINCT q.owner FROM queue q WHERE q.id >= _floor AND num_nulls(q.not_before) = 1);
+    END IF;
     IF cardinality(_owners) < 2 THEN
         RETURN _owners;
     END IF;
@@ -106,7 +138,7 @@ BEGIN
 END $$;
 
 -- Begins up to _slots runs, of which up to _sandboxes need one. Owners get equal shares.
-CREATE FUNCTION agents_worker.claim(_worker_id uuid, _slots int, _sandboxes int) RETURNS json
+CREATE FUNCTION agents_worker.claim(_worker_id uuid, _slots int, _sandboxes int, _floor bigint) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _owners text[];
@@ -117,6 +149,8 @@ DECLARE
     _runs runs[] := '{}';
     _took_any boolean := false;
     _next_due timestamptz;
+    _looked_at timestamptz;
+    _new_floor bigint;
 BEGIN
     SELECT coalesce(least((SELECT min(q.not_before) FROM queue q), (SELECT min(w.check_at) FROM waits w)), 'infinity')
     INTO _next_due FROM workers w WHERE w.id = _worker_id;
@@ -125,21 +159,24 @@ BEGIN
     ELSIF _next_due <= now() THEN
         PERFORM wake_sleepers();
     END IF;
-    _owners := owners_in_turn();
+    _looked_at := clock_timestamp();
+    _owners := owners_in_turn(_floor);
+    IF _floor IS NULL AND clock_timestamp() > _looked_at + interval '3 ms' THEN
+        -- It may only have waited for a core, so it must be slow twice.
+        _looked_at := clock_timestamp();
+        _new_floor := queue_floor();
+        _new_floor := CASE WHEN clock_timestamp() > _looked_at + interval '3 ms' THEN _new_floor END;
+    END IF;
     FOR _turn IN 1..cardinality(_owners) LOOP
         EXIT WHEN _slots <= 0;
         _limits := limits_of(_owners[_turn]);
         _share := least(ceil(_slots::float8 / (cardinality(_owners) - _turn + 1)), room_of(_limits));
-        WITH light AS (
-            SELECT * FROM queue q WHERE q.owner = _owners[_turn] AND q.not_before IS NULL AND NOT q.needs_sandbox
-            ORDER BY q.priority DESC, q.id LIMIT _share FOR UPDATE SKIP LOCKED
-        ), heavy AS (
-            SELECT * FROM queue q WHERE q.owner = _owners[_turn] AND q.not_before IS NULL AND q.needs_sandbox
-            ORDER BY q.priority DESC, q.id
-            LIMIT least(_share, ceil(_sandboxes::float8 / (cardinality(_owners) - _turn + 1))::int)
-            FOR UPDATE SKIP LOCKED)
         SELECT array_agg(q.id), sum(q.needs_sandbox::int) INTO _ids, _sandboxed
-        FROM (SELECT * FROM (TABLE light UNION ALL TABLE heavy) q ORDER BY q.priority DESC, q.id LIMIT _share) q;
+        FROM (SELECT q.* FROM (VALUES (false, _share),
+                                      (true, least(_share, ceil(_sandboxes::float8 / (cardinality(_owners) - _turn + 1))::int))
+                              ) kind(needs_sandbox, count),
+                              next_entries(_owners[_turn], kind.needs_sandbox, kind.count, coalesce(_floor, _new_floor)) q
+              ORDER BY q.priority DESC, q.id LIMIT _share) q;
         CONTINUE WHEN _ids IS NULL;
         _took_any := true;
         _slots := _slots - cardinality(_ids);
@@ -149,7 +186,7 @@ BEGIN
     IF NOT _took_any AND _owners <> '{}' THEN
         _runs := claim_for_blocked(_worker_id);
     END IF;
-    RETURN json_build_object('tickets', issue_tickets(_runs), 'has_backlog', _owners <> '{}',
+    RETURN json_build_object('tickets', issue_tickets(_runs), 'has_backlog', _owners <> '{}', 'floor', _new_floor,
         'again_in', CASE WHEN _took_any THEN 0 ELSE
         greatest(extract(epoch FROM least(_next_due, now() + interval '1 second') - now()), 0.002) END);
 END $$;

@@ -37,6 +37,10 @@ use clap::{CommandFactory, FromArgMatches};
 use cli::terminal::Stream;
 use telemetry::LogFormat;
 
+/// A call through the gateway makes many short-lived allocations, on several threads.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Durable, sandboxed LLM agents, run from Postgres. DATABASE_URL, or the PG* variables, name the database
 #[derive(clap::Parser)]
 #[command(name = "pg-agents", version)]

@@ -24,6 +24,10 @@ use listener::Hints;
 const POLL: Duration = Duration::from_secs(1);
 /// A claim is one transaction, and its first agent starts only when it ends.
 const CLAIMED_AT_ONCE: i32 = 64;
+/// After a claim that was full.
+const CLAIMED_FROM_A_BACKLOG: i32 = 256;
+/// What an old snapshot has made slow is done again only after this many times as long.
+const PATIENCE: u32 = 20;
 
 #[derive(Deserialize)]
 struct Claim {
@@ -32,6 +36,8 @@ struct Claim {
     has_backlog: bool,
     /// Seconds until something more may be due.
     again_in: f64,
+    /// The queue is slow to read, and no due entry has a lower id than this.
+    floor: Option<i64>,
 }
 
 struct Scheduler {
@@ -40,6 +46,9 @@ struct Scheduler {
     tasks: JoinSet<RunId>,
     running: HashMap<RunId, Running>,
     has_backlog: bool,
+    was_full: bool,
+    /// With when it is given up.
+    floor: Option<(i64, Instant)>,
 }
 
 struct Running {
@@ -61,6 +70,8 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
         tasks: JoinSet::new(),
         running: HashMap::new(),
         has_backlog: false,
+        was_full: false,
+        floor: None,
     };
     let mut next_tending = Instant::now();
     loop {
@@ -75,7 +86,7 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
             let began = Instant::now();
             report("tending", scheduler.tend().await);
             // It slows down while somebody's old snapshot keeps dead rows from being removed.
-            next_tending = Instant::now() + (began.elapsed() * 20).clamp(POLL, 5 * POLL);
+            next_tending = Instant::now() + (began.elapsed() * PATIENCE).clamp(POLL, 5 * POLL);
         }
         let pause = if is_draining { None } else { report("claiming", scheduler.claim().await) };
         if pause == Some(Duration::ZERO) {
@@ -108,11 +119,17 @@ impl Scheduler {
 
     async fn claim(&mut self) -> Result<Duration, DbError> {
         let settings = &self.worker.settings;
-        let slots = (settings.max_running() - self.running.len() as i32).clamp(0, CLAIMED_AT_ONCE);
+        let most = if self.was_full { CLAIMED_FROM_A_BACKLOG } else { CLAIMED_AT_ONCE };
+        let slots = (settings.max_running() - self.running.len() as i32).clamp(0, most);
         let sandboxes = self.running.values().filter(|run| run.has_sandbox).count() as i32;
         let (sandboxes, id) = ((settings.max_sandboxes() - sandboxes).max(0), self.worker.lease.id().0);
-        let Json::<Claim>(claim) =
-            self.pool.call("SELECT agents_worker.claim($1, $2, $3)", params![id, slots, sandboxes]).await?;
+        let (began, sql) = (Instant::now(), "SELECT agents_worker.claim($1, $2, $3, $4)");
+        let floor = self.floor.filter(|(_, until)| began < *until).map(|(floor, _)| floor);
+        let Json::<Claim>(claim) = self.pool.call(sql, params![id, slots, sandboxes, floor]).await?;
+        if let Some(floor) = claim.floor {
+            self.floor = Some((floor, began + (began.elapsed() * PATIENCE).min(5 * POLL)));
+        }
+        self.was_full = claim.tickets.len() as i32 >= CLAIMED_AT_ONCE;
         self.has_backlog = claim.has_backlog;
         for ticket in claim.tickets {
             let run = Run::new(self.worker.clone(), ticket);
