@@ -3,6 +3,7 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -12,7 +13,9 @@ use tokio_postgres::types::Json;
 use super::pool::patiently;
 use super::{DbError, Pool, params};
 
-const MOST_REQUESTS: usize = 128;
+const MOST_REQUESTS: usize = 256;
+/// A batch of this many shows that the worker is busy.
+const MANY_REQUESTS: usize = 24;
 const MOST_BYTES: usize = 4 << 20;
 
 /// A call that answers requests in order. It must be safe to repeat.
@@ -20,6 +23,9 @@ pub trait Batched: Send + Sync + 'static {
     /// What `commit` needs to know of a request, besides its JSON.
     type Label: Send + Sync;
     type Answer: Send;
+
+    /// How long a busy worker gathers requests between batches.
+    const LINGER: Duration = Duration::ZERO;
 
     fn commit(
         &self,
@@ -62,6 +68,7 @@ async fn serve<B: Batched>(work: Arc<B>, mut queue: mpsc::UnboundedReceiver<Queu
             bytes += queued.0.1.len();
             batch.push(queued);
         }
+        let is_busy = batch.len() >= MANY_REQUESTS;
         let (requests, waiters): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
         match work.commit(&requests).await {
             Ok(answers) => {
@@ -73,6 +80,9 @@ async fn serve<B: Batched>(work: Arc<B>, mut queue: mpsc::UnboundedReceiver<Queu
                     tokio::spawn(alone(work.clone(), request, waiter));
                 }
             }
+        }
+        if is_busy && !B::LINGER.is_zero() && queue.len() < MOST_REQUESTS / 2 {
+            tokio::time::sleep(B::LINGER).await;
         }
     }
 }
@@ -110,6 +120,8 @@ impl<T: DeserializeOwned + Send + 'static> Batcher<ListFunction<T>> {
 impl<T: DeserializeOwned + Send + 'static> Batched for ListFunction<T> {
     type Label = ();
     type Answer = T;
+
+    const LINGER: Duration = Duration::from_millis(20);
 
     async fn commit(&self, requests: &[((), String)]) -> Result<Vec<T>, DbError> {
         let list = json_list(requests.iter().map(|((), json)| json));

@@ -49,7 +49,7 @@ const PLAIN_PARTS: &[&str] = &[
     "tool_result",
 ];
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Findings {
     /// What needs an admin's leave.
     pub special: Vec<String>,

@@ -19,7 +19,10 @@ const REMEMBERED_PREFIXES: usize = 16;
 /// A block of ids has four lanes: a program's items, their indexes, and the built-in loop's indexes.
 const LANE: i64 = 1 << 22;
 
+static NOTHING: Findings = Findings { special: Vec::new(), images: 0, image_bytes: 0 };
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(Rust, packed(8))]
 pub struct Hash(u128);
 
 impl Hash {
@@ -33,17 +36,19 @@ impl Hash {
 
     /// The hash of a sequence that goes on with `next`.
     pub fn then(self, next: Hash) -> Hash {
-        Hash::of_bytes([self.0.to_le_bytes(), next.0.to_le_bytes()].as_flattened())
+        Hash::of_bytes([{ self.0 }.to_le_bytes(), { next.0 }.to_le_bytes()].as_flattened())
     }
 
     pub fn hex(self) -> String {
-        format!("{:032x}", self.0)
+        format!("{:032x}", { self.0 })
     }
 }
 
 struct Slot {
     id: i64,
     is_stored: bool,
+    is_screened: bool,
+    /// Nearly every item has none, and a busy run has many slots.
     findings: Option<Box<Findings>>,
 }
 
@@ -95,7 +100,12 @@ impl Store {
             if id == self.next_id {
                 self.next_id += 1;
             }
-            self.slots.entry(Hash::of(item)).or_insert(Slot { id, is_stored: true, findings: None });
+            self.slots.entry(Hash::of(item)).or_insert(Slot {
+                id,
+                is_stored: true,
+                is_screened: false,
+                findings: None,
+            });
         }
     }
 
@@ -120,13 +130,14 @@ impl Store {
         let next = if text.starts_with(HOLE) { &mut self.next_index_id } else { &mut self.next_id };
         self.slots.entry(hash).or_insert_with(|| {
             *next += 1;
-            Slot { id: *next - 1, is_stored: false, findings: None }
+            Slot { id: *next - 1, is_stored: false, is_screened: false, findings: None }
         })
     }
 
     fn id_of(&mut self, text: &str, hash: Hash, new: &mut NewItems) -> i64 {
         let slot = self.slot(text, hash);
-        if !slot.is_stored {
+        // A reply is named twice, by its event and by its ledger row.
+        if !slot.is_stored && !new.item_ids.iter().rev().take(8).any(|id| *id == slot.id) {
             new.item_ids.push(slot.id);
             new.item_bodies.push(clean(text).into_owned());
             new.hashes.push(hash);
@@ -137,12 +148,12 @@ impl Store {
     /// An item of a conversation is parsed the first time that it comes, and never again.
     pub(super) fn screen(&mut self, item: &str, hash: Hash) -> serde_json::Result<&Findings> {
         let slot = self.slot(item, hash);
-        if slot.findings.is_none() {
+        if !slot.is_screened {
             let mut findings = Findings::default();
             findings.item(&parse_unambiguous(item)?);
-            slot.findings = Some(findings.into());
+            (slot.is_screened, slot.findings) = (true, (findings != NOTHING).then(|| findings.into()));
         }
-        Ok(slot.findings.get_or_insert_default())
+        Ok(slot.findings.as_deref().unwrap_or(&NOTHING))
     }
 
     /// The ranges of ids that name these items, in order.

@@ -26,6 +26,9 @@ const POLL: Duration = Duration::from_secs(1);
 const CLAIMED_AT_ONCE: i32 = 64;
 /// After a claim that was full.
 const CLAIMED_FROM_A_BACKLOG: i32 = 256;
+/// A worker with so many runs lets slots gather, and does not claim for each as it frees.
+const MANY_RUNS: usize = 512;
+const GATHERING: Duration = Duration::from_millis(40);
 /// What an old snapshot has made slow is done again only after this many times as long.
 const PATIENCE: u32 = 20;
 
@@ -47,6 +50,7 @@ struct Scheduler {
     running: HashMap<RunId, Running>,
     has_backlog: bool,
     was_full: bool,
+    claimed_at: Instant,
     /// With when it is given up.
     floor: Option<(i64, Instant)>,
 }
@@ -71,6 +75,7 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
         running: HashMap::new(),
         has_backlog: false,
         was_full: false,
+        claimed_at: Instant::now(),
         floor: None,
     };
     let mut next_tending = Instant::now();
@@ -121,6 +126,9 @@ impl Scheduler {
         let settings = &self.worker.settings;
         let most = if self.was_full { CLAIMED_FROM_A_BACKLOG } else { CLAIMED_AT_ONCE };
         let slots = (settings.max_running() - self.running.len() as i32).clamp(0, most);
+        if self.running.len() >= MANY_RUNS && slots < most && self.claimed_at.elapsed() < GATHERING {
+            return Ok(GATHERING / 4);
+        }
         let sandboxes = self.running.values().filter(|run| run.has_sandbox).count() as i32;
         let (sandboxes, id) = ((settings.max_sandboxes() - sandboxes).max(0), self.worker.lease.id().0);
         let (began, sql) = (Instant::now(), "SELECT agents_worker.claim($1, $2, $3, $4)");
@@ -129,6 +137,7 @@ impl Scheduler {
         if let Some(floor) = claim.floor {
             self.floor = Some((floor, began + (began.elapsed() * PATIENCE).min(5 * POLL)));
         }
+        self.claimed_at = Instant::now();
         self.was_full = claim.tickets.len() as i32 >= CLAIMED_AT_ONCE;
         self.has_backlog = claim.has_backlog;
         for ticket in claim.tickets {

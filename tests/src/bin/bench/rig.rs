@@ -8,6 +8,7 @@ use pg_agents_tests::{Postgres, Session, Worker, WorkerOptions, promptly};
 use serde_json::json;
 use uuid::Uuid;
 
+use crate::figure::rounded;
 use crate::model::{self, Model};
 
 pub struct Rig {
@@ -82,6 +83,23 @@ impl Rig {
         let folder = self.superuser.value("SHOW data_directory", &[]).await;
         let file = fs::read_to_string(format!("{}/postmaster.pid", folder.as_str().expect("a path")));
         file.ok().and_then(|text| text.lines().next()?.parse().ok()).expect("the server's pid")
+    }
+
+    /// The transaction ids, the bytes of WAL and the bytes of our tables, so far.
+    pub async fn writes(&self) -> [f64; 3] {
+        [
+            number(&self.superuser, "pg_snapshot_xmax(pg_current_snapshot())::text").await,
+            number(&self.superuser, "pg_current_wal_lsn() - '0/0'").await,
+            disk_bytes(&self.superuser, "relnamespace = 'agents_private'::regnamespace").await,
+        ]
+    }
+
+    /// What each of `count` things wrote since `before`.
+    pub async fn note_writes(&self, thing: &str, before: [f64; 3], count: usize) -> String {
+        let after = self.writes().await;
+        let [ids, wal, disk] = [(0, 1.0), (1, 1e3), (2, 1e3)]
+            .map(|(n, unit)| rounded((after[n] - before[n]) / unit / count as f64));
+        format!("{thing} took {ids} transaction ids, {wal} KB of WAL and {disk} KB of tables.")
     }
 
     /// Waits until the model has given this many answers in all, and every task and run is over.

@@ -88,7 +88,9 @@ pub async fn cpu(size: Size) -> Findings {
     let steps = size.pick(200, 3);
     let rig = Rig::start().await;
     let floor = Floor::of(&rig.db, size).await;
+    let written = rig.writes().await;
     let ours = ours(&rig, steps).await;
+    let written = rig.note_writes("A step of ours", written, WARM_UP_STEPS + steps).await;
     let (delta, plain) = (langgraph(&rig, "delta", steps).await, langgraph(&rig, "default", steps).await);
 
     let baseline = ("LangGraph", plain.cpu_ms().min(delta.cpu_ms()));
@@ -100,6 +102,7 @@ pub async fn cpu(size: Size) -> Findings {
         figures: vec![figure],
         notes: vec![
             ours.note("Ours"),
+            written,
             plain.note("LangGraph"),
             delta.note("With DeltaChannel"),
             floor.note(),

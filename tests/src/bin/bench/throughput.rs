@@ -23,11 +23,13 @@ pub async fn run(size: Size) -> Findings {
 
     let (worker, postmaster) = (rig.worker().start().await, rig.postmaster().await);
     rig.run_tickets(warm_up).await;
+    let written = rig.writes().await;
     let before = [worker.pid(), postmaster].map(cpu_ms);
     let [spawning, draining] = rig.run_tickets(count).await;
     let after = [worker.pid(), postmaster].map(cpu_ms);
     let [worker_ms, postgres_ms] = [0, 1].map(|n| rounded((after[n] - before[n]) / count as f64));
     let ours = count as f64 / (spawning + draining);
+    let written = rig.note_writes("It", written, count).await;
     rig.assert_done(warm_up + count).await;
     drop(worker);
 
@@ -51,6 +53,7 @@ pub async fn run(size: Size) -> Findings {
         notes: vec![
             format!("Spawning took {spawning:.2} s and draining {draining:.2} s."),
             format!("An agent took {worker_ms} ms of the worker's CPU and {postgres_ms} ms of Postgres's."),
+            written,
             format!("DBOS's trials: {}.", tried.join("; ")),
             floor.note(),
         ],
