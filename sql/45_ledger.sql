@@ -21,8 +21,6 @@ CREATE TYPE settlement AS (
     input_usd numeric,
     output_usd numeric,
     latency_ms int,
-    item_ids bigint[],
-    item_bodies text[],
     -- [{event_type, item_ranges, detail}]
     events jsonb
 );
@@ -49,10 +47,6 @@ BEGIN
                c.input_tokens, c.cached_input_tokens, c.cache_write_tokens, c.output_tokens,
                trim_scale(c.input_cost), trim_scale(c.output_cost), c.input_usd IS NULL, c.latency_ms, c.created_at
         FROM call c
-    ), stored AS (
-        INSERT INTO items
-        SELECT i.id, c.owner, c.user_id, c.agent_id, i.body FROM call c, unnest(c.item_ids, c.item_bodies) i(id, body)
-        ON CONFLICT DO NOTHING
     ), recorded AS (
         INSERT INTO events (agent_id, seq, owner, user_id, event_type, item_ranges, detail)
         SELECT c.agent_id, c.last_seq + row_number() OVER (PARTITION BY c.agent_id ORDER BY c.created_at, c.id, e.place),
@@ -88,9 +82,7 @@ CREATE TYPE bid AS (
     wanted_cap int,
     least_cap int,
     -- It takes a lower cap rather than wait for other calls' reservations.
-    is_impatient boolean,
-    item_ids bigint[],
-    item_bodies text[]
+    is_impatient boolean
 );
 
 -- The largest cap, up to the wanted one, that _usd pays for; -1 if it does not pay for the input.
@@ -184,10 +176,6 @@ BEGIN
         SELECT g.id, _worker_id, g.owner, g.user_id, g.agent_id, g.run_id, g.account_ids, g.model,
                replace(g.request, chr(2), g.cap::text), g.cap, g.input_usd, g.usd_per_output_token * g.cap
         FROM granted g
-    ), stored AS (
-        INSERT INTO items
-        SELECT i.id, g.owner, g.user_id, g.agent_id, i.body FROM granted g, unnest(g.item_ids, g.item_bodies) i(id, body)
-        ON CONFLICT DO NOTHING
     ), charge AS (
         SELECT account_id, sum(g.input_usd + g.usd_per_output_token * g.cap) AS usd
         FROM granted g, unnest(g.account_ids) account_id GROUP BY account_id)
@@ -196,18 +184,38 @@ BEGIN
     RETURN _answers;
 END $$;
 
+-- Keeps the items of those calls that hold a reservation, so a bid that is turned down stores nothing.
+CREATE FUNCTION store_items(_call_ids uuid[], _ids bigint[], _bodies text[]) RETURNS void
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    INSERT INTO items
+    SELECT i.id, r.owner, r.user_id, r.agent_id, i.body
+    FROM (SELECT unnest(_call_ids), unnest(_ids), unnest(_bodies)) i(call_id, id, body)
+    CROSS JOIN LATERAL (SELECT r.owner, r.user_id, r.agent_id FROM reservations r WHERE r.id = i.call_id OFFSET 0) r
+    ON CONFLICT DO NOTHING;
+END $$;
+
 -- Returns the answers to the bids, or NULL if this worker's lease is gone, and nothing was posted.
-CREATE FUNCTION agents_worker.post_ledger(_worker_id uuid, _owner_accounts uuid[], _settlements jsonb, _bids jsonb)
-RETURNS json
+-- Items are most of the bytes, and come beside the JSON so that nobody has to escape or parse them.
+CREATE FUNCTION agents_worker.post_ledger(
+    _worker_id uuid, _owner_accounts uuid[], _settlements jsonb, _bids jsonb,
+    _item_calls uuid[], _item_ids bigint[], _item_bodies text[]) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _answers json := '[]';
 BEGIN
     PERFORM lock_owners(_owner_accounts) FROM workers w WHERE w.id = _worker_id;
     IF NOT FOUND THEN
         RETURN NULL;
     ELSIF _settlements <> '[]' THEN
+        PERFORM store_items(_item_calls, _item_ids, _item_bodies);
         PERFORM settle(_settlements);
     END IF;
-    RETURN CASE WHEN _bids = '[]' THEN '[]' ELSE to_json(reserve(_worker_id, _bids)) END;
+    IF _bids <> '[]' THEN
+        _answers := to_json(reserve(_worker_id, _bids));
+        PERFORM store_items(_item_calls, _item_ids, _item_bodies);
+    END IF;
+    RETURN _answers;
 END $$;
 
 -- Nobody knows what a dead worker's calls used, so each is charged its reservation.

@@ -60,7 +60,7 @@ pub fn elements(text: &str) -> Option<Vec<&str>> {
 }
 
 pub fn quote(text: &str) -> String {
-    Value::from(text).to_string()
+    serde_json::to_string(text).unwrap_or_default()
 }
 
 /// Parses JSON, and refuses a repeated key, which another parser might read the other way.

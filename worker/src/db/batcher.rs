@@ -27,6 +27,11 @@ pub trait Batched: Send + Sync + 'static {
     /// How long a busy worker gathers requests between batches.
     const LINGER: Duration = Duration::ZERO;
 
+    /// What a label adds to the size of its request.
+    fn bytes_in(_label: &Self::Label) -> usize {
+        0
+    }
+
     fn commit(
         &self,
         requests: &[(Self::Label, String)],
@@ -59,13 +64,14 @@ impl<B: Batched> Batcher<B> {
 }
 
 async fn serve<B: Batched>(work: Arc<B>, mut queue: mpsc::UnboundedReceiver<Queued<B>>) {
+    let size = |((label, json), _): &Queued<B>| B::bytes_in(label) + json.len();
     while let Some(first) = queue.recv().await {
-        let (mut bytes, mut batch) = (first.0.1.len(), vec![first]);
+        let (mut bytes, mut batch) = (size(&first), vec![first]);
         while batch.len() < MOST_REQUESTS
             && bytes < MOST_BYTES
             && let Ok(queued) = queue.try_recv()
         {
-            bytes += queued.0.1.len();
+            bytes += size(&queued);
             batch.push(queued);
         }
         let is_busy = batch.len() >= MANY_REQUESTS;

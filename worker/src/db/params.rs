@@ -13,7 +13,8 @@ macro_rules! typed {
 }
 
 typed!(bool => BOOL, i32 => INT4, i64 => INT8, f64 => FLOAT8, &str => TEXT, String => TEXT, Uuid => UUID);
-typed!(Value => JSONB, &[u8] => BYTEA, Vec<i32> => INT4_ARRAY, Vec<&str> => TEXT_ARRAY, Vec<Uuid> => UUID_ARRAY);
+typed!(Value => JSONB, &[u8] => BYTEA, Vec<&str> => TEXT_ARRAY, Vec<Uuid> => UUID_ARRAY);
+typed!(Vec<i32> => INT4_ARRAY, Vec<i64> => INT8_ARRAY);
 
 impl<T: Param> Param for Option<T> {
     const TYPE: Type = T::TYPE;

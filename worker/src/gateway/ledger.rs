@@ -34,7 +34,7 @@ pub struct Bid<'a> {
     pub wanted_cap: u64,
     pub least_cap: u64,
     pub is_impatient: bool,
-    #[serde(flatten)]
+    #[serde(skip)]
     pub items: &'a NewItems,
 }
 
@@ -64,7 +64,7 @@ pub struct Settlement {
     pub input_usd: Option<Usd>,
     pub output_usd: Option<Usd>,
     pub latency_ms: Option<i32>,
-    #[serde(flatten)]
+    #[serde(skip)]
     pub items: NewItems,
     pub events: Vec<NewEvent>,
 }
@@ -121,26 +121,33 @@ impl Ledger {
     }
 
     pub async fn bid(&self, bid: &Bid<'_>) -> Result<Verdict, PostError> {
-        let posting = Posting { owner_account: bid.account_ids[0], is_bid: true };
+        let posting = Posting {
+            owner_account: bid.account_ids[0],
+            call: bid.id,
+            is_bid: true,
+            items: bid.items.clone(),
+        };
         self.batcher.call(posting, bid).await??.ok_or(PostError::LeaseLost)
     }
 
     pub async fn settle(&self, owner_account: Uuid, settlement: &Settlement) -> Result<(), PostError> {
-        let posting = Posting { owner_account, is_bid: false };
-        let outcome = self.batcher.call(posting, settlement).await;
+        let posting = |items| Posting { owner_account, call: settlement.id, is_bid: false, items };
+        let outcome = self.batcher.call(posting(settlement.items.clone()), settlement).await;
         if let Err(error) = &outcome {
             tracing::error!(call = %settlement.id, "a response could not be stored, so its reservation is charged: {error}");
-            self.batcher.call(posting, &Settlement { id: settlement.id, ..Settlement::default() }).await??;
+            let bare = Settlement { id: settlement.id, ..Settlement::default() };
+            self.batcher.call(posting(NewItems::default()), &bare).await??;
         }
         self.settled.notify_waiters();
         outcome?.map(drop)
     }
 }
 
-#[derive(Clone, Copy)]
 struct Posting {
     owner_account: Uuid,
+    call: Uuid,
     is_bid: bool,
+    items: NewItems,
 }
 
 struct Poster {
@@ -153,6 +160,10 @@ impl Batched for Poster {
     /// A settlement gets no verdict.
     type Answer = Result<Option<Verdict>, PostError>;
 
+    fn bytes_in(posting: &Posting) -> usize {
+        posting.items.iter().map(|(_, body)| body.len()).sum()
+    }
+
     async fn commit(&self, batch: &[(Posting, String)]) -> Result<Vec<Self::Answer>, DbError> {
         let list = |is_bid| {
             json_list(batch.iter().filter(|(posting, _)| posting.is_bid == is_bid).map(|(_, json)| json))
@@ -160,9 +171,13 @@ impl Batched for Poster {
         let (worker, settlements, bids) = (self.worker.borrow().0, list(false), list(true));
         let mut owners: Vec<_> = batch.iter().map(|(posting, _)| posting.owner_account).collect();
         owners.dedup();
-        let sql = "SELECT agents_worker.post_ledger($1, $2, $3::jsonb, $4::jsonb)";
+        let (calls, ids, bodies): (Vec<_>, Vec<_>, Vec<_>) = batch
+            .iter()
+            .flat_map(|(posting, _)| posting.items.iter().map(|(id, body)| (posting.call, id, body)))
+            .collect();
+        let sql = "SELECT agents_worker.post_ledger($1, $2, $3::jsonb, $4::jsonb, $5, $6, $7)";
         let verdicts: Option<Json<Vec<Verdict>>> =
-            self.pool.call(sql, params![worker, owners, settlements, bids]).await?;
+            self.pool.call(sql, params![worker, owners, settlements, bids, calls, ids, bodies]).await?;
         let mut verdicts = verdicts.map(|Json(verdicts)| verdicts.into_iter());
         let answer = |(posting, _): &(Posting, String)| match &mut verdicts {
             Some(verdicts) => Ok(posting.is_bid.then(|| verdicts.next()).flatten()),

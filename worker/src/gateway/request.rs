@@ -210,7 +210,8 @@ impl<'a> Request<'a> {
         items: Option<String>,
         mut value: impl FnMut(&mut String, &str),
     ) -> String {
-        let mut text = String::from("{");
+        let mut text = String::with_capacity(256 + items.as_ref().map_or(0, String::len));
+        text.push('{');
         for (name, field) in &plan.fields {
             text.extend([&quote(name), ":"]);
             value(&mut text, field);

@@ -3,9 +3,9 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Write;
+use std::sync::Arc;
 
 use pg_agents_wire::json::{clean, parse_unambiguous};
-use serde::Serialize;
 
 use super::screen::Findings;
 
@@ -22,7 +22,7 @@ const LANE: i64 = 1 << 22;
 static NOTHING: Findings = Findings { special: Vec::new(), images: 0, image_bytes: 0 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[repr(Rust, packed(8))]
+#[repr(Rust, packed)]
 pub struct Hash(u128);
 
 impl Hash {
@@ -44,27 +44,31 @@ impl Hash {
     }
 }
 
+/// A busy run has many of these, so they are kept small.
+#[repr(Rust, packed)]
 struct Slot {
     id: i64,
     is_stored: bool,
     is_screened: bool,
-    /// Nearly every item has none, and a busy run has many slots.
-    findings: Option<Box<Findings>>,
 }
 
 /// The items that go with a bid or a settlement, because they are not known to be stored.
-#[derive(Debug, Default, Serialize)]
-pub struct NewItems {
-    item_ids: Vec<i64>,
-    item_bodies: Vec<String>,
-    #[serde(skip)]
-    hashes: Vec<Hash>,
+#[derive(Clone, Debug, Default)]
+pub struct NewItems(Vec<(i64, Hash, Arc<str>)>);
+
+impl NewItems {
+    /// Each one's id and body.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (i64, &str)> {
+        self.0.iter().map(|(id, _, body)| (*id, &**body))
+    }
 }
 
 pub struct Store {
     next_id: i64,
     next_index_id: i64,
     slots: HashMap<Hash, Slot>,
+    /// For the few screened items that have any.
+    findings: HashMap<Hash, Findings>,
     /// The token counts that the provider gave for recent requests.
     prefixes: VecDeque<(Hash, u64)>,
 }
@@ -80,7 +84,13 @@ impl Store {
     }
 
     fn new(next_id: i64, next_index_id: i64) -> Store {
-        Store { next_id, next_index_id, slots: HashMap::new(), prefixes: VecDeque::new() }
+        Store {
+            next_id,
+            next_index_id,
+            slots: HashMap::new(),
+            findings: HashMap::new(),
+            prefixes: VecDeque::new(),
+        }
     }
 
     pub fn next_id(&self) -> i64 {
@@ -100,12 +110,7 @@ impl Store {
             if id == self.next_id {
                 self.next_id += 1;
             }
-            self.slots.entry(Hash::of(item)).or_insert(Slot {
-                id,
-                is_stored: true,
-                is_screened: false,
-                findings: None,
-            });
+            self.slots.entry(Hash::of(item)).or_insert(Slot { id, is_stored: true, is_screened: false });
         }
     }
 
@@ -119,7 +124,7 @@ impl Store {
     }
 
     pub(super) fn mark_stored(&mut self, items: &NewItems) {
-        for (hash, id) in items.hashes.iter().zip(&items.item_ids) {
+        for (id, hash, _) in &items.0 {
             if let Some(slot) = self.slots.get_mut(hash).filter(|slot| slot.id == *id) {
                 slot.is_stored = true;
             }
@@ -130,17 +135,15 @@ impl Store {
         let next = if text.starts_with(HOLE) { &mut self.next_index_id } else { &mut self.next_id };
         self.slots.entry(hash).or_insert_with(|| {
             *next += 1;
-            Slot { id: *next - 1, is_stored: false, is_screened: false, findings: None }
+            Slot { id: *next - 1, is_stored: false, is_screened: false }
         })
     }
 
     fn id_of(&mut self, text: &str, hash: Hash, new: &mut NewItems) -> i64 {
         let slot = self.slot(text, hash);
         // A reply is named twice, by its event and by its ledger row.
-        if !slot.is_stored && !new.item_ids.iter().rev().take(8).any(|id| *id == slot.id) {
-            new.item_ids.push(slot.id);
-            new.item_bodies.push(clean(text).into_owned());
-            new.hashes.push(hash);
+        if !slot.is_stored && !new.iter().rev().take(8).any(|(id, _)| id == slot.id) {
+            new.0.push((slot.id, hash, clean(text).into()));
         }
         slot.id
     }
@@ -151,9 +154,10 @@ impl Store {
         if !slot.is_screened {
             let mut findings = Findings::default();
             findings.item(&parse_unambiguous(item)?);
-            (slot.is_screened, slot.findings) = (true, (findings != NOTHING).then(|| findings.into()));
+            slot.is_screened = true;
+            self.findings.extend((findings != NOTHING).then_some((hash, findings)));
         }
-        Ok(slot.findings.as_deref().unwrap_or(&NOTHING))
+        Ok(self.findings.get(&hash).unwrap_or(&NOTHING))
     }
 
     /// The ranges of ids that name these items, in order.

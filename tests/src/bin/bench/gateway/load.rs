@@ -4,62 +4,75 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use pg_agents_tests::{http, promptly};
-use serde_json::json;
-use uuid::Uuid;
+use pg_agents_tests::promptly;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 pub const MODEL: &str = "bench";
 
 /// A server, and the key to call it with.
 pub struct Target {
-    client: reqwest::Client,
-    url: String,
+    address: String,
     key: String,
     calls: Cell<u64>,
 }
 
 impl Target {
     pub fn new(origin: &str, key: &str) -> Self {
-        Self {
-            client: http(),
-            url: format!("{origin}/v1/chat/completions"),
-            key: key.into(),
-            calls: 0.into(),
-        }
+        Self { address: origin.trim_start_matches("http://").into(), key: key.into(), calls: 0.into() }
     }
 
     pub fn calls_made(&self) -> u64 {
         self.calls.get()
     }
 
-    async fn call(&self) -> Duration {
+    /// The clients share the cores with what they measure, so they speak HTTP by hand, which is cheap.
+    async fn call(&self, socket: &mut TcpStream, filler: &str) -> Duration {
         // No two prompts are the same, so that neither gateway gains by having seen one before.
-        let prompt =
-            format!("{} {}", Uuid::new_v4(), "The quick brown fox jumps over a lazy dog. ".repeat(47));
-        let messages = [json!({"role": "user", "content": prompt})];
-        let body = json!({"model": MODEL, "max_completion_tokens": 100, "messages": messages}).to_string();
-        let post =
-            self.client.post(&self.url).bearer_auth(&self.key).header("content-type", "application/json");
+        let message = format!(r#"{{"role":"user","content":"{:032x} {filler}"}}"#, rand::random::<u128>());
+        let body = format!(r#"{{"model":"{MODEL}","max_completion_tokens":100,"messages":[{message}]}}"#);
+        let Target { address, key, .. } = self;
+        let request = format!(
+            "POST /v1/chat/completions HTTP/1.1\r\nhost: {address}\r\nauthorization: Bearer {key}\r\n\
+             content-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        );
 
-        let began = Instant::now();
-        let response = promptly("a call", post.body(body).send()).await.expect("a response");
-        let status = response.status();
-        let answer = response.text().await.expect("a body");
-        let took = began.elapsed();
-        assert!(status == 200 && answer.contains("scripted provider"), "{}: {status} {answer}", self.url);
+        let (began, mut response) = (Instant::now(), Vec::with_capacity(4096));
+        socket.write_all(request.as_bytes()).await.expect("the request is sent");
+        while !is_whole(&response) {
+            assert!(socket.read_buf(&mut response).await.expect("a response") > 0, "{address} hung up");
+        }
+        let (took, text) = (began.elapsed(), std::str::from_utf8(&response).expect("text"));
+        assert!(text.starts_with("HTTP/1.1 200") && text.contains("scripted provider"), "{address}: {text}");
         self.calls.update(|calls| calls + 1);
         took
     }
 
-    /// Calls until `period` has passed, and at least once.
+    /// Calls over one connection until `period` has passed, and at least once.
     async fn call_for(&self, period: Duration) -> Vec<Duration> {
+        let filler = "The quick brown fox jumps over a lazy dog. ".repeat(47);
+        let mut socket = TcpStream::connect(&self.address).await.expect("a connection");
+        socket.set_nodelay(true).expect("a socket option");
         let began = Instant::now();
-        let mut times = vec![self.call().await];
-        while began.elapsed() < period {
-            times.push(self.call().await);
-        }
-        times
+        let calls = async {
+            let mut times = vec![self.call(&mut socket, &filler).await];
+            while began.elapsed() < period {
+                times.push(self.call(&mut socket, &filler).await);
+            }
+            times
+        };
+        promptly("the calls", calls).await
     }
+}
+
+fn is_whole(response: &[u8]) -> bool {
+    let mut headers = [httparse::EMPTY_HEADER; 64];
+    let mut parsed = httparse::Response::new(&mut headers);
+    let httparse::Status::Complete(head) = parsed.parse(response).expect("HTTP") else { return false };
+    let header = parsed.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
+    let length = header.and_then(|header| std::str::from_utf8(header.value).ok()?.parse::<usize>().ok());
+    response.len() >= head + length.expect("a content-length")
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,7 +89,7 @@ impl Load {
 
     pub async fn median_ms(self, target: &Target) -> f64 {
         // The first call alone can outlast a warm-up, while LiteLLM imports what it needs.
-        target.call().await;
+        target.call_for(Duration::ZERO).await;
         target.call_for(self.seconds(2)).await;
         let mut times = target.call_for(self.seconds(5)).await;
         times.sort();
