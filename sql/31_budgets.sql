@@ -70,13 +70,18 @@ RETURN CASE WHEN _period IS NULL THEN (_account).total_usd
                 THEN (_account).month_usd
             ELSE 0 END;
 
+-- No role's name holds a zero byte, so no two owners or end users share an account.
+CREATE FUNCTION end_user_account(_owner text, _user_id text) RETURNS uuid
+LANGUAGE sql STABLE
+RETURN encode(substr(sha256(convert_to(_owner, 'UTF8') || decode('00', 'hex') || convert_to(_user_id, 'UTF8')), 1, 16), 'hex')::uuid;
+
 CREATE FUNCTION owner_account(_owner text) RETURNS uuid
 LANGUAGE sql STABLE RETURN encode(substr(sha256(convert_to(_owner, 'UTF8')), 1, 16), 'hex')::uuid;
 
 -- Every account that an agent's call is charged to, the owner's first.
 CREATE FUNCTION account_ids(_owner text, _user_id text, _path uuid[]) RETURNS uuid[]
 LANGUAGE sql STABLE
-RETURN array_remove(ARRAY[owner_account(_owner), owner_account(quote_ident(_owner) || ' ' || _user_id)], NULL) || _path;
+RETURN array_remove(ARRAY[owner_account(_owner), end_user_account(_owner, _user_id)], NULL) || _path;
 
 -- Where these accounts' rows are, for as long as their owner's is locked. While somebody holds a snapshot, a busy
 -- account piles up dead versions. A plain lookup would read them all, and this one begins with the newest.

@@ -9,7 +9,7 @@ DECLARE
 BEGIN
     PERFORM open_accounts(ARRAY[_run]);
     RETURN (SELECT describe_spent_budget(b.id) FROM budgets b
-            WHERE b.id = ANY (account_ids(_run.owner, _run.user_id, _run.path)) AND _least_usd > 0
+            WHERE b.place = ANY ((SELECT places_of(account_ids(_run.owner, _run.user_id, _run.path)))::tid[]) AND _least_usd > 0
               AND (b.left_usd < _least_usd OR b.left_usd < least(b.refused_usd, b.limit_usd / 4) AND b.refused_usd > 0)
             LIMIT 1);
 END $$;

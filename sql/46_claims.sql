@@ -29,7 +29,8 @@ DECLARE
     _wait waits;
     _is_over boolean;
 BEGIN
-    UPDATE queue q SET not_before = NULL
+    -- A new id puts it above every worker's floor.
+    UPDATE queue q SET not_before = NULL, id = nextval('ticks')
     WHERE q.id = ANY (ARRAY(SELECT due.id FROM queue due WHERE due.not_before <= now()
                             ORDER BY due.not_before LIMIT 1000 FOR UPDATE SKIP LOCKED));
     FOR _wait IN SELECT * FROM waits w WHERE w.check_at <= now() ORDER BY w.check_at LIMIT 200 FOR UPDATE SKIP LOCKED LOOP
@@ -138,7 +139,8 @@ BEGIN
 END $$;
 
 -- Begins up to _slots runs, of which up to _sandboxes need one. Owners get equal shares.
-CREATE FUNCTION agents_worker.claim(_worker_id uuid, _slots int, _sandboxes int, _floor bigint) RETURNS json
+CREATE FUNCTION agents_worker.claim(_worker_id uuid, _slots int, _sandboxes int, _floor bigint, _may_seek_floor boolean)
+RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _owners text[];
@@ -151,6 +153,7 @@ DECLARE
     _next_due timestamptz;
     _looked_at timestamptz;
     _new_floor bigint;
+    _sought_floor boolean := false;
 BEGIN
     SELECT coalesce(least((SELECT min(q.not_before) FROM queue q), (SELECT min(w.check_at) FROM waits w)), 'infinity')
     INTO _next_due FROM workers w WHERE w.id = _worker_id;
@@ -161,11 +164,12 @@ BEGIN
     END IF;
     _looked_at := clock_timestamp();
     _owners := owners_in_turn(_floor);
-    IF _floor IS NULL AND clock_timestamp() > _looked_at + interval '3 ms' THEN
+    IF _may_seek_floor AND clock_timestamp() > _looked_at + interval '3 ms' THEN
         -- It may only have waited for a core, so it must be slow twice.
         _looked_at := clock_timestamp();
         _new_floor := queue_floor();
-        _new_floor := CASE WHEN clock_timestamp() > _looked_at + interval '3 ms' THEN _new_floor END;
+        _sought_floor := clock_timestamp() > _looked_at + interval '3 ms';
+        _new_floor := CASE WHEN _sought_floor THEN _new_floor END;
     END IF;
     FOR _turn IN 1..cardinality(_owners) LOOP
         EXIT WHEN _slots <= 0;
@@ -183,10 +187,11 @@ BEGIN
         _sandboxes := _sandboxes - _sandboxed;
         _runs := _runs || take_entries(_worker_id, _ids, _limits);
     END LOOP;
-    IF NOT _took_any AND _owners <> '{}' THEN
-        _runs := claim_for_blocked(_worker_id);
+    IF _owners <> '{}' THEN
+        _runs := _runs || claim_for_blocked(_worker_id);
     END IF;
-    RETURN json_build_object('tickets', issue_tickets(_runs), 'has_backlog', _owners <> '{}', 'floor', _new_floor,
+    RETURN json_build_object('tickets', issue_tickets(_runs), 'has_backlog', _owners <> '{}',
+        'sought_floor', _sought_floor, 'floor', _new_floor,
         'again_in', CASE WHEN _took_any THEN 0 ELSE
         greatest(extract(epoch FROM least(_next_due, now() + interval '1 second') - now()), 0.002) END);
 END $$;

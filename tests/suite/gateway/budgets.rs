@@ -130,6 +130,11 @@ async fn an_end_users_daily_limit_leaves_other_end_users_alone() {
 
     rig.alice.execute("SET agents.user_id = 'dave'").await;
     rig.caller(Api::Chat, json!({})).await.ask("Hi").await.ok();
+
+    rig.db.superuser().await.execute(r#"CREATE ROLE "alice carol" LOGIN IN ROLE agents_user"#).await;
+    let namesake = rig.db.login("alice carol").await;
+    namesake.execute("SET search_path = agents").await;
+    rig.caller_of(&namesake, Api::Chat, json!({}), json!({})).await.ask("Hi").await.ok();
 }
 
 #[tokio::test]

@@ -73,3 +73,22 @@ async fn one_owners_flood_does_not_starve_anothers_one_spawn() {
 async fn one_owners_hundred_thousand_spawns_do_not_starve_anothers_one() {
     one_spawn_gets_its_turn_behind(100).await;
 }
+
+#[tokio::test]
+async fn a_running_parents_child_does_not_wait_behind_a_backlog() {
+    let team = Team::scripted(Api::Chat, |_| Reply::text("Done")).await;
+    let alice = &team.alice;
+    alice.define("remote", json!({"sandbox": "external", "can_spawn": ["basic"]})).await;
+    let parent = alice.start_run(&team.db, team.spawn("remote", "Ask a child").await).await;
+    let child = parent.session.spawn(json!({"prompt": "Say hi"})).await;
+    let flood =
+        r#"SELECT count(spawn_agent('Row', options => '{"priority": 1000}')) FROM generate_series(1, 1500)"#;
+    alice.rows(flood, &[]).await;
+
+    let _worker = team.worker().flag("--max-running", 600).start().await;
+
+    alice.completed(child).await;
+    let ahead = "SELECT count(*) FROM agent_runs WHERE started_at < (SELECT started_at FROM agent_runs WHERE agent_id = $1)";
+    let ahead = alice.value(ahead, &[&child]).await;
+    assert!(ahead.as_u64() < Some(600), "{ahead} went first, so the child waited for a slot");
+}

@@ -39,7 +39,10 @@ struct Claim {
     has_backlog: bool,
     /// Seconds until something more may be due.
     again_in: f64,
-    /// The queue is slow to read, and no due entry has a lower id than this.
+    /// The queue is slow to read, so all of it was searched for a floor.
+    #[serde(default)]
+    sought_floor: bool,
+    /// No entry that was due and committed then has a lower id than this.
     floor: Option<i64>,
 }
 
@@ -51,8 +54,9 @@ struct Scheduler {
     has_backlog: bool,
     was_full: bool,
     claimed_at: Instant,
-    /// With when it is given up.
-    floor: Option<(i64, Instant)>,
+    floor: Option<i64>,
+    /// Until then the last search for a floor stands, whether it found one or not.
+    floor_expires_at: Instant,
 }
 
 struct Running {
@@ -77,6 +81,7 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
         was_full: false,
         claimed_at: Instant::now(),
         floor: None,
+        floor_expires_at: Instant::now(),
     };
     let mut next_tending = Instant::now();
     loop {
@@ -131,11 +136,14 @@ impl Scheduler {
         }
         let sandboxes = self.running.values().filter(|run| run.has_sandbox).count() as i32;
         let (sandboxes, id) = ((settings.max_sandboxes() - sandboxes).max(0), self.worker.lease.id().0);
-        let (began, sql) = (Instant::now(), "SELECT agents_worker.claim($1, $2, $3, $4)");
-        let floor = self.floor.filter(|(_, until)| began < *until).map(|(floor, _)| floor);
-        let Json::<Claim>(claim) = self.pool.call(sql, params![id, slots, sandboxes, floor]).await?;
-        if let Some(floor) = claim.floor {
-            self.floor = Some((floor, began + (began.elapsed() * PATIENCE).min(5 * POLL)));
+        let (began, sql) = (Instant::now(), "SELECT agents_worker.claim($1, $2, $3, $4, $5)");
+        let may_seek = self.floor_expires_at <= began;
+        let floor = self.floor.filter(|_| !may_seek);
+        let Json::<Claim>(claim) =
+            self.pool.call(sql, params![id, slots, sandboxes, floor, may_seek]).await?;
+        if claim.sought_floor {
+            self.floor = claim.floor;
+            self.floor_expires_at = began + (began.elapsed() * PATIENCE).min(5 * POLL);
         }
         self.claimed_at = Instant::now();
         self.was_full = claim.tickets.len() as i32 >= CLAIMED_AT_ONCE;
