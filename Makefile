@@ -54,7 +54,10 @@ check: test-image ## Run the tests without lint; T=name runs those whose name ho
 
 test: ## Install what is missing, then lint and run the tests
 	@scripts/install-packages build docker bubblewrap python lint test
-	@$(MAKE) --no-print-directory lint check
+	@# The images are built while the linters run, since that mostly waits.
+	@$(MAKE) --no-print-directory test-image & images=$$!; \
+		$(MAKE) --no-print-directory lint; linted=$$?; wait $$images && exit $$linted
+	@$(MAKE) --no-print-directory check
 
 test-kubernetes: ## Run the Helm chart and the sandbox conformance suite on a real one-node cluster, as root
 	@scripts/install-packages build docker kubernetes

@@ -13,7 +13,7 @@ pub struct Install {
 }
 
 /// One of the staged server's folders.
-fn staged(option: &str) -> PathBuf {
+pub(crate) fn staged(option: &str) -> PathBuf {
     succeed(Command::new(BIN.join("pg_config")).arg(option)).trim().into()
 }
 

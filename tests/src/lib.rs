@@ -23,6 +23,7 @@ mod postgres;
 pub mod provider;
 mod session;
 mod site;
+mod template;
 mod waiting;
 mod worker;
 

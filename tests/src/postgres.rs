@@ -15,7 +15,7 @@ use nix::unistd::{Pid, Uid, User};
 use tempfile::TempDir;
 use tokio_postgres::Config;
 
-use crate::{Install, Refusal, Session, eventually, exported};
+use crate::{Install, Refusal, Session, eventually, exported, template};
 
 /// The database that has the extension.
 pub const DATABASE: &str = "app";
@@ -26,26 +26,6 @@ pub(crate) static BIN: LazyLock<PathBuf> = LazyLock::new(|| exported("PG_AGENTS_
 static SERVER_USER: LazyLock<Option<User>> = LazyLock::new(|| {
     let lookup = || User::from_name("postgres").ok().flatten().expect("a system user named postgres");
     Uid::effective().is_root().then(lookup)
-});
-
-/// An empty cluster, kept beside the test binary because copying is much quicker than `initdb`.
-static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let version = succeed(Command::new(BIN.join("postgres")).arg("--version"));
-    let version = version.split_whitespace().nth(2).expect("a version number");
-    let exe = std::env::current_exe().expect("the test binary's path");
-    let template = exe.with_file_name(format!("cluster-{version}-{}", Uid::effective()));
-    if !template.exists() {
-        let folder = server_folder();
-        let data = folder.path().join("data");
-        let flags = ["--username=postgres", "--encoding=UTF8", "--locale=C", "--wal-segsize=1", "--no-sync"];
-        succeed(as_server(BIN.join("initdb"), folder.path()).args(flags).arg(&data));
-        let staging = TempDir::new_in(exe.parent().expect("a folder")).expect("a staging folder");
-        succeed(Command::new("cp").arg("-a").arg(&data).arg(staging.path()));
-        // Another test process may get there first, and its copy is as good.
-        let renamed = fs::rename(staging.path().join("data"), &template);
-        assert!(template.exists(), "could not keep the template: {renamed:?}");
-    }
-    template
 });
 
 pub(crate) fn server_folder() -> TempDir {
@@ -140,7 +120,8 @@ impl PostgresOptions {
     pub async fn start(self) -> Postgres {
         let folder = server_folder();
         let data = folder.path().join("data");
-        succeed(Command::new("cp").arg("-a").arg(&*TEMPLATE).arg(&data));
+        let is_prepared = self.extension && self.program == BIN.join("postgres");
+        template::copy(if is_prepared { &template::WITH_EXTENSION } else { &template::BARE }, &data);
         fs::write(data.join("pg_hba.conf"), format!("local all all trust\n{}\n", self.hba)).expect("pg_hba");
         fs::write(data.join("postgresql.conf"), self.settings).expect("postgresql.conf");
         if self.durable {
@@ -160,12 +141,11 @@ impl PostgresOptions {
             }
             assert!(attempt < 3, "Postgres did not start");
         }
-        let first = Session::connect(db.config("postgres").dbname("postgres")).await.expect("a superuser");
-        first.execute(&format!("CREATE DATABASE {DATABASE}")).await;
+        let first = db.superuser().await;
         first.execute("ALTER ROLE postgres SET search_path = public, agents").await;
         first.execute(&format!("CREATE ROLE worker LOGIN PASSWORD '{}'", db.password)).await;
         if self.extension {
-            db.superuser().await.execute("CREATE EXTENSION pg_agents; GRANT agents_worker TO worker").await;
+            first.execute("CREATE EXTENSION IF NOT EXISTS pg_agents; GRANT agents_worker TO worker").await;
         }
         db
     }

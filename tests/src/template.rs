@@ -1,0 +1,78 @@
+//! Stopped clusters for tests to copy, which is much quicker than `initdb` and `CREATE EXTENSION`.
+//! They are kept beside the test binary.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use nix::unistd::Uid;
+use tempfile::TempDir;
+
+use crate::install::staged;
+use crate::postgres::{BIN, DATABASE, as_server, server_folder, succeed};
+
+/// It has the tests' database, empty.
+pub static BARE: LazyLock<PathBuf> = LazyLock::new(|| {
+    kept("bare", "only", |folder| {
+        let flags = ["--username=postgres", "--encoding=UTF8", "--locale=C", "--wal-segsize=1", "--no-sync"];
+        succeed(as_server(BIN.join("initdb"), folder).args(flags).arg("data"));
+        run(folder, "postgres", &format!("CREATE DATABASE {DATABASE} STRATEGY file_copy"));
+    })
+});
+
+/// It is made again whenever the staged extension changes.
+pub static WITH_EXTENSION: LazyLock<PathBuf> = LazyLock::new(|| {
+    let script = format!("extension/pg_agents--{}.sql", env!("CARGO_PKG_VERSION"));
+    let control = "extension/pg_agents.control";
+    let (share, mut hasher) = (staged("--sharedir"), DefaultHasher::new());
+    for file in [share.join(script), share.join(control), staged("--pkglibdir").join("pg_agents.so")] {
+        fs::metadata(file).and_then(|file| file.modified()).expect("a staged file").hash(&mut hasher);
+    }
+    kept("extension", &format!("{:x}", hasher.finish()), |folder| {
+        copy(&BARE, &folder.join("data"));
+        run(folder, DATABASE, "CREATE EXTENSION pg_agents");
+    })
+});
+
+pub fn copy(cluster: &Path, to: &Path) {
+    succeed(Command::new("cp").arg("-a").arg(cluster).arg(to));
+}
+
+/// Not in single-user mode: that gives tables the ids of system objects, which row-level security passes over.
+fn run(folder: &Path, database: &str, statement: &str) {
+    let settings = format!("-F -h '' -k '{}' -c min_wal_size=2MB -c max_wal_size=2MB", folder.display());
+    let program = |name| as_server(BIN.join(name), folder);
+    succeed(program("pg_ctl").args(["start", "-D", "data", "-l", "log", "-o", &settings]));
+    let ran = program("psql")
+        .args(["-X", "-U", "postgres", "-d", database, "-c", statement, "-h"])
+        .arg(folder)
+        .output();
+    succeed(program("pg_ctl").args(["stop", "-D", "data"]));
+    let ran = ran.expect("psql runs");
+    assert!(ran.status.success(), "{statement}: {}", String::from_utf8_lossy(&ran.stderr));
+}
+
+/// Keeps one edition of each kind. `make` leaves a cluster in `data` under the folder that it is given.
+fn kept(kind: &str, edition: &str, make: impl FnOnce(&Path)) -> PathBuf {
+    let version = succeed(Command::new(BIN.join("postgres")).arg("--version"));
+    let version = version.split_whitespace().nth(2).expect("a version number");
+    let exe = std::env::current_exe().expect("the test binary's path");
+    let editions = exe.with_file_name(format!("cluster-{kind}-{version}-{}", Uid::effective()));
+    // Another test process may be making it.
+    let lock = fs::File::create(editions.with_added_extension("lock")).expect("a lock file");
+    lock.lock().expect("the lock");
+    let cluster = editions.join(edition);
+    if !cluster.exists() {
+        let folder = server_folder();
+        make(folder.path());
+        let staging = TempDir::new_in(exe.parent().expect("a folder")).expect("a staging folder");
+        copy(&folder.path().join("data"), &staging.path().join(edition));
+        if editions.exists() {
+            fs::remove_dir_all(&editions).expect("the old edition is removed");
+        }
+        fs::rename(staging.keep(), &editions).expect("the cluster is kept");
+    }
+    cluster
+}
