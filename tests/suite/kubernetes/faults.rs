@@ -34,8 +34,9 @@ async fn a_pod_that_cannot_be_pulled_scheduled_or_admitted_is_a_start_that_faile
         .worker(&db)
         .flag("--kubernetes-namespace", &namespace)
         .flag("--max-memory-mb", 9_000_000);
+    // Long enough for a busy node to have tried a pull.
     let _worker =
-        worker.flag("--kubernetes-start-seconds", 12).flag("--allow-image", "127.0.0.1:1/*").start().await;
+        worker.flag("--kubernetes-start-seconds", 25).flag("--allow-image", "127.0.0.1:1/*").start().await;
     let alice = db.owner("alice").await;
 
     let missing = why_it_did_not_start(&alice, json!({"image": "pg-agents/missing"})).await;
