@@ -1,6 +1,7 @@
 //! The loop's requests. All but the conversation is fixed for a run and comes first, so each request
 //! begins with the one before it, byte for byte, and a fork's with its source's.
 
+use pg_agents_wire::json::enclosed;
 use pg_agents_wire::{Api, ToolSpec, items};
 use serde_json::{Map, Value, json};
 
@@ -96,9 +97,9 @@ impl Requests {
     }
 
     pub fn step(&self, items: &[String]) -> ModelCall {
-        let items: Vec<&str> = self.system_item.iter().chain(items).map(String::as_str).collect();
+        let items = self.system_item.iter().chain(items).map(String::as_str);
         let purpose = if self.calls_in_json { Purpose::JsonStep } else { Purpose::Step };
-        ModelCall { body: [&self.opening, &items.join(","), "]}"].concat(), purpose }
+        ModelCall { body: enclosed(&self.opening, items, "]}"), purpose }
     }
 
     pub fn summary(&self, prompt: &str) -> String {

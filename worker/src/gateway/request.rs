@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use pg_agents_wire::Api;
-use pg_agents_wire::json::{Fields, elements, parse_unambiguous, quote};
+use pg_agents_wire::json::{Fields, elements, enclosed, parse_unambiguous, quote};
 use serde_json::{Value, json};
 
 use super::model::Model;
@@ -190,27 +190,25 @@ impl<'a> Request<'a> {
 
     /// What is sent. The conversation comes last, so that a request begins with the one before it.
     pub fn body(&self, plan: &Plan, cap: u64) -> String {
-        let items = self
-            .items
-            .as_ref()
-            .map(|items| items.iter().map(|(item, _)| *item).collect::<Vec<_>>().join(","));
+        let items = self.items.as_ref().map(|items| items.iter().map(|(item, _)| *item));
         self.write(plan, &cap.to_string(), items, |body, value| body.push_str(value))
     }
 
     /// What is stored of it.
     pub fn outline(&self, plan: &Plan, store: &mut Store, new: &mut NewItems) -> String {
         let hole = self.items.as_ref().map(|items| store.hole(items.iter().copied(), new));
+        let hole = hole.as_deref().map(std::iter::once);
         self.write(plan, &CAP.to_string(), hole, |outline, value| store.write_value(outline, value, new))
     }
 
-    fn write(
+    fn write<'i>(
         &self,
         plan: &Plan,
         cap: &str,
-        items: Option<String>,
+        items: Option<impl Iterator<Item = &'i str> + Clone>,
         mut value: impl FnMut(&mut String, &str),
     ) -> String {
-        let mut text = String::with_capacity(256 + items.as_ref().map_or(0, String::len));
+        let mut text = String::with_capacity(256);
         text.push('{');
         for (name, field) in &plan.fields {
             text.extend([&quote(name), ":"]);
@@ -218,9 +216,8 @@ impl<'a> Request<'a> {
             text.push(',');
         }
         text.extend(["\"", plan.cap_field, "\":", cap]);
-        if let Some(items) = &items {
-            text.extend([",\"", self.api.conversation(), "\":[", items, "]"]);
-        }
-        text + "}"
+        let Some(items) = items else { return text + "}" };
+        text.extend([",\"", self.api.conversation(), "\":["]);
+        enclosed(&text, items, "]}")
     }
 }
