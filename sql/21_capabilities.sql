@@ -131,6 +131,7 @@ BEGIN
         WITH RECURSIVE tree(id) AS (
             SELECT _agent_id
             UNION ALL
-            SELECT a.id FROM tree t JOIN agents a ON a.parent_id = t.id)
+            -- Not a join: where one batch has most of the children, the planner would read them all for any parent.
+            SELECT a.id FROM tree t, LATERAL (SELECT a.id FROM agents a WHERE a.parent_id = t.id OFFSET 0) a)
         SELECT t.id FROM tree t);
 END $$;

@@ -67,7 +67,9 @@ END $$;
 
 DO $$
 DECLARE
-    _owned CONSTANT text := 'owner = ANY ((SELECT owners_of(current_user::text))::text[])';
+    -- A role's name has the collation "C", and no index serves a comparison in that.
+    _owners CONSTANT text := 'owners_of(current_user::text COLLATE "default")';
+    _owned CONSTANT text := format('owner = ANY ((SELECT %s)::text[])', _owners);
     _no_end_user CONSTANT text := '(SELECT agents.current_end_user()) IS NULL';
     _in_trees CONSTANT text := format('%s AND (%s OR user_id = (SELECT agents.current_end_user()))', _owned, _no_end_user);
     _readable CONSTANT text := ' = ANY ((SELECT readable_agents())::uuid[])';
@@ -89,7 +91,7 @@ BEGIN
         ('forks', 'EXISTS (SELECT FROM agents a WHERE a.id = forks.agent_id)', 'agent_id' || _readable),
         ('items', _in_trees, 'agent_id' || _readable
             || ' OR EXISTS (SELECT FROM forks f WHERE f.source_id = items.agent_id AND items.id <= f.last_item_id)'),
-        ('messages', _in_trees || ' OR id = ANY ((SELECT foreign_messages(owners_of(current_user::text)))::uuid[])',
+        ('messages', format('%s OR id = ANY ((SELECT foreign_messages(%s))::uuid[])', _in_trees, _owners),
             'created_by_agent_id' || _readable || ' OR id = ANY ((SELECT received_messages())::uuid[])'),
         ('stop_requests', _in_trees, 'agent_id = ANY ((SELECT readable_lineage())::uuid[])'),
         ('resources', _in_trees, 'id = ANY ((SELECT usable_resources())::uuid[])'),

@@ -510,3 +510,25 @@ async fn every_object_is_under_row_security_documented_and_registered_for_dumps(
         assert_eq!(routines(&superuser, condition).await, [""; 0], "routines {fault}");
     }
 }
+
+#[tokio::test]
+async fn an_owner_finds_its_rows_by_index_and_so_never_reads_a_larger_owners() {
+    let db = Postgres::start().await;
+    let alice = db.owner("alice").await;
+    alice.execute("SET enable_seqscan = off").await;
+
+    for (view, table) in [
+        ("agents", "agents"),
+        ("tasks", "tasks"),
+        ("agent_runs", "runs"),
+        ("messages", "messages"),
+        ("events", "events"),
+        ("llm_requests", "ledger"),
+    ] {
+        let plan = names(&alice, &format!("EXPLAIN SELECT * FROM {view}")).await;
+        let is_by_owner = |lines: &[String]| {
+            lines[0].contains(&format!(" {table}_owner_")) && lines[1].contains("Index Cond: (owner = ANY")
+        };
+        assert!(plan.windows(2).any(is_by_owner), "{view}:\n{}", plan.join("\n"));
+    }
+}

@@ -1,7 +1,5 @@
 //! Paging through many agents.
 
-use std::time::{Duration, Instant};
-
 use pg_agents_tests::{Postgres, Worker};
 use serde_json::json;
 
@@ -71,24 +69,14 @@ async fn paging_meets_every_agent_once_and_a_search_reaches_the_oldest() {
     visitor.page(&grants.next_page().unwrap()).await.shows(&["Previous", "Next"]);
 }
 
-#[tokio::test]
-#[ignore = "slow"]
-async fn among_a_million_agents_a_page_is_quick_at_any_depth_and_a_search_is_bounded() {
-    let (db, batch) = crowd(1_000_000).await;
-    let (_worker, url) = serve(Worker::on(&db).without_docker()).await;
+async fn open_pages_as_each_role(db: &Postgres, batch: uuid::Uuid) {
+    let (_worker, url) = serve(Worker::on(db).without_docker()).await;
     db.admin().await;
-    give_password(&db, "admin").await;
+    give_password(db, "admin").await;
     let (alice, bob) = (Visitor::logged_in(&url, "alice").await, Visitor::logged_in(&url, "bob").await);
     let admin = Visitor::logged_in(&url, "admin").await;
-    let within = async |seconds: u64, visitor: &Visitor, path: &str| {
-        let began = Instant::now();
-        let page = visitor.page(path).await;
-        eprintln!("{:>7.0?}  {path}", began.elapsed());
-        assert!(began.elapsed() < Duration::from_secs(seconds), "{path} took {:?}", began.elapsed());
-        page
-    };
 
-    let next = within(1, &alice, "/").await.next_page().unwrap();
+    let next = alice.page("/").await.next_page().unwrap();
     let halfway = format!("{}.80000000-0000-0000-0000-000000000000", next.split_once('.').unwrap().0);
     for (visitor, path, rows) in [
         (&alice, next, 50),
@@ -99,13 +87,35 @@ async fn among_a_million_agents_a_page_is_quick_at_any_depth_and_a_search_is_bou
         (&bob, "/".to_owned(), 1),
         (&admin, "/".to_owned(), 50),
     ] {
-        assert_eq!(within(1, visitor, &path).await.agents().len(), rows, "{path}");
+        assert_eq!(visitor.page(&path).await.agents().len(), rows, "{path}");
     }
-    within(15, &alice, "/?q=needle").await.shows(&["needle under batch"]);
-    assert!(
-        within(6, &alice, "/?status=failed").await.shows(&["The search stopped at"]).next_page().is_some()
-    );
+}
+
+/// A session hands in its counts as it ends, so this waits until no other is left.
+async fn agent_rows_read(db: &Postgres) -> u64 {
+    let superuser = db.superuser().await;
+    let alone = "SELECT count(*) = 1 FROM pg_stat_activity WHERE backend_type = 'client backend'";
+    superuser.until(alone, &[]).await;
+    let read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'agents'";
+    superuser.value(read, &[]).await.as_u64().unwrap()
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn among_a_million_agents_a_page_reads_few_at_any_depth_and_a_search_is_bounded() {
+    let (db, batch) = crowd(1_000_000).await;
+
+    let before = agent_rows_read(&db).await;
+    // This counts the worker's own reads too, such as those for the cancelled child.
+    open_pages_as_each_role(&db, batch).await;
+    let read = agent_rows_read(&db).await - before;
+    assert!((250..20_000).contains(&read), "{read} rows were read");
+
+    let (_worker, url) = serve(Worker::on(&db).without_docker()).await;
+    let alice = Visitor::logged_in(&url, "alice").await;
+    alice.page("/?q=needle").await.shows(&["needle under batch"]);
+    assert!(alice.page("/?status=failed").await.shows(&["The search stopped at"]).next_page().is_some());
     for path in ["/audit".to_owned(), format!("/agents/{batch}/grants")] {
-        within(15, &alice, &path).await;
+        alice.page(&path).await;
     }
 }
