@@ -1,19 +1,23 @@
 //! What the link of an agent's sandbox leads to, and a server's does not.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use anyhow::Context;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use pg_agents_runtime::link::{Channel, Service};
 use tokio_util::sync::CancellationToken;
 
-use super::{Files, Occupant, Volumes, host};
+use super::{Files, HeadStart, Occupant, Volumes, host};
+use crate::locking::lock;
 use crate::registry::Pushes;
 use crate::relay::Relay;
 use crate::sandbox::{Stream, Tenant};
 
 pub struct Agent<T> {
     pub tenant: Arc<T>,
+    /// For the built-in loop, until it asks.
+    pub head_start: Mutex<Option<HeadStart>>,
     pub relay: Relay,
     pub volumes: Volumes,
     pub pushes: Arc<Pushes>,
@@ -43,7 +47,10 @@ impl<T: Tenant> Occupant for Agent<T> {
         }
         let serve = async {
             match service {
-                Service::Host => return host::serve(&mut channel, &*self.tenant, files).await,
+                Service::Host => {
+                    let head_start = lock(&self.head_start).take().context("it runs no loop")?;
+                    return host::serve(&mut channel, &*self.tenant, head_start, files).await;
+                }
                 Service::Volumes => return self.volumes.serve(&mut channel).await,
                 Service::Images => _ = self.pushes.serve(&mut channel).await,
                 _ => {

@@ -1,15 +1,45 @@
 //! Answering the built-in loop when it runs in a sandbox.
 
-use pg_agents_runtime::host::{Host, ToolResult};
+use std::sync::Arc;
+
+use anyhow::Context;
+use pg_agents_runtime::host::{Briefing, Host, Inbox, Stopped, ToolResult};
 use pg_agents_runtime::link::{self, Channel, HostCall, MAX_FRAME_BYTES};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Files;
 
-pub async fn serve(channel: &mut Channel, host: &impl Host, files: &Files) -> anyhow::Result<()> {
+type FirstAnswers = (Result<Briefing, Stopped>, Option<Result<Inbox, Stopped>>);
+
+/// The answers to a loop's first calls, which are fetched while its sandbox starts.
+pub struct HeadStart(AbortOnDropHandle<FirstAnswers>);
+
+impl HeadStart {
+    pub fn begin(host: Arc<impl Host + Send + 'static>) -> HeadStart {
+        HeadStart(AbortOnDropHandle::new(tokio::spawn(async move {
+            let briefing = host.open().await;
+            // A loop with a transcript may have calls to finish before it takes its inbox.
+            let is_new = briefing.as_ref().is_ok_and(|briefing| briefing.events.is_empty());
+            (briefing, if is_new { Some(host.take_inbox().await) } else { None })
+        })))
+    }
+}
+
+pub async fn serve(
+    channel: &mut Channel,
+    host: &impl Host,
+    head_start: HeadStart,
+    files: &Files,
+) -> anyhow::Result<()> {
+    let (briefing, mut inbox) = head_start.0.await?;
+    let mut briefing = Some(briefing);
     loop {
         let answer = match link::receive(channel, MAX_FRAME_BYTES).await? {
-            HostCall::Open => serde_json::to_vec(&host.open().await),
-            HostCall::TakeInbox => serde_json::to_vec(&host.take_inbox().await),
+            HostCall::Open => serde_json::to_vec(&briefing.take().context("the loop has opened before")?),
+            HostCall::TakeInbox => match inbox.take() {
+                Some(inbox) => serde_json::to_vec(&inbox),
+                None => serde_json::to_vec(&host.take_inbox().await),
+            },
             HostCall::CallModel(call) => serde_json::to_vec(&host.call_model(call).await),
             HostCall::CallTool(call) => serde_json::to_vec(&host.call_tool(call).await),
             HostCall::RecordResult(result) => {

@@ -26,6 +26,7 @@ use crate::sandbox::Stream;
 use crate::secret::Secret;
 pub use agent::Agent;
 pub use files::Files;
+pub use host::HeadStart;
 pub use proxy::Proxy;
 pub use volumes::Volumes;
 

@@ -149,9 +149,6 @@ impl Run {
 impl Host for Run {
     async fn open(&self) -> Result<Briefing, Stopped> {
         let (ticket, mut place) = (&self.ticket, self.desk.lock().await);
-        if place.is_some() {
-            return Err(stopped("the loop has opened before"));
-        }
         let unpriced =
             |refusal: Refusal| Ending::Failed(Failure::new(ErrorCode::ModelError, refusal.message));
         let model = match ticket.is_tool_task {
