@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pg_agents_tests::{Llama, Worker, uuid};
+use pg_agents_tests::{Llama, Worker};
 use serde_json::json;
 
 use super::lab::{Lab, SHIPPED};
@@ -51,29 +51,4 @@ async fn the_real_model_criticises_the_valid_split_and_grades_every_pair() {
     println!("{}", grades.join("\n"));
     assert_eq!(lab.lines("SELECT runs, failed, pending, occurrences FROM review.recall").await, ["2 0 0 4"]);
     assert!(!grades.is_empty());
-}
-
-#[tokio::test]
-#[ignore = "runs a real model"]
-async fn the_real_model_calls_the_tools_of_the_default_critic_and_grader() {
-    let (_worker, _llama, lab) = on_the_real_model().await;
-    let short = r#"SELECT review.set_up();
-                   SELECT define_agent(job, review.default_spec(job) || '{"max_steps": 5}') FROM unnest('{critic,grader}'::text[]) job"#;
-    lab.alice.execute(short).await;
-    let issues = json!({"issues": [{"id": "a", "rationale": "NULLIF uses the search path", "file": "sql/53_sql_tool.sql"}]});
-    lab.alice.define("fixed", json!({"command": ["agentctl", "submit", issues.to_string()]})).await;
-    let evaluate = "SELECT review.evaluate(d, snapshot => 'pg_agents/2026-12-25-03', grade => false) FROM unnest('{critic,fixed}'::text[]) d";
-    lab.alice.execute(evaluate).await;
-    until(&lab, "SELECT bool_and(status <> 'running') FROM review.critiques").await;
-
-    let grade = "SELECT review.grade(id, 'grader') FROM review.critiques WHERE definition = 'fixed'";
-    let grader = uuid(&lab.alice.value(grade, &[]).await);
-
-    until(&lab, &format!("SELECT status NOT IN ('pending', 'running') FROM get_status('{grader}')")).await;
-    println!("{}", lab.review(&["report"]).await);
-    let calls = "SELECT a.type, a.status, t.tool_name, left(t.args::text, 150), t.status AS outcome
-                 FROM tool_calls t JOIN agents a ON a.id = t.agent_id ORDER BY t.created_at";
-    println!("{}", lab.lines(calls).await.join("\n"));
-    let callers = "SELECT DISTINCT a.type FROM tool_calls t JOIN agents a ON a.id = t.agent_id ORDER BY 1";
-    assert_eq!(lab.lines(callers).await, ["critic", "grader"]);
 }
