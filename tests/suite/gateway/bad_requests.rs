@@ -41,6 +41,50 @@ async fn a_body_that_is_no_request_is_a_400() {
 }
 
 #[tokio::test]
+async fn a_request_that_begins_like_the_last_one_is_checked_and_kept_like_any_other() {
+    let rig = rig().await;
+    for api in Api::ALL {
+        let caller = rig.caller(api, json!({})).await;
+        let (model, list) = (&caller.model, caller.conversation());
+        let turns = r#"{"role":"user","content":"é one"} , {"role":"assistant","content":"two"},"#;
+        let with = |end: &str| format!(r#"{{"model":"{model}","{list}":[ {turns}{end}"#);
+        let good = [
+            with(r#"{"role":"user","content":"three"}]}"#),
+            with(r#"{"role":"user","content":"thrée, grown"}],"temperature":1}"#),
+            with(
+                r#"{"role":"user","content":"3"},{"role":"assistant","content":"4"},{"role":"user","content":"5"}]}"#,
+            ),
+            with(r#"{"role":"user","content":"three"}]}"#).replace("one", "uno"),
+        ];
+        let (cut, doubled) = (with(r#"{"role":"user""#), format!(r#"{{"role":"user"}}],"{list}":[]}}"#));
+        let bad = [
+            (with("]}"), "not a JSON request".to_owned()),
+            (cut.clone(), format!("column {}", cut.len())),
+            (with(&doubled), "repeated".to_owned()),
+            (with(r#"{"role":"user","content":[{"type":"text","file_id":"f"}]}]}"#), "file_id".to_owned()),
+        ];
+
+        for body in &good {
+            caller.send(body).await.ok();
+        }
+        rig.settled().await;
+        let conversation = |body: &serde_json::Value| body[list].clone();
+        let sent = good.each_ref().map(|body| conversation(&serde_json::from_str(body).unwrap()));
+        let ledger = rig.ledger(caller.agent).await;
+        assert_eq!(Vec::from_iter(ledger.iter().map(|row| conversation(&row["request_body"]))), sent);
+        let calls = rig.provider.calls();
+        assert_eq!(
+            Vec::from_iter(calls[calls.len() - 4..].iter().map(|call| conversation(&call.body))),
+            sent
+        );
+        for (body, words) in bad {
+            caller.send(&good[0]).await.ok();
+            caller.send(body).await.refused(400, &words);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_body_past_32_mib_is_a_413() {
     let rig = rig().await;
     for api in Api::ALL {

@@ -15,6 +15,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::refusal::{Refusal, RefusalKind};
+use super::repeats::{Body, Previous};
 use super::request::Request;
 use super::store::Store;
 use super::{Client, Gateway};
@@ -41,7 +42,7 @@ pub struct Call {
     pub client: Arc<Client>,
     pub store: Arc<Mutex<Store>>,
     pub api: Api,
-    pub body: String,
+    pub body: Arc<String>,
     /// Those of the client's headers that go on to the provider.
     pub headers: HeaderMap,
     pub witness: Option<Witness>,
@@ -139,7 +140,10 @@ impl Gateway {
     }
 
     async fn see_through(&self, call: &Call, outlet: &mut Outlet) -> Result<(), Refusal> {
-        let mut request = Request::parse(call.api, &call.body)?;
+        let body = Body::new(call.api, &call.body, lock(&call.store).previous.as_ref());
+        let mut request = Request::parse(call.api, &body)?;
+        lock(&call.store).previous =
+            Previous::of(call.api, &call.body, request.items.as_deref().unwrap_or_default());
         let models = call.client.pass.models();
         if !models.contains(&request.model.as_str()) {
             let words =

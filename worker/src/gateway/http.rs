@@ -38,7 +38,7 @@ impl Gateway {
         let client = self.client_for(&key_in(&head.headers)?).await?;
         // Before the body is read, so that one run can hold only so many in memory.
         let turn = client.in_flight.clone().acquire_owned().await.ok();
-        let body = read_body(body).await?;
+        let body = read_body(body).await?.into();
         let passed = head
             .headers
             .iter()

@@ -10,6 +10,7 @@ mod model;
 mod observed;
 mod provider;
 mod refusal;
+mod repeats;
 mod request;
 mod screen;
 mod store;

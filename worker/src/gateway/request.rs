@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::model::Model;
 use super::refusal::Refusal;
+use super::repeats::Body;
 use super::screen::Findings;
 use super::store::{Hash, NewItems, Store};
 
@@ -60,8 +61,10 @@ fn unreadable(error: serde_json::Error) -> Refusal {
 }
 
 impl<'a> Request<'a> {
-    pub fn parse(api: Api, body: &'a str) -> Result<Request<'a>, Refusal> {
-        let mut fields = Fields::parse(body).map_err(unreadable)?;
+    pub fn parse(api: Api, body: &'a Body) -> Result<Request<'a>, Refusal> {
+        // An error names its line and column in the whole.
+        let mut fields = Fields::parse(&body.unread)
+            .map_err(|error| unreadable(Fields::parse(body.whole).err().unwrap_or(error)))?;
         let model =
             fields.read("model").ok_or_else(|| Refusal::bad("model is missing. Use the value of $MODEL."))?;
         let mut cap = None;
@@ -73,9 +76,7 @@ impl<'a> Request<'a> {
         }
         let conversation = fields.get(api.conversation()).unwrap_or_default();
         let items = match elements(conversation) {
-            Some(items) if items.len() <= MOST_ITEMS => {
-                Some(items.into_iter().map(|item| (item, Hash::of(item))).collect())
-            }
+            Some(unread) if body.known_items() + unread.len() <= MOST_ITEMS => Some(body.items(&unread)),
             None if api == Api::Responses && conversation.starts_with('"') => None,
             _ => {
                 return Err(Refusal::bad(format!(

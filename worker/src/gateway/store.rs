@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use pg_agents_wire::json::{clean, parse_unambiguous};
 
+use super::repeats::Previous;
 use super::screen::Findings;
 
 /// Encloses ranges in an outline, and begins an index item. Valid JSON never holds it.
@@ -71,6 +72,7 @@ pub struct Store {
     findings: HashMap<Hash, Findings>,
     /// The token counts that the provider gave for recent requests.
     prefixes: VecDeque<(Hash, u64)>,
+    pub(super) previous: Option<Previous>,
 }
 
 impl Store {
@@ -90,6 +92,7 @@ impl Store {
             slots: HashMap::new(),
             findings: HashMap::new(),
             prefixes: VecDeque::new(),
+            previous: None,
         }
     }
 

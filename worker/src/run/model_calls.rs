@@ -22,7 +22,7 @@ impl Run {
             client: self.client.clone(),
             store: desk.store.clone(),
             api: desk.api,
-            body,
+            body: body.into(),
             headers: Default::default(),
             witness: Some(self.witness(desk, purpose).await?),
             unwanted: self.worker.draining.clone(),
