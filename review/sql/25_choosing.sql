@@ -1,5 +1,9 @@
 -- Whose rows a caller has, and which snapshots it means.
 
+-- A role's name has the collation "C", and no index serves a comparison in that.
+CREATE FUNCTION my_role() RETURNS text
+LANGUAGE sql STABLE RETURN current_user::text COLLATE "default";
+
 -- As in pg_agents, a role shares what belongs to the roles that it inherits from.
 CREATE FUNCTION my_owners() RETURNS text[]
 LANGUAGE sql STABLE
@@ -19,7 +23,7 @@ BEGIN
         PERFORM bad_input(format('unknown split "%s"', left(_split, 100)), 'The valid ones are: train, valid, test.');
     END IF;
     RETURN QUERY SELECT * FROM snapshots s
-                 WHERE s.owner = current_user AND s.slug = coalesce(_slug, s.slug)
+                 WHERE s.owner = my_role() AND s.slug = coalesce(_slug, s.slug)
                    AND coalesce(s.split = _split, _slug IS NOT NULL OR s.split <> 'test')
                  ORDER BY s.slug;
     IF NOT FOUND THEN

@@ -63,7 +63,7 @@ BEGIN
     -- The tools are just the public functions that run with the extension's rights.
     FOR _tool IN
         SELECT p.proname::text AS name, t.spec
-        FROM pg_proc p LEFT JOIN agents.tools t ON (t.owner, t.name) = (current_user::text, p.proname::text)
+        FROM pg_proc p LEFT JOIN agents.tools t ON (t.owner, t.name) = (my_role(), p.proname::text)
         WHERE p.pronamespace = 'review'::regnamespace AND p.prosecdef
     LOOP
         IF _tool.spec IS NULL THEN
@@ -75,7 +75,7 @@ BEGIN
         END IF;
     END LOOP;
     PERFORM agents.define_agent('review_' || job, default_spec(job)) FROM unnest(ARRAY['critic', 'grader', 'optimizer']) job
-    WHERE NOT EXISTS (SELECT FROM agents.agent_definitions d WHERE (d.owner, d.name) = (current_user::text, 'review_' || job));
+    WHERE NOT EXISTS (SELECT FROM agents.agent_definitions d WHERE (d.owner, d.name) = (my_role(), 'review_' || job));
 END $$;
 COMMENT ON FUNCTION review.set_up IS
     'Defines the kit''s tools, and review_critic, review_grader and review_optimizer, where the caller lacks them.';

@@ -86,7 +86,7 @@ DECLARE
     _agent_id uuid;
 BEGIN
     SELECT s.* INTO _snapshot FROM critiques c JOIN snapshots s ON (s.owner, s.slug) = (c.owner, c.snapshot)
-    WHERE (c.owner, c.id) = (current_user::text, critique_id) AND c.status = 'completed';
+    WHERE (c.owner, c.id) = (my_role(), critique_id) AND c.status = 'completed';
     IF NOT FOUND THEN
         PERFORM not_allowed('no such completed critique', 'review.critiques lists yours, with their status.');
     END IF;
