@@ -66,6 +66,11 @@ pub async fn a_missing_image_or_command_is_reported_in_words_that_say_what_to_do
     assert_eq!(no_image["error_code"], "start_failed", "{no_image}");
     let words = no_image["error"].to_string().to_lowercase();
     assert!(words.contains(&image) && words.contains("build"), "{words}");
+    // A model must not find that task in its conversation when it is given the next.
+    alice.define("loop", json!({"image": image, "tools": ["exec"], "model": "gpt-5.4-mini"})).await;
+    let unstarted = alice.run(json!({"definition": "loop", "prompt": "Go"})).await;
+    assert!(unstarted["error"].to_string().contains(&image), "{unstarted}");
+    assert_eq!(alice.value("SELECT count(*) FROM events", &[]).await, 0);
     assert_eq!(no_command["status"], "failed");
     assert!(no_command["error"].to_string().contains("pyhton3"), "{no_command}");
 }

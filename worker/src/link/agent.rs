@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use anyhow::Context;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use pg_agents_runtime::link::{Channel, Service};
+use pg_agents_runtime::link::{Channel, Job, Service};
 use tokio_util::sync::CancellationToken;
 
-use super::{Files, HeadStart, Occupant, Volumes, host};
+use super::host::{self, HeadStart};
+use super::{Files, Occupant, Volumes};
 use crate::locking::lock;
 use crate::registry::Pushes;
 use crate::relay::Relay;
@@ -25,6 +26,10 @@ pub struct Agent<T> {
 }
 
 impl<T: Tenant> Occupant for Agent<T> {
+    fn connected(&self, job: &Job) {
+        *lock(&self.head_start) = matches!(job, Job::Loop(_)).then(|| HeadStart::begin(self.tenant.clone()));
+    }
+
     fn started(&self) {
         self.tenant.started();
     }

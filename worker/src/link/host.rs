@@ -11,7 +11,8 @@ use super::Files;
 
 type FirstAnswers = (Result<Briefing, Stopped>, Option<Result<Inbox, Stopped>>);
 
-/// The answers to a loop's first calls, which are fetched while its sandbox starts.
+/// The answers to a loop's first calls, fetched while `agentctl` gets ready. No sooner, since taking the inbox
+/// writes tasks into the transcript, and a sandbox may take minutes to come up, or never do so.
 pub struct HeadStart(AbortOnDropHandle<FirstAnswers>);
 
 impl HeadStart {

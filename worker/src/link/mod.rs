@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use pg_agents_runtime::link::{Channel, Launch, Report, Service};
+use pg_agents_runtime::link::{Channel, Job, Launch, Report, Service};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, mpsc};
@@ -26,7 +26,6 @@ use crate::sandbox::Stream;
 use crate::secret::Secret;
 pub use agent::Agent;
 pub use files::Files;
-pub use host::HeadStart;
 pub use proxy::Proxy;
 pub use volumes::Volumes;
 
@@ -39,6 +38,9 @@ const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// An agent or a server, as its link sees it.
 pub trait Occupant: Send + Sync + 'static {
+    /// The sandbox is up, and is about to be given its job.
+    fn connected(&self, _job: &Job) {}
+
     /// The program is about to begin.
     fn started(&self);
 
@@ -139,6 +141,7 @@ impl<T: Occupant> Server<T> {
             Service::Proxy => _ = self.closing.run_until_cancelled(proxy.serve(channel)).await,
             Service::Control => {
                 let _ = self.news.send(News::Connected);
+                occupant.connected(&launch.job);
                 let last_word =
                     self.closing.run_until_cancelled(control::serve(channel, launch, &**occupant));
                 if let Some(report) = last_word.await {

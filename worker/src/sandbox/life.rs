@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::backend::Started;
 use super::{Exit, Program, Sandboxes, Spec, Tenant};
 use crate::db::params;
-use crate::link::{Agent, Files, HeadStart, Link, Occupant, Proxy, Services, Volumes};
+use crate::link::{Agent, Files, Link, Occupant, Proxy, Services, Volumes};
 use crate::locking::lock;
 use crate::outbound::Hosts;
 use crate::registry::Pushes;
@@ -25,17 +25,16 @@ impl Sandboxes {
     pub async fn run<T: Tenant>(&self, mut spec: Spec, tenant: Arc<T>, stop: CancellationToken) -> Exit {
         let (pool, run, mut put_off) = (&self.options.pool, spec.run, None);
         let pushes = Arc::new(Pushes::new(self.builder.clone(), pool.clone(), run, spec.image.clone()));
-        let is_loop = matches!(spec.program, Program::Loop);
         loop {
             let agent = Arc::new(Agent {
                 tenant: tenant.clone(),
-                head_start: Mutex::new(is_loop.then(|| HeadStart::begin(tenant.clone()))),
+                head_start: Mutex::default(),
                 relay: Relay::new(&self.options.sessions, run, &spec.key),
                 volumes: Volumes {
                     pool: pool.clone(),
                     run,
                     mounts: spec.access.mounts.clone(),
-                    can_restart: is_loop,
+                    can_restart: matches!(spec.program, Program::Loop),
                     next_mounts: Mutex::default(),
                 },
                 pushes: pushes.clone(),
