@@ -39,6 +39,13 @@ BEGIN
             ending_text(s.task)) AS text
         FROM seen s WHERE (SELECT true FROM tasks again WHERE again.reopens = s.id) IS NULL
         UNION ALL
+        -- A cancelled task stays in the conversation, where a model would take it up again.
+        SELECT r.agent_id, false, 0, 'Your unfinished work was cancelled. Do not go on with it unless a later task asks you to.'
+        FROM reader r
+        WHERE r.seq > 0 AND r.agent_id IN (SELECT s.agent_id FROM shown s)
+          AND (SELECT t.outcome = 'cancelled' FROM tasks t WHERE t.agent_id = r.agent_id AND t.is_shown
+               ORDER BY t.closed_at DESC, t.id DESC LIMIT 1)
+        UNION ALL
         SELECT s.agent_id, true, s.id, (SELECT message_text(m) FROM messages m WHERE m.id = s.message_id)
         FROM shown s WHERE NOT s.is_wake
     ), placed AS (

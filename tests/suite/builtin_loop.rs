@@ -1,7 +1,7 @@
 //! The built-in loop, in the worker and in a container.
 
 use pg_agents_tests::Postgres;
-use pg_agents_tests::provider::{API_KEY, Provider, Reply, Role};
+use pg_agents_tests::provider::{API_KEY, Provider, Puppet, Reply, Role};
 use serde_json::{Value, json};
 
 use crate::scripted;
@@ -68,6 +68,42 @@ async fn a_finished_agent_wakes_on_a_message_with_its_whole_transcript() {
             json!([exit_code, exit_code])
         );
     }
+}
+
+#[tokio::test]
+async fn a_model_is_told_once_that_its_work_was_cancelled_unless_that_work_was_resumed() {
+    let (db, puppet) = (Postgres::start().await, Puppet::default());
+    let model = puppet.clone();
+    let provider = Provider::start(move |call| model.defer(call)).await;
+    let _worker = scripted::worker(&db, &provider, "chat").await.start().await;
+    let alice = db.owner("alice").await;
+    let clerk = alice.spawn(json!({"prompt": "Refund everybody"})).await;
+    let cancel = async || {
+        let _unanswered = puppet.take().await;
+        alice.rows("SELECT cancel_agent($1)", &[&clerk]).await;
+        alice.until("SELECT bool_and(status = 'cancelled') FROM agent_runs", &[]).await;
+    };
+
+    cancel().await;
+    alice.rows("SELECT resume_agent($1)", &[&clerk]).await;
+    cancel().await;
+    for task in ["Count the orders", "And the refunds?"] {
+        alice.rows("SELECT send_text($1, $2)", &[&clerk, &task]).await;
+        puppet.take().await.answer(Reply::text("Three"));
+        alice.completed(clerk).await;
+    }
+
+    let heard = "SELECT substring(content FROM '[A-Za-z ?]+') FROM read_transcript($1) WHERE role = 'user'";
+    assert_eq!(
+        alice.column(heard, &[&clerk]).await,
+        json!([
+            "Refund everybody",
+            "Your unfinished work was cancelled",
+            "Count the orders",
+            "And the refunds?"
+        ])
+    );
+    assert_eq!(provider.rejections(), [""; 0]);
 }
 
 #[tokio::test]
