@@ -126,12 +126,15 @@ CREATE FUNCTION lookup_definition(_owners text[], _name text) RETURNS bigint
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _path text[] := _owners || ''::text;
+    _ref bigint;
 BEGIN
-    RETURN coalesce(
-        (SELECT n.ref FROM definition_names n WHERE n.owner = ANY (_path) AND n.name = _name
-         ORDER BY array_position(_path, n.owner) LIMIT 1),
-        (SELECT d.ref FROM definitions d WHERE d.owner = ANY (_path) AND d.id = _name
-         ORDER BY array_position(_path, d.owner), d.author_agent_id NULLS FIRST LIMIT 1));
+    SELECT n.ref INTO _ref FROM definition_names n WHERE n.owner = ANY (_path) AND n.name = _name
+    ORDER BY array_position(_path, n.owner) LIMIT 1;
+    IF NOT FOUND THEN
+        SELECT d.ref INTO _ref FROM definitions d WHERE d.owner = ANY (_path) AND d.id = _name
+        ORDER BY array_position(_path, d.owner), d.author_agent_id NULLS FIRST LIMIT 1;
+    END IF;
+    RETURN _ref;
 END $$;
 
 CREATE FUNCTION spawnable_definitions(_run_id uuid) RETURNS bigint[]

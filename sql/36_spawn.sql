@@ -131,8 +131,8 @@ BEGIN
                                    _parent.waiters) || _parent.id;
         _agent.cause_id := (current_task(_parent.id)).message_id;
         _agent.origin_id := origin_of(_parent.id);
-    ELSIF _parent.id IS NOT NULL AND EXISTS (SELECT FROM tasks t WHERE t.agent_id = _parent.id) THEN
-        _agent.waiters := _agent.waiters || _parent.id;
+    ELSIF _parent.id IS NOT NULL THEN
+        _agent.waiters := _agent.waiters || (SELECT ARRAY[_parent.id] FROM tasks t WHERE t.agent_id = _parent.id LIMIT 1);
     END IF;
     RETURN _agent;
 END $$;
