@@ -1,60 +1,13 @@
 //! Images that agents build, in Debian's `docker-registry`.
 
-use std::fs::{self, File};
-use std::process::{Child, Command};
-
 use pg_agents_tests::provider::Api;
-use pg_agents_tests::{Backend, Image, eventually, http};
+use pg_agents_tests::{Backend, Image, Registry, http};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use crate::programs::spawn_script;
 use crate::sharing::tries;
 use crate::teams::actor::{Actor, assert_says, shell};
 use crate::teams::team::Team;
-
-struct Registry {
-    address: String,
-    process: Child,
-    _folder: TempDir,
-}
-
-impl Registry {
-    async fn start() -> Registry {
-        let folder = TempDir::new().unwrap();
-        let (config, log) = (folder.path().join("config.yml"), folder.path().join("log"));
-        let settings = json!({"version": "0.1", "http": {"addr": "127.0.0.1:0"},
-                              "storage": {"filesystem": {"rootdirectory": folder.path()}}});
-        fs::write(&config, settings.to_string()).unwrap();
-        let output = File::create(&log).unwrap();
-        let mut command = Command::new("docker-registry");
-        let process = command
-            .arg("serve")
-            .arg(config)
-            .stdout(output.try_clone().unwrap())
-            .stderr(output)
-            .spawn()
-            .unwrap();
-        let mut registry = Registry { address: String::new(), process, _folder: folder };
-        eventually("the registry listens", async || {
-            let log = fs::read_to_string(&log).unwrap();
-            let address = log.split_once("listening on ").and_then(|(_, rest)| rest.split_once('"'));
-            address.map(|(address, _)| registry.address = address.to_owned()).is_some()
-        })
-        .await;
-        registry
-    }
-}
-
-impl Drop for Registry {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-        let pulled =
-            format!("docker images --quiet {}/pg-agents/images | xargs -r docker rmi --force", self.address);
-        let _ = Command::new("sh").args(["-c", &pulled]).output();
-    }
-}
 
 /// Has the agent define a child from the image, and returns the child's result.
 async fn try_out(builder: &Actor, image: &str) -> Value {

@@ -1,7 +1,7 @@
 //! Critics, graders and the optimizer at work, on the scripted provider.
 
 use pg_agents_tests::provider::{Call, Provider, Puppet, Reply};
-use pg_agents_tests::uuid;
+use pg_agents_tests::{Registry, uuid};
 use serde_json::{Value, json};
 
 use super::lab::Lab;
@@ -200,6 +200,64 @@ async fn the_optimizer_studies_a_critic_writes_better_ones_and_submits_the_best_
                       GROUP BY k.budget_usd, k.tree_cost_usd, k.own_cost_usd";
     assert_eq!(lab.lines(one_budget).await, ["2 true"]);
     assert_eq!(provider.rejections(), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_critic_in_an_image_that_the_optimizer_built_is_scored_on_held_out_code() {
+    const BUILD: &str = r#"
+        cat >critic <<'END'
+cd /snapshots/*/* && read -r line <a.py
+agentctl submit "{\"issues\": [{\"rationale\": \"$line\", \"file\": \"a.py\"}]}"
+END
+        agentctl push-image --from scratch --add /bin/sh /bin/ --add critic /opt/ \
+            $(ldd /bin/sh | grep -o '/[^ ]*' | sed 's/.*/--add & &/') -- /bin/sh /opt/critic"#;
+    let (lab, registry) = (Lab::new().await, Registry::start().await);
+    let provider = Provider::start(|call| {
+        let definition = latest(call, "define_agent")["definition"].clone();
+        match call.step() {
+            _ if !call.system().contains("You improve") => critic_or_grader(call),
+            0 => Reply::tool("exec", json!({"command": ["sh", "-c", BUILD]})),
+            1 => {
+                let printed = call.last_tool_result().unwrap_or_default();
+                let image = printed.split_whitespace().find(|word| word.contains("@sha256:"));
+                Reply::tool("define_agent", json!({"spec": {"image": image, "loop": "image"}}))
+            }
+            2 => Reply::tool("run_critic", json!({"definition": definition, "split": "valid"}))
+                .and_tool("wait_until_graded", json!({})),
+            _ => Reply::tool("submit", json!({"result": {"definition": definition}})),
+        }
+    })
+    .await;
+    let worker = scripted::worker(&lab.db, &provider, "responses").await;
+    let _worker = worker.flag("--registry", format!("http://{}", registry.address)).start().await;
+    lab.plant("p/train", "train", "a.py", &["leak"]);
+    lab.plant("p/valid", "valid", "a.py", &["first", "second"]);
+    lab.import().await;
+
+    lab.review(&["optimize", "--save-as", "best"]).await;
+
+    assert_eq!(lab.lines("SELECT split, recall FROM review.recall").await, ["valid 0.5000"]);
+    let image = lab.lines("SELECT spec ->> 'image' FROM agent_definitions WHERE name = 'best'").await;
+    has(&image[0], &[&registry.address, "@sha256:"]);
+}
+
+#[tokio::test]
+async fn ctrl_c_cancels_the_critics_or_the_optimizer_that_a_command_started() {
+    let lab = Lab::new().await;
+    scripted::register_model(&lab.db, "responses").await;
+    lab.plant("p/s", "train", "a.py", &["leak"]);
+    lab.import().await;
+
+    for (command, kind) in [("run", "critic"), ("optimize", "optimizer")] {
+        let mut running = lab.cli.start(&["review", command]);
+        running.shows("Ctrl-C cancels it").await;
+        running.interrupt();
+        running.finish().await.exited(1).says(&["cancelled", "pg-agents resume"]);
+        assert_eq!(
+            lab.lines(&format!("SELECT status FROM agents WHERE type = '{kind}'")).await,
+            ["cancelled"]
+        );
+    }
 }
 
 #[tokio::test]

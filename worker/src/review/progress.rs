@@ -10,6 +10,7 @@ use uuid::Uuid;
 use crate::cli::database::Database;
 use crate::cli::format::{excerpt, short, usd};
 use crate::cli::terminal::Stream;
+use crate::cli::{keyboard, run};
 use crate::db::params;
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -40,12 +41,15 @@ impl Critique {
     }
 }
 
-/// Returns how many were graded. Ctrl-C cancels the tree.
-pub async fn follow(db: &Database, parent: Uuid) -> anyhow::Result<usize> {
+/// Commits the spawn, and returns how many were graded. From the commit on, Ctrl-C cancels the tree.
+pub async fn start_and_follow(db: &Database, what: &str, parent: Uuid) -> anyhow::Result<usize> {
+    let mut interrupts = keyboard::interrupts()?;
+    db.script("COMMIT").await?;
+    Stream::Err.say(format!("Started the {what} {parent}. Ctrl-C cancels it."));
     tokio::select! {
         graded = watch(db, parent) => graded,
-        _ = tokio::signal::ctrl_c() => {
-            db.execute("SELECT agents.cancel_agent($1)", params![parent]).await?;
+        _ = interrupts.recv() => {
+            run::cancel(db, parent, &mut interrupts).await?;
             bail!("cancelled. `pg-agents resume {parent}` goes on from here.")
         }
     }

@@ -97,10 +97,7 @@ pub async fn evaluate(db: &Database, args: RunArgs) -> anyhow::Result<()> {
     let start = "SELECT review.evaluate($1, $2, $3, $4, $5, $6, $7::numeric)";
     let batch: Uuid =
         db.value(start, params![definition, split, snapshot, files, repeats, model, budget]).await?;
-    db.script("COMMIT").await?;
-
-    Stream::Err.say(format!("Started the batch {batch}. Ctrl-C cancels it."));
-    let graded = progress::follow(db, batch).await?;
+    let graded = progress::start_and_follow(db, "batch", batch).await?;
     report::print_leaderboard_of(db, batch).await?;
     ensure!(graded > 0, "no critic finished. `pg-agents show ID` tells more of each.");
     Ok(())
@@ -120,10 +117,7 @@ pub async fn optimize(db: &Database, args: OptimizeArgs) -> anyhow::Result<()> {
     let start = "SELECT review.optimize($1, $2::numeric, $3, $4, $5, $6, $7)";
     let id: Uuid =
         db.value(start, params![critic, budget, model, critic_model, advice, valid_runs, optimizer]).await?;
-    db.script("COMMIT").await?;
-
-    Stream::Err.say(format!("Started the optimizer {id}. Ctrl-C cancels it."));
-    progress::follow(db, id).await?;
+    progress::start_and_follow(db, "optimizer", id).await?;
     report::print_leaderboard_of(db, id).await?;
     let Outcome { status, final_result, error } =
         db.row("SELECT * FROM agents.get_status($1)", params![id]).await?.value;
