@@ -100,7 +100,8 @@ CREATE TABLE tasks (
     xact xid8 NOT NULL DEFAULT pg_current_xact_id(),
     is_shown boolean NOT NULL DEFAULT false,
     lost_runs int NOT NULL DEFAULT 0,
-    outcome text CHECK (outcome IN ('completed', 'failed', 'timed_out', 'cancelled')),
+    -- completed, failed, timed_out or cancelled. A CHECK would be parsed anew for each spawn.
+    outcome text,
     reply_id uuid,
     error_code text,
     error text,

@@ -145,7 +145,8 @@ CREATE TABLE accounts (
     reserved_usd numeric NOT NULL DEFAULT 0,
     -- The least that a call needed which this budget refused.
     refused_usd numeric
-) WITH (fillfactor = 70);
+    -- A batch reserves and settles a whole page of rows at once, and their next versions should fit beside them.
+) WITH (fillfactor = 35);
 
 CREATE TABLE reservations (
     id uuid PRIMARY KEY,

@@ -213,7 +213,9 @@ BEGIN
     END IF;
     IF _bids <> '[]' THEN
         _answers := to_json(reserve(_worker_id, _bids));
-        PERFORM store_items(_item_calls, _item_ids, _item_bodies);
+        IF _item_ids <> '{}' THEN
+            PERFORM store_items(_item_calls, _item_ids, _item_bodies);
+        END IF;
     END IF;
     RETURN _answers;
 END $$;

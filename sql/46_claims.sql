@@ -146,10 +146,11 @@ DECLARE
     _owners text[];
     _limits owner_limits;
     _share int;
+    _sandbox_share int;
     _ids bigint[];
     _sandboxed int;
     _runs runs[] := '{}';
-    _took_any boolean := false;
+    _may_have_left_some boolean := false;
     _next_due timestamptz;
     _looked_at timestamptz;
     _new_floor bigint;
@@ -175,14 +176,13 @@ BEGIN
         EXIT WHEN _slots <= 0;
         _limits := limits_of(_owners[_turn]);
         _share := least(ceil(_slots::float8 / (cardinality(_owners) - _turn + 1)), room_of(_limits));
+        _sandbox_share := least(_share, ceil(_sandboxes::float8 / (cardinality(_owners) - _turn + 1)));
         SELECT array_agg(q.id), sum(q.needs_sandbox::int) INTO _ids, _sandboxed
-        FROM (SELECT q.* FROM (VALUES (false, _share),
-                                      (true, least(_share, ceil(_sandboxes::float8 / (cardinality(_owners) - _turn + 1))::int))
-                              ) kind(needs_sandbox, count),
+        FROM (SELECT q.* FROM (VALUES (false, _share), (true, _sandbox_share)) kind(needs_sandbox, count),
                               next_entries(_owners[_turn], kind.needs_sandbox, kind.count, coalesce(_floor, _new_floor)) q
               ORDER BY q.priority DESC, q.id LIMIT _share) q;
         CONTINUE WHEN _ids IS NULL;
-        _took_any := true;
+        _may_have_left_some := _may_have_left_some OR cardinality(_ids) = _share OR _sandboxed = _sandbox_share;
         _slots := _slots - cardinality(_ids);
         _sandboxes := _sandboxes - _sandboxed;
         _runs := _runs || take_entries(_worker_id, _ids, _limits);
@@ -192,6 +192,6 @@ BEGIN
     END IF;
     RETURN json_build_object('tickets', issue_tickets(_runs), 'has_backlog', _owners <> '{}',
         'sought_floor', _sought_floor, 'floor', _new_floor,
-        'again_in', CASE WHEN _took_any THEN 0 ELSE
+        'again_in', CASE WHEN _may_have_left_some THEN 0 ELSE
         greatest(extract(epoch FROM least(_next_due, now() + interval '1 second') - now()), 0.002) END);
 END $$;

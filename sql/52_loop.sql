@@ -8,10 +8,10 @@ BEGIN
                     (SELECT max(f.event_count) FROM forks f WHERE f.agent_id = _agent_id), 0);
 END $$;
 
-CREATE FUNCTION event_json(_event events, _items text[]) RETURNS json
+CREATE FUNCTION event_json(_event events, _items text[], _quiet_task_id bigint = NULL) RETURNS json
 LANGUAGE sql STABLE
 RETURN json_build_object('seq', (_event).seq, 'event_type', (_event).event_type, 'detail', (_event).detail,
-                         'item_ranges', (_event).item_ranges, 'items', _items);
+                         'item_ranges', (_event).item_ranges, 'items', _items, 'quiet_task_id', _quiet_task_id);
 
 CREATE FUNCTION events_from(_agent_id uuid, _seq int) RETURNS json
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
@@ -23,8 +23,8 @@ BEGIN
 END $$;
 
 -- Returns the event, in a list of one.
-CREATE FUNCTION append_event(_run runs, _seq int, _item_id bigint, _event_type text, _item text, _detail jsonb)
-RETURNS json
+CREATE FUNCTION append_event(_run runs, _seq int, _item_id bigint, _event_type text, _item text, _detail jsonb,
+                             _quiet_task_id bigint = NULL) RETURNS json
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _event events;
@@ -33,7 +33,7 @@ BEGIN
     INSERT INTO events (agent_id, seq, owner, user_id, event_type, item_ranges, detail)
     VALUES (_run.agent_id, _seq, _run.owner, _run.user_id, _event_type, _item_id || '-' || _item_id, _detail)
     RETURNING * INTO _event;
-    RETURN json_build_array(event_json(_event, ARRAY[_item]));
+    RETURN json_build_array(event_json(_event, ARRAY[_item], _quiet_task_id));
 END $$;
 
 -- All three APIs take a user's text in this form.
@@ -114,11 +114,19 @@ LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _ask_id uuid;
     _is_heard boolean;
+    -- The oldest open task, if take_inboxes would find nothing to close or show. The worker then saves that call.
+    _quiet_task_id bigint;
 BEGIN
     WITH ended AS (DELETE FROM waits w WHERE (w.agent_id, w.call_id) = (_run.agent_id, _slot #>> '{detail,call_id}') RETURNING w.*)
     SELECT (SELECT w.targets[1] FROM ended w WHERE w.waiting_for IN ('user', 'approval')),
-           EXISTS (SELECT FROM webhooks h WHERE h.owner = _run.owner)
-    INTO _ask_id, _is_heard;
+           EXISTS (SELECT FROM webhooks h WHERE h.owner = _run.owner),
+           (SELECT min(t.id) FROM tasks t WHERE t.agent_id = _run.agent_id AND t.closed_at IS NULL
+            HAVING bool_and(t.is_shown AND coalesce(
+                (SELECT false FROM answers w WHERE w.task_id = t.id LIMIT 1),
+                (SELECT false FROM stops_of(t.path, t.id) LIMIT 1),
+                (SELECT false FROM tasks sent
+                 WHERE sent.sender_agent_id = _run.agent_id AND NOT sent.is_reply_seen AND sent.outcome IS NOT NULL LIMIT 1), true)))
+    INTO _ask_id, _is_heard, _quiet_task_id;
     IF _ask_id IS NOT NULL THEN
         PERFORM close_ask(_ask_id, 'withdrawn');
     END IF;
@@ -127,7 +135,7 @@ BEGIN
     END IF;
     RETURN append_event(_run, (_slot -> 'seq')::int, (_slot -> 'item_id')::bigint, 'tool_result',
         (_slot ->> 'before') || left(substr(to_json(_text)::text, 2), -1) || (_slot ->> 'after'),
-        _slot -> 'detail' || CASE WHEN _is_error THEN '{"is_error": true}' ELSE '{}' END::jsonb);
+        _slot -> 'detail' || CASE WHEN _is_error THEN '{"is_error": true}' ELSE '{}' END::jsonb, _quiet_task_id);
 END $$;
 
 CREATE FUNCTION agents_worker.record_result(_run_id uuid, _slot jsonb, _text text, _is_error boolean, _files jsonb)

@@ -19,6 +19,11 @@ pub trait Host: Sync {
     /// Closes the tasks that have been answered, and records the tasks and replies that have come.
     fn take_inbox(&self) -> impl Future<Output = Result<Inbox, Stopped>> + Send;
 
+    /// An empty string with room for a request of this size.
+    fn blank_request(&self, bytes: usize) -> String {
+        String::with_capacity(bytes)
+    }
+
     fn call_model(&self, call: ModelCall) -> impl Future<Output = Result<ModelOutcome, Stopped>> + Send;
 
     /// Runs a tool. Its effect and its result are committed together.

@@ -61,8 +61,18 @@ pub fn elements(text: &str) -> Option<Vec<&str>> {
 
 /// `before`, the elements with commas between them, and `after`. A conversation is long, so it is copied once.
 pub fn enclosed<'a>(before: &str, elements: impl Iterator<Item = &'a str> + Clone, after: &str) -> String {
+    enclosed_in(String::with_capacity, before, elements, after)
+}
+
+/// The same, in the empty string that `blank` gives for its size.
+pub fn enclosed_in<'a>(
+    blank: impl FnOnce(usize) -> String,
+    before: &str,
+    elements: impl Iterator<Item = &'a str> + Clone,
+    after: &str,
+) -> String {
     let bytes: usize = elements.clone().map(|element| element.len() + 1).sum();
-    let mut text = String::with_capacity(before.len() + bytes + after.len());
+    let mut text = blank(before.len() + bytes + after.len());
     text.push_str(before);
     for (place, element) in elements.enumerate() {
         text.extend([if place == 0 { "" } else { "," }, element]);

@@ -1,12 +1,12 @@
 //! The loop's requests. All but the conversation is fixed for a run and comes first, so each request
 //! begins with the one before it, byte for byte, and a fork's with its source's.
 
-use pg_agents_wire::json::enclosed;
+use pg_agents_wire::json::enclosed_in;
 use pg_agents_wire::{Api, ToolSpec, items};
 use serde_json::{Map, Value, json};
 
 use super::json_style;
-use crate::host::{Briefing, ModelCall, Purpose, ToolStyle};
+use crate::host::{Briefing, Host, ModelCall, Purpose, ToolStyle};
 
 const IN_TEXT: &str = include_str!("prompts/answer_in_text.txt");
 const WITH_SUBMIT: &str = include_str!("prompts/answer_with_submit.txt");
@@ -96,10 +96,13 @@ impl Requests {
         self.calls_in_json
     }
 
-    pub fn step(&self, items: &[String]) -> ModelCall {
+    pub fn step(&self, items: &[String], host: &impl Host) -> ModelCall {
         let items = self.system_item.iter().chain(items).map(String::as_str);
         let purpose = if self.calls_in_json { Purpose::JsonStep } else { Purpose::Step };
-        ModelCall { body: enclosed(&self.opening, items, "]}"), purpose }
+        ModelCall {
+            body: enclosed_in(|bytes| host.blank_request(bytes), &self.opening, items, "]}"),
+            purpose,
+        }
     }
 
     pub fn summary(&self, prompt: &str) -> String {

@@ -155,6 +155,26 @@ async fn a_reply_that_nobody_waits_for_is_shown_once_at_the_next_step_and_wakes_
 }
 
 #[tokio::test]
+async fn a_task_that_comes_or_is_answered_during_a_step_counts_before_the_next() {
+    let team = Team::new(Api::Chat).await;
+    let _worker = team.worker().start().await;
+    let clerk = team.hire("member", "clerk").await;
+    clerk.queries("SELECT 1").await;
+
+    for task in ["The second task", "The third task"] {
+        team.tell(clerk.id, task).await;
+        clerk.queries("SELECT 2").await;
+        assert_says(clerk.model.peek().await.last_user_text(), task);
+    }
+    clerk.uses("submit", json!({"result": "first"})).await;
+    clerk.says("second").await;
+    clerk.begins("sql", json!({"query": r#"SELECT submit('"third"')"#})).await;
+
+    assert_eq!(team.alice.completed(clerk.id).await["text"], "third");
+    assert_eq!(team.provider.calls().len(), 6);
+}
+
+#[tokio::test]
 async fn an_agent_writes_a_definition_within_its_own_rights_and_runs_it() {
     let team = Team::new(Api::Chat).await;
     let _worker = team.worker().start().await;

@@ -38,7 +38,7 @@ impl Gateway {
     ) -> Option<Answer> {
         let Reservation { id, cap, plan, provider, .. } = reservation;
         let exchange = Exchange { provider, api: call.api, passes_usage: request.wants_usage };
-        let post = provider.post(call.api, &call.headers, request.body(plan, *cap));
+        let post = provider.post(call.api, &call.headers, request.body(plan, *cap, &self.spare));
         let (mut received, began, served) = (Received::default(), Instant::now(), call.client.clock.served());
         let pass_on = request.is_streamed.then_some(|event| outlet.pass_on(event));
         let ended = tokio::select! {

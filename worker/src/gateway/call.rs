@@ -142,8 +142,11 @@ impl Gateway {
     async fn see_through(&self, call: &Call, outlet: &mut Outlet) -> Result<(), Refusal> {
         let body = Body::new(call.api, &call.body, lock(&call.store).previous.as_ref());
         let mut request = Request::parse(call.api, &body)?;
-        lock(&call.store).previous =
-            Previous::of(call.api, &call.body, request.items.as_deref().unwrap_or_default());
+        let latest = Previous::of(call.api, &call.body, request.items.as_deref().unwrap_or_default());
+        let done = std::mem::replace(&mut lock(&call.store).previous, latest);
+        if let Some(text) = done.and_then(Previous::into_text) {
+            self.spare.keep(text);
+        }
         let models = call.client.pass.models();
         if !models.contains(&request.model.as_str()) {
             let words =

@@ -13,6 +13,7 @@ mod refusal;
 mod repeats;
 mod request;
 mod screen;
+mod spare;
 mod store;
 mod turns;
 mod upstream;
@@ -35,6 +36,7 @@ use ledger::Ledger;
 pub use model::Model;
 pub use provider::{ProviderSettings, Providers};
 pub use refusal::{Refusal, RefusalKind};
+use spare::Spare;
 pub use store::Store;
 
 pub struct Gateway {
@@ -46,6 +48,7 @@ pub struct Gateway {
     models: Mutex<HashMap<String, Arc<Model>>>,
     /// By the hash of the run's key. A bid also finds out a run that has ended.
     clients: Mutex<HashMap<[u8; 32], Arc<Client>>>,
+    pub spare: Spare,
     calls: TaskTracker,
     closing: CancellationToken,
 }
@@ -66,6 +69,7 @@ impl Gateway {
             calls_per_run,
             models: Mutex::default(),
             clients: Mutex::default(),
+            spare: Spare::default(),
             calls: TaskTracker::new(),
             closing: CancellationToken::new(),
         }

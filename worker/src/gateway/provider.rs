@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use bytes::Bytes;
 use pg_agents_wire::Api;
 use reqwest::header::HeaderValue;
 use reqwest::{RequestBuilder, Url};
@@ -178,7 +179,7 @@ impl Provider {
     }
 
     /// `headers` are those of the client's that are passed on.
-    pub fn post(&self, api: Api, headers: &reqwest::header::HeaderMap, body: String) -> RequestBuilder {
+    pub fn post(&self, api: Api, headers: &reqwest::header::HeaderMap, body: Bytes) -> RequestBuilder {
         let mut post =
             self.http.post(self.endpoints[api as usize].clone()).header("content-type", "application/json");
         if api == Api::Messages && !headers.contains_key("anthropic-version") {

@@ -2,14 +2,16 @@
 
 use std::borrow::Cow;
 
+use bytes::Bytes;
 use pg_agents_wire::Api;
-use pg_agents_wire::json::{Fields, elements, enclosed, parse_unambiguous, quote};
+use pg_agents_wire::json::{Fields, elements, enclosed_in, parse_unambiguous, quote};
 use serde_json::{Value, json};
 
 use super::model::Model;
 use super::refusal::Refusal;
 use super::repeats::Body;
 use super::screen::Findings;
+use super::spare::Spare;
 use super::store::{Hash, NewItems, Store};
 
 /// So that one call with no cap does not reserve a whole tree's budget.
@@ -190,16 +192,18 @@ impl<'a> Request<'a> {
     }
 
     /// What is sent. The conversation comes last, so that a request begins with the one before it.
-    pub fn body(&self, plan: &Plan, cap: u64) -> String {
+    pub fn body(&self, plan: &Plan, cap: u64, spare: &Spare) -> Bytes {
         let items = self.items.as_ref().map(|items| items.iter().map(|(item, _)| *item));
-        self.write(plan, &cap.to_string(), items, |body, value| body.push_str(value))
+        spare.lend(self.write(plan, &cap.to_string(), items, |bytes| spare.take(bytes), String::push_str))
     }
 
     /// What is stored of it.
     pub fn outline(&self, plan: &Plan, store: &mut Store, new: &mut NewItems) -> String {
         let hole = self.items.as_ref().map(|items| store.hole(items.iter().copied(), new));
         let hole = hole.as_deref().map(std::iter::once);
-        self.write(plan, &CAP.to_string(), hole, |outline, value| store.write_value(outline, value, new))
+        self.write(plan, &CAP.to_string(), hole, String::with_capacity, |outline, value| {
+            store.write_value(outline, value, new)
+        })
     }
 
     fn write<'i>(
@@ -207,6 +211,7 @@ impl<'a> Request<'a> {
         plan: &Plan,
         cap: &str,
         items: Option<impl Iterator<Item = &'i str> + Clone>,
+        blank: impl FnOnce(usize) -> String,
         mut value: impl FnMut(&mut String, &str),
     ) -> String {
         let mut text = String::with_capacity(256);
@@ -219,6 +224,6 @@ impl<'a> Request<'a> {
         text.extend(["\"", plan.cap_field, "\":", cap]);
         let Some(items) = items else { return text + "}" };
         text.extend([",\"", self.api.conversation(), "\":["]);
-        enclosed(&text, items, "]}")
+        enclosed_in(blank, &text, items, "]}")
     }
 }

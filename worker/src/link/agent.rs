@@ -26,7 +26,7 @@ pub struct Agent<T> {
 }
 
 impl<T: Tenant> Occupant for Agent<T> {
-    fn connected(&self, job: &Job) {
+    fn launched(&self, job: &Job) {
         *lock(&self.head_start) = matches!(job, Job::Loop(_)).then(|| HeadStart::begin(self.tenant.clone()));
     }
 

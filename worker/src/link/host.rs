@@ -11,8 +11,8 @@ use super::Files;
 
 type FirstAnswers = (Result<Briefing, Stopped>, Option<Result<Inbox, Stopped>>);
 
-/// The answers to a loop's first calls, fetched while `agentctl` gets ready. No sooner, since taking the inbox
-/// writes tasks into the transcript, and a sandbox may take minutes to come up, or never do so.
+/// The answers to a loop's first calls, fetched once its sandbox has been started. No sooner, since taking the inbox
+/// writes tasks into the transcript, and an image or a pod may take minutes to come, or never do so.
 pub struct HeadStart(AbortOnDropHandle<FirstAnswers>);
 
 impl HeadStart {

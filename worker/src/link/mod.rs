@@ -38,8 +38,8 @@ const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// An agent or a server, as its link sees it.
 pub trait Occupant: Send + Sync + 'static {
-    /// The sandbox is up, and is about to be given its job.
-    fn connected(&self, _job: &Job) {}
+    /// The back end has started the sandbox, which has yet to ask for its job.
+    fn launched(&self, _job: &Job) {}
 
     /// The program is about to begin.
     fn started(&self);
@@ -141,7 +141,6 @@ impl<T: Occupant> Server<T> {
             Service::Proxy => _ = self.closing.run_until_cancelled(proxy.serve(channel)).await,
             Service::Control => {
                 let _ = self.news.send(News::Connected);
-                occupant.connected(&launch.job);
                 let last_word =
                     self.closing.run_until_cancelled(control::serve(channel, launch, &**occupant));
                 if let Some(report) = last_word.await {

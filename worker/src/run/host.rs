@@ -36,9 +36,12 @@ pub struct Desk {
     pub mark: String,
     pub store: Arc<Mutex<Store>>,
     pub next_seq: i32,
-    /// The oldest open task, and the steps that have gone into it.
+    /// The oldest open task, its message, and the steps that have gone into it.
     pub task_id: Option<i64>,
+    pub message_id: Option<String>,
     pub steps: u32,
+    /// The latest event came with word that the inbox holds nothing new.
+    pub is_quiet: bool,
     /// The run has just answered its only open task. Any that has come since is found when the run ends.
     pub is_done: bool,
     pub watch: ToolWatch,
@@ -52,6 +55,7 @@ pub struct Row {
     detail: Detail,
     item_ranges: String,
     items: Vec<String>,
+    quiet_task_id: Option<i64>,
 }
 
 #[derive(Default, Deserialize)]
@@ -84,7 +88,8 @@ impl Desk {
 
     fn take_in(&mut self, rows: Vec<Row>) -> Vec<Event> {
         let mut store = lock(&self.store);
-        let event = |Row { seq, event_type, detail, item_ranges, items }| {
+        let event = |Row { seq, event_type, detail, item_ranges, items, quiet_task_id }| {
+            self.is_quiet = self.task_id.is_some() && quiet_task_id == self.task_id;
             store.learn(&item_ranges, &items);
             if let (Some(prefix), Some(tokens)) = (&detail.prefix, detail.tokens) {
                 store.learn_prefix(prefix, tokens);
@@ -139,6 +144,14 @@ impl Run {
             .map_err(stopped)
     }
 
+    async fn fetch_news(&self, desk: &mut Desk) -> Result<Vec<Event>, Stopped> {
+        let request = json!({"run_id": self.id(), "seq": desk.next_seq, "item_id": desk.next_item_id(), "task_id": desk.task_id});
+        let taken = self.worker.runs.inboxes.call((), &request).await.map_err(stopped)?;
+        let Taken { events, task_id, message_id, steps } = taken.ok_or_else(|| stopped(ENDED))?;
+        (desk.task_id, desk.message_id, desk.steps) = (task_id, message_id, steps.unwrap_or(desk.steps));
+        Ok(desk.take_in(events))
+    }
+
     /// Ends the loop from the worker's side.
     pub(super) fn cut_off(&self, ending: Ending) -> Stopped {
         *lock(&self.ending) = Some(ending);
@@ -177,7 +190,9 @@ impl Host for Run {
             may_have_new_servers: false,
             next_seq: history.next_seq,
             task_id: None,
+            message_id: None,
             steps: 0,
+            is_quiet: false,
             is_done: false,
             watch: ToolWatch::new(self.id()),
         });
@@ -208,18 +223,12 @@ impl Host for Run {
         if std::mem::take(&mut desk.may_have_new_servers) && self.attached_servers().await? != desk.servers {
             return Err(self.cut_off(Ending::Moved));
         }
-        let request = json!({"run_id": self.id(), "seq": desk.next_seq, "item_id": desk.next_item_id(), "task_id": desk.task_id});
-        let taken = self
-            .worker
-            .runs
-            .inboxes
-            .call((), &request)
-            .await
-            .map_err(stopped)?
-            .ok_or_else(|| stopped(ENDED))?;
-        (desk.task_id, desk.steps) = (taken.task_id, taken.steps.unwrap_or(desk.steps));
+        let events = match std::mem::take(&mut desk.is_quiet) {
+            true => Vec::new(),
+            false => self.fetch_news(&mut desk).await?,
+        };
         let max_steps = desk.setup.max_steps;
-        let state = match taken.message_id {
+        let state = match desk.message_id.clone() {
             None => InboxState::End(Ending::Done),
             Some(_) if desk.steps >= max_steps => {
                 let words =
@@ -229,7 +238,11 @@ impl Host for Run {
             Some(_) if self.worker.draining.is_cancelled() => InboxState::End(Ending::Moved),
             Some(task) => InboxState::Work(task),
         };
-        Ok(Inbox { events: desk.take_in(taken.events), state })
+        Ok(Inbox { events, state })
+    }
+
+    fn blank_request(&self, bytes: usize) -> String {
+        self.worker.gateway.spare.take(bytes)
     }
 
     async fn call_model(&self, call: ModelCall) -> Result<ModelOutcome, Stopped> {

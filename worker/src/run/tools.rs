@@ -156,7 +156,7 @@ impl Run {
         let problem = match self.worker.runs.results.call((), &request).await {
             Ok(None) => return Err(stopped(ENDED)),
             Ok(Some(Submitted { problem: None, was_last, events })) => {
-                desk.is_done = was_last;
+                (desk.is_done, desk.task_id) = (was_last, None);
                 return Ok(Ok(events.unwrap_or_default()));
             }
             Ok(Some(Submitted { problem: Some(problem), .. })) => problem,

@@ -1,10 +1,12 @@
 //! A sandbox from its start to its removal, for an agent's run or for a server.
 
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use pg_agents_runtime::link::{Job, Launch, Service};
 use pg_agents_wire::ToolCall;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::backend::Started;
@@ -16,6 +18,8 @@ use crate::outbound::Hosts;
 use crate::registry::Pushes;
 use crate::relay::Relay;
 
+/// For this long, bookkeeping leaves the cores to a sandbox's start.
+const STARTING: Duration = Duration::from_millis(50);
 const PUT_OFF_FOR_NOTHING: &str = "the sandbox put a command off, though it had its mount points";
 
 impl Sandboxes {
@@ -67,13 +71,19 @@ impl Sandboxes {
     ) -> Result<Exit, ToolCall> {
         let outcome = match self.start(spec, put_off, occupant, stop).await {
             Ok((mut link, image_id)) => {
+                let ended = CancellationToken::new();
                 let watch = async {
                     let outcome = stop.run_until_cancelled(self.watch(spec.run, &mut link)).await;
                     // Closing the link makes agentctl exit, even if the back end does not answer.
                     link.close().await;
+                    ended.cancel();
                     outcome.unwrap_or(Ok(Exit::Stopped))
                 };
-                tokio::join!(watch, stop.run_until_cancelled(self.record_image(spec, image_id))).0
+                let record = async {
+                    ended.run_until_cancelled(sleep(STARTING)).await;
+                    self.record_image(spec, image_id).await;
+                };
+                tokio::join!(watch, stop.run_until_cancelled(record)).0
             }
             Err(_) if stop.is_cancelled() => Ok(Exit::Stopped),
             Err(error) => Ok(Exit::StartFailed(format!("{error:#}"))),
@@ -118,6 +128,7 @@ impl Sandboxes {
             Program::Server(command) => Job::Server(command.clone()),
             Program::Runtime => Job::Runtime,
         };
+        occupant.launched(&job);
 
         let super::Options { sessions, pool, lease, hosts, .. } = &self.options;
         // Holes and hard links take no room until they are restored, and what is saved must fit then.
