@@ -14,7 +14,7 @@ PG_AGENTS := "$${CARGO_TARGET_DIR:-target}/debug/pg-agents"
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo dev build agent-image test-image lint check test test-kubernetes test-full bench install package
+.PHONY: help demo dev build agent-image test-tools lint check test test-kubernetes test-full bench install package
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -37,8 +37,10 @@ build: ## Build everything with the quick profile, and stage a private Postgres 
 agent-image: ## Build the default sandbox image, pg-agents/agent
 	@scripts/with-sandbox
 
-test-image:
-	@scripts/install-packages docker bubblewrap
+test-tools:
+	@scripts/install-packages docker bubblewrap python test
+	@scripts/install-tool test-python >/dev/null
+	@scripts/install-tool node-pg >/dev/null
 	@scripts/with-docker scripts/with-sandbox
 	@scripts/with-docker scripts/build-image test
 
@@ -46,17 +48,15 @@ lint: ## Check the Rust, shell, Python and SQL
 	@scripts/install-packages build python lint
 	@scripts/lint
 
-check: test-image ## Run the tests without lint; T=name runs those whose name holds that
-	@scripts/install-packages build python test
-	@scripts/install-tool test-python >/dev/null
-	@scripts/install-tool node-pg >/dev/null
+check: test-tools ## Run the tests without lint; T=name runs those whose name holds that
+	@scripts/install-packages build
 	@scripts/with-docker scripts/test
 
 test: ## Install what is missing, then lint and run the tests
-	@scripts/install-packages build docker bubblewrap python lint test
-	@# The images are built while the linters run, since that mostly waits.
-	@$(MAKE) --no-print-directory test-image & images=$$!; \
-		$(MAKE) --no-print-directory lint; linted=$$?; wait $$images && exit $$linted
+	@scripts/install-packages build python lint
+	@# The tests' tools and images are fetched while the linters run, since that mostly waits.
+	@$(MAKE) --no-print-directory test-tools & tools=$$!; \
+		$(MAKE) --no-print-directory lint; linted=$$?; wait $$tools && exit $$linted
 	@$(MAKE) --no-print-directory check
 
 test-kubernetes: ## Run the Helm chart and the sandbox conformance suite on a real one-node cluster, as root
