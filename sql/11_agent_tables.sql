@@ -24,6 +24,7 @@ CREATE TABLE agents (
     cause_id uuid,
     origin_id uuid,
     definition_ref bigint NOT NULL,
+    definition_kind text NOT NULL,
     model text,
     input_message_id uuid,
     input_schema jsonb,
@@ -108,8 +109,8 @@ CREATE TABLE tasks (
     is_reply_seen boolean NOT NULL DEFAULT false,
     created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     closed_at timestamptz,
-    closed_xact xid8,
-    changed_xact xid8 GENERATED ALWAYS AS (coalesce(closed_xact, xact)) STORED
+    -- The transaction that closed it, or else the one that made it.
+    changed_xact xid8 NOT NULL DEFAULT pg_current_xact_id()
     -- Room beside each task for its next version, so that showing it touches no index.
 ) WITH (fillfactor = 50);
 CREATE INDEX ON tasks (agent_id, closed_at, id);

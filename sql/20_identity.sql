@@ -77,6 +77,9 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION agents.current_agent_type IS 'The type label of the current agent''s definition, or NULL.';
 
+CREATE FUNCTION named_end_user() RETURNS text
+LANGUAGE sql STABLE PARALLEL SAFE RETURN nullif(current_setting('agents.user_id', true), '');
+
 CREATE FUNCTION agents.current_end_user() RETURNS text
 LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -88,32 +91,10 @@ BEGIN
         -- Also for a run that has just been stopped: many policies read NULL as "no limit".
         RETURN (SELECT r.user_id FROM runs r WHERE r.id = _run_id);
     END IF;
-    RETURN nullif(current_setting('agents.user_id', true), '');
+    RETURN named_end_user();
 END $$;
 COMMENT ON FUNCTION agents.current_end_user IS
     'The end user: the stamp of an agent''s tree, or else the setting agents.user_id. Call it in your policies.';
-
--- A role, and the roles whose rights it inherits. Our group roles own nothing on their members' behalf.
-CREATE FUNCTION owners_of(_role text) RETURNS text[]
-LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
-DECLARE
-    _oid oid := role_oid(_role);
-    _seen oid[] := array_remove(ARRAY[_oid, role_oid('agents_user'), role_oid('agents_admin')], NULL);
-    _reached oid[] := ARRAY[_oid];
-    _next oid;
-    _owners text[] := ARRAY[_role];
-BEGIN
-    WHILE _reached <> '{}' LOOP
-        _reached := ARRAY(SELECT m.roleid FROM pg_auth_members m WHERE m.member = ANY (_reached) AND m.roleid <> ALL (_seen));
-        FOREACH _next IN ARRAY _reached LOOP
-            IF _next <> ALL (_seen) AND pg_has_role(_oid, _next, 'USAGE') THEN
-                _owners := _owners || pg_get_userbyid(_next)::text;
-            END IF;
-            _seen := _seen || _next;
-        END LOOP;
-    END LOOP;
-    RETURN _owners;
-END $$;
 
 CREATE FUNCTION caller_of_run(_run_id uuid) RETURNS caller
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
@@ -143,19 +124,21 @@ BEGIN
         PERFORM not_allowed('the group role agents_user cannot own agents', 'Use a role that is a member of it: RESET ROLE.');
     END IF;
     _caller.is_admin := pg_has_role(_role_oid, 'agents_admin', 'USAGE');
-    IF NOT _caller.is_admin AND NOT pg_has_role(_role_oid, 'agents_user', 'USAGE') THEN
+    _caller.is_superuser := false;
+    IF _caller.is_admin THEN
+        _caller.is_superuser := (SELECT r.rolsuper FROM pg_roles r WHERE r.oid = _role_oid);
+    ELSIF NOT pg_has_role(_role_oid, 'agents_user', 'USAGE') THEN
         PERFORM not_allowed(format('role "%s" may not use agents', _caller.role),
             format('Run: GRANT agents_user TO %I;', _caller.role));
     END IF;
-    _caller.is_superuser := _caller.is_admin AND (SELECT r.rolsuper FROM pg_roles r WHERE r.oid = _role_oid);
     _caller.owners := owners_of(_caller.role);
-    _caller.user_id := agents.current_end_user();
     _caller.schemas := _schemas;
     IF callback_agent() IS NOT NULL THEN
         _caller.via_agent_id := callback_agent();
     ELSIF run_of_role(session_user::text) IS NOT NULL THEN
         _caller.via_agent_id := (caller_of_run(agents.current_agent_run_id())).agent_id;
     END IF;
+    _caller.user_id := CASE WHEN _caller.via_agent_id IS NULL THEN named_end_user() ELSE agents.current_end_user() END;
     RETURN _caller;
 END $$;
 

@@ -83,14 +83,13 @@ CREATE FUNCTION account_ids(_owner text, _user_id text, _path uuid[]) RETURNS uu
 LANGUAGE sql STABLE
 RETURN array_remove(ARRAY[owner_account(_owner), end_user_account(_owner, _user_id)], NULL) || _path;
 
--- Where these accounts' rows are, for as long as their owner's is locked. While somebody holds a snapshot, a busy
+-- Where an account's row is, for as long as its owner's is locked. While somebody holds a snapshot, a busy
 -- account piles up dead versions. A plain lookup would read them all, and this one begins with the newest.
-CREATE FUNCTION places_of(_ids uuid[]) RETURNS tid[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
-BEGIN
-    RETURN ARRAY(SELECT c.ctid FROM (SELECT DISTINCT unnest(_ids)) wanted(id),
-                 LATERAL (SELECT c.ctid FROM accounts c WHERE c.id BETWEEN wanted.id AND wanted.id ORDER BY c.id DESC LIMIT 1) c);
-END $$;
+CREATE FUNCTION place_of(_id uuid) RETURNS SETOF tid
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT c.ctid FROM accounts c WHERE c.id BETWEEN _id AND _id ORDER BY c.id DESC LIMIT 1;
+END;
 
 -- The accounts that have a limit, with what is left of it before reservations.
 CREATE VIEW budgets WITH (security_invoker) AS

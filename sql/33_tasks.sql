@@ -1,17 +1,22 @@
 -- Tasks: giving one to an agent, and the agent's answer to it.
+--
+-- What runs once a row of a batch says "_ := f()" for "PERFORM f()", which would start a whole query.
 
 -- Tells the workers to look at an agent. The notification is only a hint; they also poll.
 CREATE FUNCTION enqueue(_agent agents, _sender_id uuid = NULL, _not_before timestamptz = NULL) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _waiters uuid[] := CASE WHEN _sender_id IS NULL OR _sender_id = ANY (_agent.waiters) THEN _agent.waiters
+                            ELSE _agent.waiters || _sender_id END;
+    _ text;
 BEGIN
-    INSERT INTO queue (owner, agent_id, needs_sandbox, priority, waiters, not_before)
-    SELECT _agent.owner, _agent.id, d.kind <> 'loop', _agent.priority,
-           CASE WHEN _sender_id IS NULL OR _sender_id = ANY (_agent.waiters) THEN _agent.waiters
-                ELSE _agent.waiters || _sender_id END,
-           CASE WHEN greatest(_not_before, _agent.run_at) > clock_timestamp()
-                THEN greatest(_not_before, _agent.run_at) END
-    FROM definitions d WHERE d.ref = _agent.definition_ref AND d.kind <> 'external';
-    PERFORM pg_notify('agents_work', '');
+    _not_before := CASE WHEN greatest(_not_before, _agent.run_at) > clock_timestamp()
+                        THEN greatest(_not_before, _agent.run_at) END;
+    IF _agent.definition_kind <> 'external' THEN
+        INSERT INTO queue (owner, agent_id, needs_sandbox, priority, waiters, not_before)
+        VALUES (_agent.owner, _agent.id, _agent.definition_kind <> 'loop', _agent.priority, _waiters, _not_before);
+    END IF;
+    _ := pg_notify('agents_work', '');
 END $$;
 
 -- What an agent is working on: its oldest open task, or else its latest.
@@ -31,7 +36,9 @@ END $$;
 CREATE FUNCTION origin_of(_agent_id uuid) RETURNS uuid
 LANGUAGE sql STABLE RETURN coalesce((current_task(_agent_id)).origin_id, _agent_id);
 
-CREATE FUNCTION deliver(_caller caller, _agent agents, _message messages, _automation_id uuid = NULL) RETURNS void
+-- _may_be_heard is false where the owner is known to have no webhook.
+CREATE FUNCTION deliver(_caller caller, _agent agents, _message messages, _automation_id uuid = NULL,
+                        _may_be_heard boolean = true) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _sender_id uuid := coalesce(_caller.agent_id, _caller.via_agent_id);
@@ -39,6 +46,8 @@ DECLARE
     _chat_id uuid := _automation_id;
     _most bigint;
     _task tasks;
+    _task_id bigint;
+    _ text;
 BEGIN
     IF _sender_id IS NOT NULL THEN
         _task := current_task(_sender_id);
@@ -57,9 +66,13 @@ BEGIN
     VALUES (_agent.owner, _agent.user_id, _agent.id, _agent.path, _message.id,
             (_message.owner, _message.user_id) IS DISTINCT FROM (_agent.owner, _agent.user_id),
             _caller.agent_id, _origin_id, _chat_id)
-    RETURNING * INTO _task;
-    PERFORM enqueue(_agent, _caller.agent_id), pg_notify('agents_changes', ''),
-            CASE WHEN EXISTS (SELECT FROM webhooks h WHERE h.owner = _agent.owner) THEN emit_created(_task, _message) END;
+    RETURNING id INTO _task_id;
+    _ := enqueue(_agent, _caller.agent_id);
+    _ := pg_notify('agents_changes', '');
+    IF _may_be_heard THEN
+        PERFORM emit_created(t, _message) FROM tasks t
+        WHERE t.id = _task_id AND EXISTS (SELECT FROM webhooks h WHERE h.owner = _agent.owner);
+    END IF;
 END $$;
 
 -- A message that is written for one agent. An owner's belongs to that agent's tree.
@@ -67,14 +80,12 @@ CREATE FUNCTION write_message(_caller caller, _agent agents, _id uuid, _schema_t
 RETURNS messages
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
-    _message messages;
+    _ text := check_json('the message', _content::text);
+    _message messages := (_id, CASE WHEN _caller.agent_id IS NULL THEN _agent.owner ELSE _caller.owners[1] END,
+                          CASE WHEN _caller.agent_id IS NULL THEN _agent.user_id ELSE _caller.user_id END,
+                          _schema_type, _content, _caller.agent_id, NULL::uuid, clock_timestamp())::messages;
 BEGIN
-    PERFORM check_json('the message', _content::text);
-    INSERT INTO messages (id, owner, user_id, schema_type, content, created_by_agent_id)
-    VALUES (_id, CASE WHEN _caller.agent_id IS NULL THEN _agent.owner ELSE _caller.owners[1] END,
-            CASE WHEN _caller.agent_id IS NULL THEN _agent.user_id ELSE _caller.user_id END,
-            _schema_type, _content, _caller.agent_id)
-    RETURNING * INTO _message;
+    INSERT INTO messages VALUES (_message.*);
     RETURN _message;
 END $$;
 

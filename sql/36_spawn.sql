@@ -41,6 +41,7 @@ BEGIN
     END IF;
     _output_schema := coalesce(_output_schema, _spec -> 'output_schema');
     _agent.definition_ref := _definition.ref;
+    _agent.definition_kind := _definition.kind;
     _agent.model := coalesce(_model, _spec ->> 'model', _agent.model, default_model());
     _agent.input_schema := CASE WHEN _spec ? 'input_schema'
         THEN resolve_schema(_definition.owner || _owners, 'input_schema', _spec -> 'input_schema') END;
@@ -179,9 +180,9 @@ CREATE FUNCTION insert_agent(_agent agents) RETURNS boolean
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     IF _agent.idempotency_key IS NULL THEN
-        INSERT INTO agents SELECT _agent.*;
+        INSERT INTO agents VALUES (_agent.*);
     ELSE
-        INSERT INTO agents SELECT _agent.* ON CONFLICT DO NOTHING;
+        INSERT INTO agents VALUES (_agent.*) ON CONFLICT DO NOTHING;
     END IF;
     RETURN FOUND;
 END $$;
@@ -197,10 +198,11 @@ END $$;
 
 -- Stores an agent that has been checked, with its resources and its first task. Returns what insert_agent does.
 CREATE FUNCTION launch(_caller caller, _agent agents, _definition definitions, _prompt text, _input jsonb, _options jsonb,
-                       _automation_id uuid = NULL) RETURNS boolean
+                       _automation_id uuid = NULL, _may_be_heard boolean = true) RETURNS boolean
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _message_id uuid := CASE WHEN _definition.spec ? 'tool' THEN _agent.id ELSE gen_random_uuid() END;
+    _ text;
 BEGIN
     IF _input IS NOT NULL THEN
         _agent.input_message_id := _message_id;
@@ -211,12 +213,12 @@ BEGIN
         PERFORM equip(_caller, _agent, _definition, _options);
     END IF;
     IF _prompt IS NOT NULL OR _input IS NOT NULL THEN
-        PERFORM deliver(_caller, _agent, write_message(_caller, _agent, _message_id,
+        _ := deliver(_caller, _agent, write_message(_caller, _agent, _message_id,
             CASE WHEN _input IS NULL THEN 'plaintext' WHEN _prompt IS NOT NULL THEN 'task'
                  ELSE coalesce(nullif(schema_type_of(_definition.spec -> 'input_schema'), 'task'), 'json') END,
             CASE WHEN _input IS NULL THEN jsonb_build_object('text', _prompt)
                  WHEN _prompt IS NOT NULL THEN jsonb_build_object('text', _prompt, 'input', _input)
-                 ELSE _input END), _automation_id);
+                 ELSE _input END), _automation_id, _may_be_heard);
     END IF;
     RETURN true;
 END $$;
@@ -230,21 +232,25 @@ BEGIN
                   IS NOT DISTINCT FROM (_agent.user_id, _agent.spawner_id, _agent.seal_id = _agent.id));
 END $$;
 
-CREATE FUNCTION spawn_agent(_caller caller, _prompt text, _definition_name text, _input jsonb, _model text,
-                            _output_schema jsonb, _budget_usd numeric, _timeout_seconds int, _name text,
-                            _parent_id uuid, _idempotency_key text, _options jsonb) RETURNS uuid
+-- What the spawns of a batch share: an agent with all but its own name, options and task, and its definition.
+CREATE TYPE mould AS (agent agents, definition definitions, has_webhooks boolean);
+
+-- The last spawn's mould is there for the next, if that is in the same statement and nothing was written between.
+CREATE FUNCTION keep_mould(_key record, _mould mould) RETURNS void
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'keep_wrapper';
+
+CREATE FUNCTION take_mould(_key record) RETURNS mould
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'take_kept_wrapper';
+
+CREATE FUNCTION make_mould(_caller caller, _definition_name text, _model text, _output_schema jsonb, _budget_usd numeric,
+                           _timeout_seconds int, _parent_id uuid) RETURNS mould
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _parent agents := parent_for(_caller, _parent_id);
     _agent agents := place_under(_caller, _parent);
     _definition definitions := definition_for(_caller, _agent.owner, coalesce(_definition_name, 'basic'));
     _ceiling numeric := _definition.spec -> 'budget_usd';
-    _earlier uuid;
 BEGIN
-    IF _name IS NOT NULL THEN
-        PERFORM check_name('name', _name);
-        _agent.name := _name;
-    END IF;
     IF _budget_usd IS NOT NULL THEN
         PERFORM check_usd('budget_usd', _budget_usd);
     END IF;
@@ -263,25 +269,62 @@ BEGIN
                 'Leave output_schema out.');
         END IF;
     END IF;
+    RETURN (_agent, _definition, EXISTS (SELECT FROM webhooks h WHERE h.owner = _agent.owner))::mould;
+END $$;
+
+CREATE FUNCTION spawn_agent(_caller caller, _prompt text, _definition_name text, _input jsonb, _model text,
+                            _output_schema jsonb, _budget_usd numeric, _timeout_seconds int, _name text,
+                            _parent_id uuid, _idempotency_key text, _options jsonb) RETURNS uuid
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _key record := (_caller, _definition_name, _model, _output_schema, _budget_usd, _timeout_seconds, _parent_id);
+    _mould mould := take_mould(_key);
+    _agent agents := _mould.agent;
+    _is_first boolean := _agent.id IS NULL;
+    _id uuid;
+    _ text;
+BEGIN
+    IF _is_first THEN
+        _mould := make_mould(_caller, _definition_name, _model, _output_schema, _budget_usd, _timeout_seconds, _parent_id);
+        _agent := _mould.agent;
+    ELSE
+        _id := gen_random_uuid();
+        _agent.path := array_replace(_agent.path, _agent.id, _id);
+        _agent.root_id := _agent.path[1];
+        IF _agent.seal_id = _agent.id THEN
+            _agent.seal_id := _id;
+        END IF;
+        _agent.id := _id;
+        _agent.tick := nextval('ticks');
+        _agent.created_at := clock_timestamp();
+    END IF;
+    IF _name IS NOT NULL THEN
+        _ := check_name('name', _name);
+        _agent.name := _name;
+    END IF;
     IF _options <> '{}' THEN
         _agent := apply_options(_caller, _agent, _options);
     END IF;
     IF _idempotency_key IS NOT NULL THEN
-        PERFORM check_name('idempotency_key', _idempotency_key);
+        _ := check_name('idempotency_key', _idempotency_key);
         _agent.idempotency_key := _idempotency_key;
-        _earlier := spawned_before(_agent);
-        IF _earlier IS NOT NULL THEN
-            RETURN _earlier;
+        _id := spawned_before(_agent);
+        IF _id IS NOT NULL THEN
+            RETURN _id;
         END IF;
     END IF;
     IF _input IS NOT NULL THEN
-        PERFORM check_fits('input', _agent.input_schema, _input);
+        _ := check_fits('input', _agent.input_schema, _input);
     END IF;
-    PERFORM check_limits(_agent);
-    IF NOT launch(_caller, _agent, _definition, _prompt, _input, _options) THEN
-        RETURN spawned_before(_agent);
+    -- Of the limits, only the count of what agents have spawned can change within a batch.
+    IF _is_first OR _agent.origin_id IS NOT NULL THEN
+        PERFORM check_limits(_agent);
     END IF;
-    RETURN _agent.id;
+    IF launch(_caller, _agent, _mould.definition, _prompt, _input, _options, NULL, _mould.has_webhooks) THEN
+        _ := keep_mould(_key, _mould);
+        RETURN _agent.id;
+    END IF;
+    RETURN spawned_before(_agent);
 END $$;
 
 CREATE FUNCTION agents.spawn_agent(prompt text = NULL, definition text = 'basic', input jsonb = NULL,
@@ -321,7 +364,7 @@ BEGIN
         _agent.output_schema_type := _was.output_schema_type;
     END IF;
     UPDATE agents a
-    SET definition_ref = _new.ref, model = _agent.model, input_schema = _agent.input_schema,
+    SET definition_ref = _new.ref, definition_kind = _new.kind, model = _agent.model, input_schema = _agent.input_schema,
         output_schema = _agent.output_schema, output_schema_type = _agent.output_schema_type,
         timeout_seconds = _agent.timeout_seconds, on_complete = _agent.on_complete,
         earlier_outputs = coalesce(a.earlier_outputs, '{}') || jsonb_build_object(a.definition_ref,

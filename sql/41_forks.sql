@@ -22,7 +22,7 @@ BEGIN
         PERFORM bad_input('continuations is empty or has a NULL', 'Give one text for each fork: what it should do.');
     END IF;
     PERFORM require_not_terminated(_source);
-    IF (SELECT d.kind NOT LIKE '%loop' FROM definitions d WHERE d.ref = _source.definition_ref) THEN
+    IF _source.definition_kind NOT LIKE '%loop' THEN
         PERFORM wrong_state('only the built-in loop can be forked', 'A program''s state is its own. Spawn it anew.');
     END IF;
     _parent := parent_for(_caller, CASE WHEN coalesce(_caller.agent_id, _caller.via_agent_id) IS NULL THEN _source_id END);
@@ -34,9 +34,9 @@ BEGIN
 
     FOREACH _text IN ARRAY _continuations LOOP
         _fork := place_under(_caller, _parent);
-        SELECT _source.definition_ref, _source.model, _source.input_schema, _source.output_schema,
+        SELECT _source.definition_ref, _source.definition_kind, _source.model, _source.input_schema, _source.output_schema,
                _source.output_schema_type, _source.type_config, _source.labels, _source.timeout_seconds
-        INTO _fork.definition_ref, _fork.model, _fork.input_schema, _fork.output_schema,
+        INTO _fork.definition_ref, _fork.definition_kind, _fork.model, _fork.input_schema, _fork.output_schema,
              _fork.output_schema_type, _fork.type_config, _fork.labels, _fork.timeout_seconds;
         _fork.budget_usd := CASE WHEN _parent.id <> _source_id THEN _source.budget_usd END;
         _fork.run_at := CASE WHEN _ids <> '{}' AND _is_cache_cold THEN clock_timestamp() + interval '3 seconds' END;

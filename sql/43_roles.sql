@@ -1,4 +1,31 @@
--- A run's Postgres role: making it, fencing it, and ending the sessions that overstay.
+-- A run's keys and its Postgres role: making it, fencing it, and ending the sessions that overstay.
+
+CREATE FUNCTION new_secret() RETURNS text
+LANGUAGE sql RETURN 'pga_' || replace(gen_random_uuid()::text || gen_random_uuid()::text, '-', '');
+
+-- Returns {key, recorder}, of which only hashes are kept. They replace any whose answer was lost.
+CREATE FUNCTION issue_keys(_run_id uuid) RETURNS json
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _key text := new_secret();
+    _recorder text := new_secret();
+BEGIN
+    INSERT INTO run_keys
+    VALUES (_run_id, sha256(convert_to(_key, 'UTF8')), scram_verifier(_key), sha256(convert_to(_recorder, 'UTF8')))
+    ON CONFLICT (run_id) DO UPDATE
+    SET key_hash = excluded.key_hash, verifier = excluded.verifier, recorder_hash = excluded.recorder_hash;
+    RETURN json_build_object('key', _key, 'recorder', _recorder);
+END $$;
+
+-- For a run without a sandbox, just before its role is made.
+CREATE FUNCTION agents_worker.issue_keys(_run_id uuid) RETURNS json
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+BEGIN
+    IF (lock_live_run(_run_id)).role_oid IS NOT NULL THEN
+        PERFORM wrong_state('this run has its keys', 'They last until it ends.');
+    END IF;
+    RETURN issue_keys(_run_id);
+END $$;
 
 CREATE FUNCTION make_role(_run runs) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$

@@ -69,7 +69,7 @@ BEGIN
         UPDATE tasks t
         SET (outcome, reply_id, error_code, error) = (
                 SELECT (c.closing).* FROM (SELECT _closings[array_position(_task_ids, t.id)] OFFSET 0) c(closing)),
-            closed_at = now(), closed_xact = pg_current_xact_id()
+            closed_at = now(), changed_xact = pg_current_xact_id()
         -- num_nulls keeps the planner from reading "closed_at IS NULL" off an index of all tasks.
         WHERE t.id = ANY (_task_ids) AND num_nulls(t.closed_at) = 1 RETURNING t AS task, t.*
     ), called_back AS (
@@ -188,7 +188,8 @@ CREATE TYPE run_end AS (
     stderr text
 );
 
-CREATE FUNCTION end_runs(_ends run_end[]) RETURNS void
+-- Returns the status of each.
+CREATE FUNCTION end_runs(_ends run_end[]) RETURNS text[]
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _ids uuid[] := ARRAY(SELECT e.run_id FROM unnest(_ends) e);
@@ -233,18 +234,17 @@ BEGIN
     WHERE r.id = ANY (_ids) AND r.status = 'running';
     -- Closing its task was not enough: an agent is at rest only once its run has ended.
     PERFORM nudge_waiters(_paths);
+    RETURN ARRAY(SELECT (SELECT r.status FROM runs r WHERE r.id = wanted.id) FROM unnest(_ids) wanted(id));
 END $$;
 
 CREATE FUNCTION end_run(_run_id uuid, _status text, _error_code text = NULL, _error text = NULL, _exit_code int = NULL)
-RETURNS void
+RETURNS text[]
 LANGUAGE sql RETURN end_runs(ARRAY[(_run_id, _status, _error_code, _error, _exit_code, NULL, NULL)::run_end]);
 
 CREATE FUNCTION agents_worker.end_runs(_ends jsonb) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    PERFORM end_runs(ARRAY(SELECT e FROM jsonb_populate_recordset(NULL::run_end, _ends) e));
-    RETURN to_json(ARRAY(SELECT (SELECT r.status FROM runs r WHERE r.id = (e ->> 'run_id')::uuid)
-                         FROM jsonb_array_elements(_ends) e));
+    RETURN to_json(end_runs(ARRAY(SELECT e FROM jsonb_populate_recordset(NULL::run_end, _ends) e)));
 END $$;
 
 CREATE FUNCTION agents_worker.save_logs(_run_id uuid, _stdout text, _stderr text) RETURNS boolean

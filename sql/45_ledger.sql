@@ -4,7 +4,7 @@
 CREATE FUNCTION lock_owners(_account_ids uuid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
-    -- Newest first, as in places_of.
+    -- Newest first, as in place_of.
     PERFORM FROM (SELECT DISTINCT unnest(_account_ids) ORDER BY 1) wanted(id),
             LATERAL (SELECT FROM accounts c WHERE c.id BETWEEN wanted.id AND wanted.id ORDER BY c.id DESC LIMIT 1 FOR NO KEY UPDATE) c;
 END $$;
@@ -32,15 +32,14 @@ DECLARE
     _today date := utc_today();
     _month date := date_trunc('month', _today::timestamp);
 BEGIN
-    WITH settlement AS (
-        SELECT * FROM jsonb_populate_recordset(NULL::settlement, _settlements)
-    ), released AS (
-        DELETE FROM reservations r WHERE r.id = ANY (ARRAY(SELECT s.id FROM settlement s)) RETURNING r.*
-    ), call AS (
-        SELECT s.*, r.owner, r.user_id, r.agent_id, r.run_id, r.account_ids, r.model, r.request, r.created_at,
+    WITH call AS (
+        SELECT s.*, r.place, r.owner, r.user_id, r.agent_id, r.run_id, r.account_ids, r.model, r.request, r.created_at,
                r.input_usd + r.output_usd AS reserved_usd,
                coalesce(s.input_usd, r.input_usd) AS input_cost, coalesce(s.output_usd, r.output_usd) AS output_cost
-        FROM released r JOIN settlement s ON s.id = r.id
+        FROM jsonb_populate_recordset(NULL::settlement, _settlements) s
+        CROSS JOIN LATERAL (SELECT r.ctid AS place, r.* FROM reservations r WHERE r.id = s.id OFFSET 0) r
+    ), released AS (
+        DELETE FROM reservations r WHERE r.ctid = ANY (ARRAY(SELECT c.place FROM call c))
     ), logged AS (
         INSERT INTO ledger
         SELECT c.id, c.owner, c.user_id, c.agent_id, c.run_id, c.model, c.request, c.response, c.status_code,
@@ -61,12 +60,11 @@ BEGIN
                sum(c.input_cost + c.output_cost) FILTER (WHERE c.agent_id = account_id) AS own_usd
         FROM call c, unnest(c.account_ids) account_id GROUP BY account_id)
     UPDATE accounts a
-    SET day = greatest(a.day, _today), (reserved_usd, own_usd, total_usd, day_usd, month_usd) = (
-        SELECT a.reserved_usd - c.reserved_usd, a.own_usd + coalesce(c.own_usd, 0), a.total_usd + c.usd,
-               CASE WHEN a.day >= _today THEN a.day_usd ELSE 0 END + c.usd,
-               CASE WHEN a.day >= _month THEN a.month_usd ELSE 0 END + c.usd
-        FROM charge c WHERE c.account_id = a.id)
-    WHERE a.ctid = ANY ((SELECT places_of(array_agg(c.account_id)) FROM charge c)::tid[]);
+    SET day = greatest(a.day, _today), reserved_usd = a.reserved_usd - c.reserved_usd,
+        own_usd = a.own_usd + coalesce(c.own_usd, 0), total_usd = a.total_usd + c.usd,
+        day_usd = CASE WHEN a.day >= _today THEN a.day_usd ELSE 0 END + c.usd,
+        month_usd = CASE WHEN a.day >= _month THEN a.month_usd ELSE 0 END + c.usd
+    FROM charge c, place_of(c.account_id) place WHERE a.ctid = place;
 END $$;
 
 CREATE TYPE bid AS (
@@ -115,7 +113,8 @@ BEGIN
     SELECT array_agg(b.id), array_agg(b.left_usd), array_agg(b.left_usd - b.reserved_usd),
            ARRAY(SELECT m.revision FROM current_models m WHERE m.model = ANY (ARRAY(SELECT b.model FROM unnest(_bids) b)))
     INTO _ids, _left, _free, _revisions
-    FROM budgets b WHERE b.place = ANY ((SELECT places_of(ARRAY(SELECT unnest(b.account_ids) FROM unnest(_bids) b)))::tid[]);
+    FROM budgets b WHERE b.place = ANY (ARRAY(
+        SELECT place FROM (SELECT DISTINCT unnest(b.account_ids) FROM unnest(_bids) b) wanted(id), place_of(wanted.id) place));
 
     FOR _bid IN
         SELECT b.account_ids, b.revision, b.input_usd, b.usd_per_output_token AS price, b.wanted_cap, b.least_cap,
@@ -179,8 +178,8 @@ BEGIN
     ), charge AS (
         SELECT account_id, sum(g.input_usd + g.usd_per_output_token * g.cap) AS usd
         FROM granted g, unnest(g.account_ids) account_id GROUP BY account_id)
-    UPDATE accounts a SET reserved_usd = a.reserved_usd + (SELECT c.usd FROM charge c WHERE c.account_id = a.id)
-    WHERE a.ctid = ANY ((SELECT places_of(array_agg(c.account_id)) FROM charge c)::tid[]);
+    UPDATE accounts a SET reserved_usd = a.reserved_usd + c.usd
+    FROM charge c, place_of(c.account_id) place WHERE a.ctid = place;
     RETURN _answers;
 END $$;
 
@@ -188,6 +187,9 @@ END $$;
 CREATE FUNCTION store_items(_call_ids uuid[], _ids bigint[], _bodies text[]) RETURNS void
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
+    IF _ids = '{}' THEN
+        RETURN;
+    END IF;
     INSERT INTO items
     SELECT i.id, r.owner, r.user_id, r.agent_id, i.body
     FROM (SELECT unnest(_call_ids), unnest(_ids), unnest(_bodies)) i(call_id, id, body)
@@ -213,9 +215,7 @@ BEGIN
     END IF;
     IF _bids <> '[]' THEN
         _answers := to_json(reserve(_worker_id, _bids));
-        IF _item_ids <> '{}' THEN
-            PERFORM store_items(_item_calls, _item_ids, _item_bodies);
-        END IF;
+        PERFORM store_items(_item_calls, _item_ids, _item_bodies);
     END IF;
     RETURN _answers;
 END $$;
@@ -237,13 +237,20 @@ BEGIN
 END $$;
 
 -- What the gateway needs to serve a run's key.
-CREATE FUNCTION gateway_pass(_run runs, _definition definitions, _has_transcript boolean) RETURNS json
+CREATE TYPE gateway_pass AS (
+    run_id uuid,
+    account_ids uuid[],
+    model text,
+    extra_models jsonb,
+    item_block bigint,
+    keeps_transcript boolean,
+    has_transcript boolean
+);
+
+CREATE FUNCTION gateway_pass(_run runs, _kind text, _spec jsonb, _has_transcript boolean) RETURNS gateway_pass
 LANGUAGE sql
-RETURN json_build_object(
-    'run_id', (_run).id, 'account_ids', account_ids((_run).owner, (_run).user_id, (_run).path),
-    'model', (_run).model, 'extra_models', coalesce((_definition).spec -> 'extra_models', '[]'),
-    'item_block', nextval('item_blocks'), 'keeps_transcript', (_definition).kind NOT LIKE '%loop',
-    'has_transcript', _has_transcript);
+RETURN ((_run).id, account_ids((_run).owner, (_run).user_id, (_run).path), (_run).model, coalesce(_spec -> 'extra_models', '[]'),
+        nextval('item_blocks'), _kind NOT LIKE '%loop', _has_transcript)::gateway_pass;
 
 CREATE FUNCTION agents_worker.find_run(_key_hash bytea) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
@@ -251,7 +258,8 @@ DECLARE
     _run runs;
 BEGIN
     SELECT r.* INTO _run FROM run_keys k JOIN live_runs r ON r.id = k.run_id WHERE k.key_hash = _key_hash;
-    RETURN CASE WHEN FOUND THEN gateway_pass(_run, definition_of_run(_run.id), event_count(_run.agent_id) > 0) END;
+    RETURN (SELECT to_json(gateway_pass(_run, d.kind, d.spec, event_count(_run.agent_id) > 0))
+            FROM definitions d WHERE d.ref = _run.definition_ref);
 END $$;
 
 CREATE FUNCTION agents_worker.item_block() RETURNS bigint

@@ -9,7 +9,8 @@ DECLARE
 BEGIN
     PERFORM open_accounts(ARRAY[_run]);
     RETURN (SELECT describe_spent_budget(b.id) FROM budgets b
-            WHERE b.place = ANY ((SELECT places_of(account_ids(_run.owner, _run.user_id, _run.path)))::tid[]) AND _least_usd > 0
+            WHERE b.place = ANY (ARRAY(SELECT place FROM unnest(account_ids(_run.owner, _run.user_id, _run.path)) id, place_of(id) place))
+              AND _least_usd > 0
               AND (b.left_usd < _least_usd OR b.left_usd < least(b.refused_usd, b.limit_usd / 4) AND b.refused_usd > 0)
             LIMIT 1);
 END $$;
@@ -25,9 +26,6 @@ BEGIN
     WHERE (SELECT true FROM accounts c WHERE c.id BETWEEN a.id AND a.id ORDER BY c.id DESC LIMIT 1) IS NULL
     ON CONFLICT DO NOTHING;
 END $$;
-
-CREATE FUNCTION new_secret() RETURNS text
-LANGUAGE sql RETURN 'pga_' || replace(gen_random_uuid()::text || gen_random_uuid()::text, '-', '');
 
 CREATE FUNCTION new_run(_agent agents, _task_ids bigint[], _worker_id uuid, _waiters uuid[]) RETURNS runs
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
@@ -51,20 +49,12 @@ BEGIN
     RETURN _run;
 END $$;
 
--- Returns the runs that began, with their secrets. An agent that has a live run gets no second one.
-CREATE FUNCTION begin_runs(_runs runs[]) RETURNS TABLE (run runs, key text, recorder text)
+-- Returns the runs that began. An agent that has a live run gets no second one.
+CREATE FUNCTION begin_runs(_runs runs[]) RETURNS SETOF runs
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 BEGIN
     PERFORM open_accounts(_runs);
-    RETURN QUERY
-    WITH begun AS (
-        INSERT INTO runs AS r SELECT * FROM unnest(_runs) ON CONFLICT (agent_id) WHERE ended_at IS NULL DO NOTHING
-        RETURNING r AS run, new_secret() AS key, new_secret() AS recorder
-    ), kept AS (
-        INSERT INTO run_keys
-        SELECT (b.run).id, sha256(convert_to(b.key, 'UTF8')), scram_verifier(b.key), sha256(convert_to(b.recorder, 'UTF8'))
-        FROM begun b)
-    SELECT b.run, b.key, b.recorder FROM begun b;
+    RETURN QUERY INSERT INTO runs SELECT * FROM unnest(_runs) ON CONFLICT (agent_id) WHERE ended_at IS NULL DO NOTHING RETURNING *;
 END $$;
 
 -- Says why an agent cannot start, or returns NULL.
@@ -163,34 +153,4 @@ BEGIN
         _runs := _runs || _run;
     END LOOP;
     RETURN _runs;
-END $$;
-
--- Begins runs, and returns what the worker needs for each.
-CREATE FUNCTION issue_tickets(_runs runs[]) RETURNS json[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
-BEGIN
-    IF _runs = '{}' THEN
-        RETURN '{}';
-    END IF;
-    RETURN ARRAY(
-        SELECT json_build_object(
-            'agent_id', a.id, 'root_id', a.root_id, 'owner', a.owner, 'key', b.key, 'recorder', b.recorder,
-            'pass', gateway_pass(b.run, d.d, a.has_transcript), 'timeout_seconds', a.timeout_seconds,
-            'kind', (d.d).kind, 'definition_ref', (d.d).ref, 'first_item_id', nextval('item_blocks'),
-            'model_revision', (SELECT m.revision FROM current_models m WHERE m.model = (b.run).model),
-            'output_schema', CASE WHEN a.output_schema_type <> 'plaintext' THEN a.output_schema END,
-            'has_check', (d.d).spec ? 'completion_check' OR a.completion_check IS NOT NULL,
-            'has_callback', a.on_complete IS NOT NULL, 'is_tool_task', (d.d).spec ? 'tool', 'is_daemon', a.is_daemon,
-            'has_servers', (SELECT true FROM attachments t WHERE t.agent_id = a.id LIMIT 1) IS NOT NULL,
-            'waiter_id', CASE WHEN (b.run).waiters IS NOT NULL THEN (
-                SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY ((b.run).waiters) AND r.ended_at IS NULL
-                ORDER BY array_position((b.run).waiters, r.agent_id) DESC LIMIT 1) END,
-            'sandbox', CASE WHEN (d.d).kind <> 'loop' THEN spec_defaults() || (d.d).spec
-                || jsonb_build_object('mounts', mount_paths(a.id)) END)
-        FROM begin_runs(_runs) b
-        CROSS JOIN LATERAL (
-            SELECT a.*, coalesce((SELECT true FROM events e WHERE e.agent_id = a.id LIMIT 1),
-                                 (SELECT true FROM forks f WHERE f.agent_id = a.id LIMIT 1), false) AS has_transcript
-            FROM agents a WHERE a.id = (b.run).agent_id OFFSET 0) a
-        CROSS JOIN LATERAL (SELECT d FROM definitions d WHERE d.ref = (b.run).definition_ref OFFSET 0) d);
 END $$;

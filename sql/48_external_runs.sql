@@ -7,7 +7,7 @@ DECLARE
 BEGIN
     PERFORM require_owner(_caller, 'start or end an external run');
     _agent := agent_for(_caller, _agent_id, 'administer_grants');
-    IF (SELECT d.kind <> 'external' FROM definitions d WHERE d.ref = _agent.definition_ref) THEN
+    IF _agent.definition_kind <> 'external' THEN
         PERFORM wrong_state(format('agent %s is run by the workers', _agent_id),
             'Spawn it from a definition with "sandbox": "external".');
     END IF;
@@ -34,10 +34,11 @@ BEGIN
 
     _run := new_run(_agent, coalesce(due_tasks(_agent_id), '{}'), NULL, _agent.waiters);
     _run.deadline := _run.started_at + nullif(_agent.timeout_seconds, 0) * interval '1 second';
-    SELECT b.key INTO password FROM begin_runs(ARRAY[_run]) b;
+    PERFORM FROM begin_runs(ARRAY[_run]);
     IF NOT FOUND THEN
         PERFORM wrong_state(format('agent %s has a live run', _agent_id), 'End it first with end_external_run.');
     END IF;
+    password := issue_keys(_run.id) ->> 'key';
     PERFORM make_role(_run);
     run_id := _run.id;
     role_name := role_name(_run.id);

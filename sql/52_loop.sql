@@ -107,6 +107,20 @@ BEGIN
                 WHERE t.agent_id = _agent_id AND t.reply_id IS NOT NULL AND t.closed_at > _last.created_at)));
 END $$;
 
+-- A run's oldest open task, and whether take_inboxes has an answer to close or news to show. All NULL without a task.
+CREATE FUNCTION inbox_of(_agent_id uuid, _run_id uuid)
+RETURNS TABLE (task_id bigint, message_id uuid, has_answers boolean, has_news boolean)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT min(t.id), (array_agg(t.message_id ORDER BY t.id))[1],
+           bool_or((SELECT true FROM answers w WHERE w.task_id = t.id AND w.run_id = _run_id LIMIT 1) IS NOT NULL),
+           bool_or(NOT t.is_shown OR (
+               SELECT true FROM tasks sent
+               WHERE sent.sender_agent_id = _agent_id AND NOT sent.is_reply_seen AND sent.outcome IS NOT NULL LIMIT 1) IS NOT NULL)
+    FROM tasks t
+    WHERE t.agent_id = _agent_id AND t.closed_at IS NULL AND (SELECT true FROM stops_of(t.path, t.id) LIMIT 1) IS NULL;
+END;
+
 -- _slot says where a tool's result goes and how it looks: seq, item_id, tool, detail, and the provider's
 -- item as the parts before and after the text.
 CREATE FUNCTION record_result(_run runs, _slot jsonb, _text text, _is_error boolean) RETURNS json
@@ -120,12 +134,7 @@ BEGIN
     WITH ended AS (DELETE FROM waits w WHERE (w.agent_id, w.call_id) = (_run.agent_id, _slot #>> '{detail,call_id}') RETURNING w.*)
     SELECT (SELECT w.targets[1] FROM ended w WHERE w.waiting_for IN ('user', 'approval')),
            EXISTS (SELECT FROM webhooks h WHERE h.owner = _run.owner),
-           (SELECT min(t.id) FROM tasks t WHERE t.agent_id = _run.agent_id AND t.closed_at IS NULL
-            HAVING bool_and(t.is_shown AND coalesce(
-                (SELECT false FROM answers w WHERE w.task_id = t.id LIMIT 1),
-                (SELECT false FROM stops_of(t.path, t.id) LIMIT 1),
-                (SELECT false FROM tasks sent
-                 WHERE sent.sender_agent_id = _run.agent_id AND NOT sent.is_reply_seen AND sent.outcome IS NOT NULL LIMIT 1), true)))
+           (SELECT i.task_id FROM inbox_of(_run.agent_id, _run.id) i WHERE NOT i.has_answers AND NOT i.has_news)
     INTO _ask_id, _is_heard, _quiet_task_id;
     IF _ask_id IS NOT NULL THEN
         PERFORM close_ask(_ask_id, 'withdrawn');

@@ -59,9 +59,10 @@ BEGIN
 END $$;
 
 -- How many steps have gone into the oldest open task.
-CREATE FUNCTION steps_taken(_task tasks) RETURNS int
+CREATE FUNCTION steps_taken(_task_id bigint) RETURNS int
 LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
 DECLARE
+    _task tasks := (SELECT t FROM tasks t WHERE t.id = _task_id);
     _since timestamptz := greatest(_task.created_at, (SELECT max(t.closed_at) FROM tasks t WHERE t.agent_id = _task.agent_id));
 BEGIN
     RETURN (SELECT count(*) FROM events e
@@ -76,34 +77,21 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $
 DECLARE
     _inboxes json;
     _answered uuid[];
-    -- An empty transcript has news for sure, which saves a look.
-    _uninformed inbox_request[] := ARRAY(
-        SELECT q FROM jsonb_populate_recordset(NULL::inbox_request, _requests) q
-        WHERE q.seq = 0 AND (SELECT true FROM events e WHERE e.agent_id = (SELECT r.agent_id FROM runs r WHERE r.id = q.run_id) LIMIT 1) IS NULL);
+    _uninformed inbox_request[];
 BEGIN
-    IF _uninformed <> '{}' THEN
-        PERFORM show_news(_uninformed);
-    END IF;
     LOOP
         SELECT json_agg(CASE WHEN r.agent_id IS NOT NULL THEN json_build_object(
-                   'events', shown.events, 'task_id', (open.oldest).id, 'message_id', (open.oldest).message_id,
+                   'events', shown.events, 'task_id', inbox.task_id, 'message_id', inbox.message_id,
                    'steps', CASE WHEN q.seq = 0 THEN 0
-                                 WHEN (open.oldest).id <> coalesce(q.task_id, 0) THEN steps_taken(open.oldest) END) END
+                                 WHEN inbox.task_id <> coalesce(q.task_id, 0) THEN steps_taken(inbox.task_id) END) END
                    ORDER BY q.ordinality),
-               array_agg(q.run_id) FILTER (WHERE open.has_answers),
-               array_agg((q.run_id, q.seq, q.item_id, q.task_id)::inbox_request) FILTER (
-                   WHERE cardinality(shown.events) = 0 AND (open.has_unshown OR NOT open.has_unshown AND (
-                       SELECT true FROM tasks t
-                       WHERE t.sender_agent_id = r.agent_id AND NOT t.is_reply_seen AND t.outcome IS NOT NULL LIMIT 1)))
+               array_agg(q.run_id) FILTER (WHERE inbox.has_answers),
+               array_agg((q.run_id, q.seq, q.item_id, q.task_id)::inbox_request)
+                   FILTER (WHERE cardinality(shown.events) = 0 AND inbox.has_news)
         INTO _inboxes, _answered, _uninformed
         FROM jsonb_populate_recordset(NULL::inbox_request, _requests) WITH ORDINALITY q
         LEFT JOIN LATERAL (SELECT r.agent_id FROM live_runs r WHERE r.id = q.run_id OFFSET 0) r ON true
-        CROSS JOIN LATERAL (
-            SELECT (array_agg(t ORDER BY t.id))[1] AS oldest, bool_or(NOT t.is_shown) AS has_unshown,
-                   bool_or((SELECT true FROM answers w WHERE w.task_id = t.id AND w.run_id = q.run_id LIMIT 1)) AS has_answers
-            FROM tasks t
-            WHERE t.agent_id = r.agent_id AND t.closed_at IS NULL
-              AND (SELECT true FROM stops_of(t.path, t.id) LIMIT 1) IS NULL) open
+        CROSS JOIN LATERAL inbox_of(r.agent_id, q.run_id) inbox
         CROSS JOIN LATERAL (
             SELECT ARRAY(SELECT event_json(e, ARRAY[i.body]) FROM events e,
                                 LATERAL (SELECT i.body FROM items i WHERE i.id = q.item_id + e.seq - q.seq OFFSET 0) i
@@ -127,7 +115,7 @@ END $$;
 
 -- Closes each run's oldest open task with a result, which the worker has put to any completion check.
 -- A call of submit has a slot for its event. A reply in plain text names its task instead, so that
--- sending it twice answers no second one.
+-- sending it twice answers no second one. With may_end, a run whose only task that was ends here too.
 CREATE FUNCTION agents_worker.submit_results(_requests jsonb) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -139,11 +127,14 @@ DECLARE
     _task_ids bigint[] := '{}';
     _closings closing[] := '{}';
     _outcomes json[] := '{}';
+    _ends run_end[] := '{}';
+    _places int[] := '{}';
+    _statuses text[];
 BEGIN
     FOR _request IN
         SELECT q.*, r.run, open.*, (SELECT as_run_knows(a, r.run) FROM agents a WHERE a.id = (r.run).agent_id) AS agent,
                (SELECT true FROM events e WHERE e.agent_id = (r.run).agent_id AND e.seq = (q.slot -> 'seq')::int) AS is_recorded
-        FROM jsonb_to_recordset(_requests) q(run_id uuid, task_id bigint, result text, slot jsonb)
+        FROM jsonb_to_recordset(_requests) q(run_id uuid, task_id bigint, result text, slot jsonb, may_end boolean)
         LEFT JOIN LATERAL (SELECT r AS run FROM runs r WHERE r.id = q.run_id AND r.status = 'running'
                              AND (SELECT true FROM stops_of(r.path, r.tick) LIMIT 1) IS NULL FOR NO KEY UPDATE) r ON true
         CROSS JOIN LATERAL (
@@ -176,10 +167,22 @@ BEGIN
         _replies := _replies || _reply;
         _task_ids := _task_ids || _task.id;
         _closings := _closings || ('completed', _reply.id, NULL, NULL)::closing;
+        IF _request.may_end AND _request.count = 1 THEN
+            _outcomes := _outcomes || NULL::json;
+            _places := _places || cardinality(_outcomes);
+            _ends := _ends || (_request.run_id, 'completed', NULL, NULL, NULL, NULL, NULL)::run_end;
+            CONTINUE;
+        END IF;
         _outcomes := _outcomes || json_build_object('was_last', _request.count = 1, 'events', CASE WHEN _request.slot IS NOT NULL
             THEN record_result(_request.run, _request.slot, jsonb_build_object('message_id', _reply.id)::text, false) END);
     END LOOP;
     INSERT INTO messages SELECT * FROM unnest(_replies);
     PERFORM close_tasks(_task_ids, _closings);
+    IF _ends <> '{}' THEN
+        _statuses := end_runs(_ends);
+        FOR _at IN 1..cardinality(_ends) LOOP
+            _outcomes[_places[_at]] := json_build_object('was_last', true, 'run_status', _statuses[_at]);
+        END LOOP;
+    END IF;
     RETURN to_json(_outcomes);
 END $$;

@@ -68,7 +68,8 @@ BEGIN ATOMIC
         SELECT e.*, t.agent_id, coalesce(t.chat_id, t.agent_id) AS chat_id, t.user_id, t.message_id AS id
         FROM tasks t CROSS JOIN LATERAL (VALUES
             (t.xact, 'task.created', t.created_at, (SELECT m.content FROM messages m WHERE m.id = t.message_id)),
-            (t.closed_xact, CASE t.outcome WHEN 'completed' THEN 'task.completed' ELSE 'task.failed' END,
+            (CASE WHEN t.outcome IS NOT NULL THEN t.changed_xact END,
+             CASE t.outcome WHEN 'completed' THEN 'task.completed' ELSE 'task.failed' END,
              greatest(t.closed_at, t.created_at),
              coalesce((SELECT m.content FROM messages m WHERE m.id = t.reply_id),
                       jsonb_build_object('status', t.outcome, 'error_code', t.error_code, 'error', t.error)))

@@ -71,6 +71,40 @@ async fn a_finished_agent_wakes_on_a_message_with_its_whole_transcript() {
 }
 
 #[tokio::test]
+async fn tasks_are_shown_whole_and_once_whether_long_or_several_or_sent_during_the_last_call() {
+    let (db, puppet) = (Postgres::start().await, Puppet::default());
+    let model = puppet.clone();
+    let provider = Provider::start(move |call| model.defer(call)).await;
+    let _worker = scripted::worker(&db, &provider, "chat").await.start().await;
+    let (alice, long) = (db.owner("alice").await, "Long".repeat(10_000));
+    let send = "SELECT send_text($1, $2)";
+
+    for (at_first, later) in [(vec!["One"], vec!["Two"]), (vec!["One", "Two"], vec![]), (vec![&long], vec![])]
+    {
+        alice.execute("BEGIN").await;
+        let clerk = alice.spawn(json!({})).await;
+        for task in &at_first {
+            alice.rows(send, &[&clerk, task]).await;
+        }
+        alice.execute("COMMIT").await;
+        let tasks = [at_first.clone(), later.clone()].concat();
+        for (done, _) in tasks.iter().enumerate() {
+            let question = puppet.take().await;
+            if let Some(task) = later.get(done) {
+                alice.rows(send, &[&clerk, task]).await;
+            }
+            question.answer(Reply::text("Done"));
+        }
+
+        alice.completed(clerk).await;
+        let heard =
+            "SELECT split_part(content, E'\\n', 1) FROM read_transcript($1) WHERE content LIKE '%[message %'";
+        assert_eq!(alice.column(heard, &[&clerk]).await, json!(tasks));
+    }
+    assert_eq!(alice.column("SELECT status FROM agent_runs", &[]).await, json!(vec!["completed"; 3]));
+}
+
+#[tokio::test]
 async fn a_model_is_told_once_that_its_work_was_cancelled_unless_that_work_was_resumed() {
     let (db, puppet) = (Postgres::start().await, Puppet::default());
     let model = puppet.clone();

@@ -49,6 +49,22 @@ async fn a_sealed_agent_is_the_callers_child_but_nothing_leads_out_of_it() {
 }
 
 #[tokio::test]
+async fn agents_that_one_statement_seals_are_sealed_from_each_other() {
+    let db = Postgres::start().await;
+    let alice = db.owner("alice").await;
+    alice.define("examiner", json!({"sandbox": "external"})).await;
+    alice.execute(START_EXAM).await;
+    let pupil = alice.live_agent(&db, json!({}), json!({})).await;
+
+    let exams = pupil.session.column("SELECT start_exam() FROM generate_series(1, 2)", &[]).await;
+
+    let (first, second) = (uuid(&exams[0]), uuid(&exams[1]));
+    let examiner = alice.start_run(&db, second).await;
+    let grant = "SELECT grant_access($1, $2, 'read_transcript')";
+    examiner.session.refused(grant, &[&second, &first]).await.is("42501");
+}
+
+#[tokio::test]
 async fn an_agent_cannot_spawn_through_another_owners_function() {
     let db = Postgres::start().await;
     let (alice, bob) = (db.owner("alice").await, db.owner("bob").await);

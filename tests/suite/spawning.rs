@@ -142,6 +142,74 @@ async fn a_batch_is_an_idle_parent_and_waiting_for_it_waits_for_its_descendants(
 }
 
 #[tokio::test]
+async fn each_spawn_of_a_statement_goes_by_its_own_arguments_and_end_user() {
+    let db = Postgres::start().await;
+    let alice = db.owner("alice").await;
+    alice.define("clerk", json!({"type": "clerk"})).await;
+    alice.execute("SELECT spawn_agent(name => 'batch')").await;
+
+    // Each row differs from the one before in one thing, and is spawned twice.
+    alice
+        .execute(
+            r#"SELECT set_config('agents.user_id', end_user, true),
+                      spawn_agent(NULL, definition, NULL, NULL, NULL, budget, seconds, n || '.' || copy,
+                                  (SELECT id FROM agents WHERE name = parent), NULL, options::jsonb)
+               FROM (VALUES (1, 'basic', 2, 10, NULL, '', '{"labels": {"a": 1}}'), (2, 'basic', 2, 10, NULL, '', '{}'),
+                            (3, 'clerk', 2, 10, NULL, '', '{}'), (4, 'clerk', 3, 10, NULL, '', '{}'),
+                            (5, 'clerk', 3, 20, NULL, '', '{}'), (6, 'clerk', 3, 20, 'batch', '', '{}'),
+                            (7, 'clerk', 3, 20, NULL, '', '{}'), (8, 'clerk', 3, 20, NULL, 'ann', '{}'))
+                    r(n, definition, budget, seconds, parent, end_user, options), generate_series(1, 2) copy
+               ORDER BY n, copy"#,
+        )
+        .await;
+
+    let made = "SELECT concat_ws(' ', type, budget_usd, timeout_seconds, root_id = id, user_id, labels)
+                FROM agents WHERE name LIKE '%.' || $1 ORDER BY name";
+    let expected = json!([
+        r#"generic 2 10 t {"a": 1}"#,
+        "generic 2 10 t {}",
+        "clerk 2 10 t {}",
+        "clerk 3 10 t {}",
+        "clerk 3 20 t {}",
+        "clerk 3 20 f {}",
+        "clerk 3 20 t {}",
+        "clerk 3 20 t ann {}"
+    ]);
+    for copy in ["1", "2"] {
+        assert_eq!(alice.column(made, &[&copy]).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_spawn_sees_what_changed_since_the_last_one_of_its_transaction() {
+    let db = Postgres::start().await;
+    let (alice, elsewhere) = (db.owner("alice").await, db.owner("alice").await);
+    alice.define("clerk", json!({"type": "first"})).await;
+
+    alice.execute("BEGIN; SELECT spawn_agent(NULL, 'clerk')").await;
+    elsewhere.define("clerk", json!({"type": "theirs"})).await;
+    alice
+        .execute(
+            r#"DO $$ BEGIN
+                   PERFORM spawn_agent(NULL, 'clerk');
+                   PERFORM define_agent('clerk', '{"type": "ours"}');
+                   PERFORM spawn_agent(NULL, 'clerk');
+                   BEGIN
+                       PERFORM define_agent('clerk', '{"type": "undone"}');
+                       PERFORM spawn_agent(NULL, 'clerk');
+                       RAISE 'undo';
+                   EXCEPTION WHEN raise_exception THEN
+                       PERFORM spawn_agent(NULL, 'clerk');
+                   END;
+               END $$; COMMIT"#,
+        )
+        .await;
+
+    let types = alice.column("SELECT type FROM agents ORDER BY created_at", &[]).await;
+    assert_eq!(types, json!(["first", "theirs", "ours", "ours"]));
+}
+
+#[tokio::test]
 async fn an_agent_spawns_only_what_it_may_and_can_only_lower_limits() {
     let db = Postgres::start().await;
     crate::scripted::register_model(&db, "chat").await;
@@ -188,6 +256,8 @@ async fn an_owners_limits_bound_how_deep_and_wide_agents_spawn() {
     let root = alice.live_agent(&db, json!({}), json!({})).await;
     let again = json!({"definition": "live", "prompt": "Go on"});
 
+    let three_at_once = "SELECT spawn_agent('Go on', 'live') FROM generate_series(1, 3)";
+    root.session.refused(three_at_once, &[]).await.is("54000").mentions("max_descendants");
     let child = alice.start_run(&db, root.session.spawn(again.clone()).await).await;
     child.session.refused_spawn(again.clone()).await.is("54000").mentions("max_depth");
     root.session.spawn(again.clone()).await;
@@ -210,7 +280,12 @@ async fn rights_follow_current_user_and_members_of_an_owner_share_its_trees() {
         assert_eq!(reader.value("SELECT owner FROM agents WHERE id = $1", &[&case]).await, "alice");
         assert_eq!(reader.status(case).await["status"], "idle");
     }
-    assert_eq!(bob.value("SELECT count(*) FROM agents", &[]).await, 0);
+    let (superuser, seen) = (db.superuser().await, "SELECT count(*) FROM agents");
+    let deputy = db.member("deputy", "colleague").await;
+    assert_eq!(deputy.value(seen, &[]).await, 1);
+    superuser.execute("GRANT agents_user TO deputy; REVOKE alice FROM colleague").await;
+    superuser.execute("CREATE ROLE aloof NOINHERIT IN ROLE alice ROLE bob").await;
+    assert_eq!((deputy.value(seen, &[]).await, bob.value(seen, &[]).await), (json!(0), json!(0)));
     assert_eq!(visitor.refused_spawn(json!({})).await.code, "42501");
     let identity = "SELECT current_agent_id() AS id, current_agent_run_id() AS run,
                            current_agent_type() AS type, current_end_user() AS end_user";

@@ -59,12 +59,8 @@ pub fn elements(text: &str) -> Option<Vec<&str>> {
     Some(serde_json::from_str::<Vec<&RawValue>>(text).ok()?.into_iter().map(RawValue::get).collect())
 }
 
-/// `before`, the elements with commas between them, and `after`. A conversation is long, so it is copied once.
-pub fn enclosed<'a>(before: &str, elements: impl Iterator<Item = &'a str> + Clone, after: &str) -> String {
-    enclosed_in(String::with_capacity, before, elements, after)
-}
-
-/// The same, in the empty string that `blank` gives for its size.
+/// `before`, the elements with commas between them, and `after`, in the empty string that `blank` gives for
+/// their size. A conversation is long, so it is copied once.
 pub fn enclosed_in<'a>(
     blank: impl FnOnce(usize) -> String,
     before: &str,

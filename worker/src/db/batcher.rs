@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pg_agents_wire::json::enclosed;
+use pg_agents_wire::json::enclosed_in;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
@@ -104,7 +104,7 @@ async fn alone<B: Batched>(work: Arc<B>, request: (B::Label, String), waiter: Wa
 }
 
 pub fn json_list<'a>(requests: impl Iterator<Item = &'a String> + Clone) -> String {
-    enclosed("[", requests.map(String::as_str), "]")
+    enclosed_in(String::with_capacity, "[", requests.map(String::as_str), "]")
 }
 
 /// A function from a JSON list of requests to a JSON list of answers.

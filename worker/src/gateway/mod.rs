@@ -75,9 +75,13 @@ impl Gateway {
         }
     }
 
+    /// For a run that calls only from within this worker.
+    pub fn keyless_client(&self, pass: Pass) -> Arc<Client> {
+        Arc::new(Client::new(pass, self.calls_per_run, self.closing.child_token()))
+    }
+
     pub fn admit(&self, key: &Secret, pass: Pass) -> Arc<Client> {
-        let client = || Arc::new(Client::new(pass, self.calls_per_run, self.closing.child_token()));
-        lock(&self.clients).entry(key.hash()).or_insert_with(client).clone()
+        lock(&self.clients).entry(key.hash()).or_insert_with(|| self.keyless_client(pass)).clone()
     }
 
     pub fn dismiss(&self, key: &Secret) {

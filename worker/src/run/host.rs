@@ -75,6 +75,32 @@ pub struct Taken {
     steps: Option<u32>,
 }
 
+#[derive(Deserialize)]
+pub struct FirstTask {
+    id: i64,
+    message_id: String,
+    item: String,
+}
+
+impl FirstTask {
+    fn as_taken(&self, item_id: i64) -> Taken {
+        let event = Row {
+            seq: 0,
+            event_type: EventType::Message,
+            detail: Detail::default(),
+            item_ranges: format!("{item_id}-{item_id}"),
+            items: vec![self.item.clone()],
+            quiet_task_id: None,
+        };
+        Taken {
+            events: vec![event],
+            task_id: Some(self.id),
+            message_id: Some(self.message_id.clone()),
+            steps: Some(0),
+        }
+    }
+}
+
 pub const ENDED: &str = "it has ended";
 
 pub fn stopped(error: impl ToString) -> Stopped {
@@ -145,8 +171,15 @@ impl Run {
     }
 
     async fn fetch_news(&self, desk: &mut Desk) -> Result<Vec<Event>, Stopped> {
-        let request = json!({"run_id": self.id(), "seq": desk.next_seq, "item_id": desk.next_item_id(), "task_id": desk.task_id});
-        let taken = self.worker.runs.inboxes.call((), &request).await.map_err(stopped)?;
+        let (seq, item_id) = (desk.next_seq, desk.next_item_id());
+        let taken = match &self.ticket.first_task {
+            Some(task) if seq == 0 => Some(task.as_taken(item_id)),
+            _ => {
+                let request =
+                    json!({"run_id": self.id(), "seq": seq, "item_id": item_id, "task_id": desk.task_id});
+                self.worker.runs.inboxes.call((), &request).await.map_err(stopped)?
+            }
+        };
         let Taken { events, task_id, message_id, steps } = taken.ok_or_else(|| stopped(ENDED))?;
         (desk.task_id, desk.message_id, desk.steps) = (task_id, message_id, steps.unwrap_or(desk.steps));
         Ok(desk.take_in(events))

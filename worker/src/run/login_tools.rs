@@ -91,7 +91,7 @@ impl Run {
         statement: Statement<'_>,
         slot: &Value,
     ) -> Result<Vec<Row>, DbError> {
-        let recorder = self.ticket.recorder.expose();
+        let recorder = self.make_role().await?.recorder.expose();
         let row = match statement {
             Statement::Written(query) => {
                 let returns_rows = returns_rows(connection, query).await?;
@@ -112,11 +112,11 @@ impl Run {
         {
             return Ok(parked);
         }
-        self.make_role().await?;
+        let keys = self.make_role().await?;
         let queued = self.client.clock.queued();
         let place = self.worker.runs.logins.slot(self.ticket.waiter_id).await;
         drop(queued);
-        let target = self.worker.sessions.as_role(&self.id().role(), &self.ticket.key);
+        let target = self.worker.sessions.as_role(&self.id().role(), &keys.key);
         loop {
             match Box::pin(target.connect()).await.map_err(DbError::of_login) {
                 Err(DbError::Unavailable(_)) => sleep(LOGIN_PAUSE).await,

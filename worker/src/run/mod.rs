@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::future::pending;
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -22,6 +22,7 @@ use pg_agents_runtime::agent_loop;
 use pg_agents_runtime::host::Ending;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
+use tokio_postgres::types::Json;
 use tokio_util::sync::CancellationToken;
 
 use crate::db::{Batcher, DbError, ListFunction, Pool, params};
@@ -44,15 +45,16 @@ pub struct Ticket {
     agent_id: AgentId,
     root_id: AgentId,
     owner: String,
-    key: Secret,
-    /// Lets the sql tool record its step from the agent's own session. The sandbox never has it.
-    recorder: Secret,
+    /// A run without a sandbox gets none until it first uses SQL.
+    keys: Option<Keys>,
     kind: Kind,
     pass: Pass,
     definition_ref: i64,
     model_revision: Option<i64>,
     output_schema: Option<serde_json::Value>,
     first_item_id: i64,
+    /// The claim has begun the transcript with this.
+    first_task: Option<host::FirstTask>,
     timeout_seconds: u64,
     has_check: bool,
     has_callback: bool,
@@ -63,6 +65,13 @@ pub struct Ticket {
     /// The nearest running ancestor, which may be blocked on this run.
     waiter_id: Option<AgentId>,
     sandbox: Option<SandboxSpec>,
+}
+
+#[derive(Clone, Deserialize)]
+struct Keys {
+    key: Secret,
+    /// Lets the sql tool record its step from the agent's own session. The sandbox never has it.
+    recorder: Secret,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -91,7 +100,10 @@ pub struct Run {
     ticket: Ticket,
     client: Arc<Client>,
     logs: Logs,
-    role: OnceCell<()>,
+    /// The keys of its role, once that is made.
+    role: OnceCell<Keys>,
+    /// The status that Postgres gave it, if it ended along with its last task.
+    ended_as: OnceLock<String>,
     /// The built-in loop's state, once it has opened. Its calls take turns.
     desk: tokio::sync::Mutex<Option<host::Desk>>,
     ending: Mutex<Option<Ending>>,
@@ -141,7 +153,10 @@ impl Runs {
 
 impl Run {
     pub fn new(worker: Arc<Worker>, ticket: Ticket) -> Arc<Run> {
-        let client = worker.gateway.admit(&ticket.key, ticket.pass.clone());
+        let client = match &ticket.keys {
+            Some(keys) => worker.gateway.admit(&keys.key, ticket.pass.clone()),
+            None => worker.gateway.keyless_client(ticket.pass.clone()),
+        };
         let (desk, ending, has_restarted, has_begun) = Default::default();
         Arc::new(Run {
             worker,
@@ -149,6 +164,7 @@ impl Run {
             client,
             logs: Logs::new(),
             role: OnceCell::new(),
+            ended_as: OnceLock::new(),
             desk,
             ending,
             has_restarted,
@@ -175,9 +191,24 @@ impl Run {
         let (exit, interruption) =
             AssertUnwindSafe(self.supervise()).catch_unwind().await.unwrap_or_else(crashed);
         self.client.close().await;
-        worker.gateway.dismiss(&self.ticket.key);
+        if let Some(keys) = &self.ticket.keys {
+            worker.gateway.dismiss(&keys.key);
+        }
         worker.runs.logins.unpark(id);
 
+        watch.end(match self.ended_as.get() {
+            Some(status) => Some(status.clone()),
+            None => self.record_end(exit, interruption).await,
+        });
+        if self.ticket.has_callback {
+            worker.callbacks.look();
+        }
+        id
+    }
+
+    /// Returns the status that Postgres gave the run.
+    async fn record_end(&self, exit: Exit, interruption: Option<Interruption>) -> Option<String> {
+        let (id, worker) = (self.id(), &self.worker);
         let (stdout, stderr) = self.has_sandbox().then(|| self.logs.texts()).unzip();
         let facts = Facts {
             is_loop: self.ticket.kind != Kind::Program,
@@ -198,11 +229,7 @@ impl Run {
         let ended = worker.runs.ends.call((), &End { run_id: id, verdict, stdout, stderr }).await;
         let ended = ended
             .inspect_err(|error| tracing::error!(run = %id, "could not record the end of a run: {error}"));
-        watch.end(ended.ok().flatten());
-        if self.ticket.has_callback {
-            worker.callbacks.look();
-        }
-        id
+        ended.ok().flatten()
     }
 
     async fn supervise(self: &Arc<Self>) -> (Exit, Option<Interruption>) {
@@ -224,7 +251,7 @@ impl Run {
     }
 
     async fn work(self: &Arc<Self>) -> Exit {
-        let Some(sandbox) = &self.ticket.sandbox else {
+        let (Some(sandbox), Some(keys)) = (&self.ticket.sandbox, &self.ticket.keys) else {
             self.client.clock.start();
             return match self.client.stop.run_until_cancelled(agent_loop::run(&**self)).await {
                 Some(Ok(())) => Exit::Code(0),
@@ -236,7 +263,7 @@ impl Run {
         let spec = Spec {
             run: self.id(),
             agent: self.ticket.agent_id,
-            key: self.ticket.key.clone(),
+            key: keys.key.clone(),
             model: self.ticket.pass.model.clone(),
             image: sandbox.image.clone(),
             program: match self.ticket.kind {
@@ -258,15 +285,16 @@ impl Run {
     }
 
     /// A run that never uses SQL costs no role.
-    async fn make_role(&self) -> Result<(), DbError> {
+    async fn make_role(&self) -> Result<&Keys, DbError> {
+        let (pool, id) = (&self.worker.pool, self.id().0);
         let make = async || {
-            self.worker
-                .pool
-                .call_patiently::<bool>("SELECT agents_worker.make_role($1)", params![self.id().0])
-                .await
-                .map(drop)
+            let Json(keys) = match self.ticket.keys.clone() {
+                Some(keys) => Json(keys),
+                None => pool.call_patiently("SELECT agents_worker.issue_keys($1)", params![id]).await?,
+            };
+            pool.call_patiently::<bool>("SELECT agents_worker.make_role($1)", params![id]).await.map(|_| keys)
         };
-        self.role.get_or_try_init(make).await.map(drop)
+        self.role.get_or_try_init(make).await
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Submitted {
     #[serde(default)]
     was_last: bool,
     events: Option<Vec<Row>>,
+    /// Set if the run has ended too.
+    run_status: Option<String>,
 }
 
 impl Desk {
@@ -152,10 +154,15 @@ impl Run {
         if let Some(failure) = self.put_to_check(result).await {
             return Ok(Err(failure));
         }
-        let request = json!({"run_id": self.id(), "task_id": desk.task_id, "result": result, "slot": slot});
+        // After a reply in plain text, such a run has no more calls to make, no logs to save and no role to drop.
+        let may_end = slot.is_none() && !self.has_sandbox() && !self.role.initialized();
+        let request = json!({"run_id": self.id(), "task_id": desk.task_id, "result": result, "slot": slot, "may_end": may_end});
         let problem = match self.worker.runs.results.call((), &request).await {
             Ok(None) => return Err(stopped(ENDED)),
-            Ok(Some(Submitted { problem: None, was_last, events })) => {
+            Ok(Some(Submitted { problem: None, was_last, events, run_status })) => {
+                if let Some(status) = run_status {
+                    self.ended_as.get_or_init(|| status);
+                }
                 (desk.is_done, desk.task_id) = (was_last, None);
                 return Ok(Ok(events.unwrap_or_default()));
             }

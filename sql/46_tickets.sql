@@ -1,0 +1,56 @@
+-- Tickets: all that a worker needs to see a run through.
+
+CREATE TYPE first_task AS (id bigint, message_id uuid, item text);
+
+-- Begins runs, and returns a ticket for each. A new agent that runs in the worker is shown its one short
+-- task here, which saves it a transaction. take_inboxes deals with every other case.
+CREATE FUNCTION issue_tickets(_runs runs[]) RETURNS json
+LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _tickets json;
+BEGIN
+    IF _runs = '{}' THEN
+        RETURN '[]';
+    END IF;
+    WITH begun AS (
+        SELECT r AS run, r.agent_id, r.owner, r.user_id, a.*, d.*, first.*, nextval('item_blocks') AS item_id
+        FROM begin_runs(_runs) r
+        CROSS JOIN LATERAL (
+            SELECT a.root_id, a.timeout_seconds, a.is_daemon, a.on_complete IS NOT NULL AS has_callback,
+                   a.completion_check IS NOT NULL AS has_own_check,
+                   CASE WHEN a.output_schema_type <> 'plaintext' THEN a.output_schema END AS output_schema,
+                   coalesce((SELECT true FROM events e WHERE e.agent_id = a.id LIMIT 1),
+                            (SELECT true FROM forks f WHERE f.agent_id = a.id LIMIT 1), false) AS has_transcript
+            FROM agents a WHERE a.id = r.agent_id OFFSET 0) a
+        CROSS JOIN LATERAL (SELECT d.kind, d.spec FROM definitions d WHERE d.ref = r.definition_ref OFFSET 0) d
+        LEFT JOIN LATERAL (
+            SELECT t.id AS task_id, t.message_id,
+                   (SELECT user_item(message_text(m)) FROM messages m WHERE m.id = t.message_id) AS item
+            FROM tasks t
+            WHERE t.id = r.task_ids[1] AND cardinality(r.task_ids) = 1 AND d.kind = 'loop' AND NOT a.has_transcript
+            OFFSET 0) first ON octet_length(first.item) <= 16000
+    ), shown AS (
+        UPDATE tasks t SET is_shown = true WHERE t.id = ANY (ARRAY(SELECT b.task_id FROM begun b))
+    ), stored AS (
+        INSERT INTO items SELECT b.item_id, b.owner, b.user_id, b.agent_id, b.item FROM begun b WHERE b.item IS NOT NULL
+    ), recorded AS (
+        INSERT INTO events (agent_id, seq, owner, user_id, event_type, item_ranges, detail)
+        SELECT b.agent_id, 0, b.owner, b.user_id, 'message', b.item_id || '-' || b.item_id, '{}'
+        FROM begun b WHERE b.item IS NOT NULL)
+    SELECT coalesce(json_agg(ticket), '[]') INTO _tickets FROM (
+        SELECT b.agent_id, b.root_id, b.owner, b.kind, (b.run).definition_ref, b.timeout_seconds, b.output_schema,
+               b.has_callback, b.is_daemon, b.has_own_check OR b.spec ? 'completion_check' AS has_check,
+               b.spec ? 'tool' AS is_tool_task, b.item_id AS first_item_id,
+               CASE WHEN b.item IS NOT NULL THEN (b.task_id, b.message_id, b.item)::first_task END AS first_task,
+               CASE WHEN b.kind <> 'loop' THEN issue_keys((b.run).id) END AS keys,
+               gateway_pass(b.run, b.kind, b.spec, b.has_transcript) AS pass,
+               (SELECT m.revision FROM current_models m WHERE m.model = (b.run).model) AS model_revision,
+               (SELECT true FROM attachments t WHERE t.agent_id = b.agent_id LIMIT 1) IS NOT NULL AS has_servers,
+               CASE WHEN (b.run).waiters IS NOT NULL THEN (
+                   SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY ((b.run).waiters) AND r.ended_at IS NULL
+                   ORDER BY array_position((b.run).waiters, r.agent_id) DESC LIMIT 1) END AS waiter_id,
+               CASE WHEN b.kind <> 'loop'
+                    THEN spec_defaults() || b.spec || jsonb_build_object('mounts', mount_paths(b.agent_id)) END AS sandbox
+        FROM begun b) ticket;
+    RETURN _tickets;
+END $$;
