@@ -2,7 +2,7 @@
 
 CREATE TYPE first_task AS (id bigint, message_id uuid, item text);
 
--- Begins runs, and returns a ticket for each. A new agent that runs in the worker is shown its one short
+-- Begins runs, and returns a ticket for each. A new agent on the built-in loop is shown its one short
 -- task here, which saves it a transaction. take_inboxes deals with every other case.
 CREATE FUNCTION issue_tickets(_runs runs[]) RETURNS json
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
@@ -27,7 +27,7 @@ BEGIN
             SELECT t.id AS task_id, t.message_id,
                    (SELECT user_item(message_text(m)) FROM messages m WHERE m.id = t.message_id) AS item
             FROM tasks t
-            WHERE t.id = r.task_ids[1] AND cardinality(r.task_ids) = 1 AND d.kind = 'loop' AND NOT a.has_transcript
+            WHERE t.id = r.task_ids[1] AND cardinality(r.task_ids) = 1 AND d.kind LIKE '%loop' AND NOT a.has_transcript
             OFFSET 0) first ON octet_length(first.item) <= 16000
     ), shown AS (
         UPDATE tasks t SET is_shown = true WHERE t.id = ANY (ARRAY(SELECT b.task_id FROM begun b))
@@ -44,7 +44,8 @@ BEGIN
                CASE WHEN b.item IS NOT NULL THEN (b.task_id, b.message_id, b.item)::first_task END AS first_task,
                CASE WHEN b.kind <> 'loop' THEN issue_keys((b.run).id) END AS keys,
                gateway_pass(b.run, b.kind, b.spec, b.has_transcript) AS pass,
-               (SELECT m.revision FROM current_models m WHERE m.model = (b.run).model) AS model_revision,
+               (SELECT jsonb_object_agg(m.model, m.revision) FROM current_models m
+                WHERE m.model = ANY (ARRAY(SELECT DISTINCT r.model FROM unnest(_runs) r))) -> (b.run).model AS model_revision,
                (SELECT true FROM attachments t WHERE t.agent_id = b.agent_id LIMIT 1) IS NOT NULL AS has_servers,
                CASE WHEN (b.run).waiters IS NOT NULL THEN (
                    SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY ((b.run).waiters) AND r.ended_at IS NULL

@@ -34,7 +34,7 @@ impl Requests {
         let mut fields = Map::from_iter([("model".to_owned(), json!(briefing.model))]);
         let how_to_answer = match (briefing.tool_style, schema) {
             (ToolStyle::Native, _) => {
-                fields.insert("tools".into(), tools.iter().map(|tool| declare(api, tool)).collect());
+                fields.insert("tools".into(), tools.into_iter().map(|tool| declare(api, tool)).collect());
                 if schema.is_some() { WITH_SUBMIT } else { IN_TEXT }.to_owned()
             }
             (ToolStyle::Json, _) if calls_in_json => {
@@ -118,17 +118,17 @@ fn opening(api: Api, fields: Map<String, Value>) -> String {
 }
 
 /// Strict schemas are a subset, which users' schemas need not be in. Postgres validates the call instead.
-fn declare(api: Api, tool: &ToolSpec) -> Value {
-    let ToolSpec { name, description, parameters } = tool;
-    let mut function =
-        json!({"name": name, "description": description, "parameters": parameters, "strict": false});
+fn declare(api: Api, ToolSpec { name, description, parameters }: ToolSpec) -> Value {
+    // `json!` would copy each schema.
+    let named = [("name", Value::from(name)), ("description", description.into())].into_iter();
+    if api == Api::Messages {
+        return named.chain([("input_schema", parameters)]).collect();
+    }
+    let function = named.chain([("parameters", parameters), ("strict", false.into())]);
+    let kind = ("type", Value::from("function"));
     match api {
-        Api::Responses => {
-            function["type"] = "function".into();
-            function
-        }
-        Api::Chat => json!({"type": "function", "function": function}),
-        Api::Messages => json!({"name": name, "description": description, "input_schema": parameters}),
+        Api::Chat => Value::from_iter([kind, ("function", function.collect())]),
+        _ => function.chain([kind]).collect(),
     }
 }
 
