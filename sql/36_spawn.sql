@@ -235,7 +235,7 @@ END $$;
 -- What the spawns of a batch share: an agent with all but its own name, options and task, and its definition.
 CREATE TYPE mould AS (agent agents, definition definitions, has_webhooks boolean);
 
--- The last spawn's mould is there for the next, if that is in the same statement and nothing was written between.
+-- The last spawn's mould is there for the next, if that is in the same query and nothing was written between.
 CREATE FUNCTION keep_mould(_key record, _mould mould) RETURNS void
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'keep_wrapper';
 
@@ -280,7 +280,8 @@ DECLARE
     _key record := (_caller, _definition_name, _model, _output_schema, _budget_usd, _timeout_seconds, _parent_id);
     _mould mould := take_mould(_key);
     _agent agents := _mould.agent;
-    _is_first boolean := _agent.id IS NULL;
+    -- It serves only for a moment, so that a long query sees what others commit.
+    _is_first boolean := (_agent.created_at > clock_timestamp() - interval '20 ms') IS NOT TRUE;
     _id uuid;
     _ text;
 BEGIN
@@ -316,7 +317,7 @@ BEGIN
     IF _input IS NOT NULL THEN
         _ := check_fits('input', _agent.input_schema, _input);
     END IF;
-    -- Of the limits, only the count of what agents have spawned can change within a batch.
+    -- A mould that was kept has passed the limits, but each spawn adds to the count of what agents have spawned.
     IF _is_first OR _agent.origin_id IS NOT NULL THEN
         PERFORM check_limits(_agent);
     END IF;

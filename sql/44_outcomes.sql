@@ -1,7 +1,7 @@
 -- How tasks and runs end. The host alone decides, from the exit, the answers and the completion check.
 --
 -- Here and in the files that follow, a batch finds its rows by "= ANY" or by a fenced lateral
--- subquery, and never by a join: a plan that is cached while a table is tiny would scan it whole.
+-- subquery, and joins on nothing but ctid: a plan that is cached while a table is tiny would scan it whole.
 
 CREATE FUNCTION lock_live_run(_run_id uuid) RETURNS runs
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$

@@ -2,8 +2,8 @@
 
 CREATE TYPE first_task AS (id bigint, message_id uuid, item text);
 
--- Begins runs, and returns a ticket for each. A new agent on the built-in loop is shown its one short
--- task here, which saves it a transaction. take_inboxes deals with every other case.
+-- Begins runs, and returns a ticket for each. A new agent that runs in the worker is shown its one short task
+-- here, which saves it a transaction. take_inboxes deals with every other case: a sandbox may yet fail to start.
 CREATE FUNCTION issue_tickets(_runs runs[]) RETURNS json
 LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -27,8 +27,9 @@ BEGIN
             SELECT t.id AS task_id, t.message_id,
                    (SELECT user_item(message_text(m)) FROM messages m WHERE m.id = t.message_id) AS item
             FROM tasks t
-            WHERE t.id = r.task_ids[1] AND cardinality(r.task_ids) = 1 AND d.kind LIKE '%loop' AND NOT a.has_transcript
-            OFFSET 0) first ON octet_length(first.item) <= 16000
+            WHERE t.id = r.task_ids[1] AND cardinality(r.task_ids) = 1 AND d.kind = 'loop' AND NOT a.has_transcript
+              AND num_nulls(t.closed_at) = 1
+            FOR NO KEY UPDATE SKIP LOCKED) first ON octet_length(first.item) <= 16000
     ), shown AS (
         UPDATE tasks t SET is_shown = true WHERE t.id = ANY (ARRAY(SELECT b.task_id FROM begun b))
     ), stored AS (

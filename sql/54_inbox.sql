@@ -77,8 +77,14 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $
 DECLARE
     _inboxes json;
     _answered uuid[];
-    _uninformed inbox_request[];
+    -- An empty transcript has news for sure, which saves a look.
+    _uninformed inbox_request[] := ARRAY(
+        SELECT q FROM jsonb_populate_recordset(NULL::inbox_request, _requests) q
+        WHERE q.seq = 0 AND (SELECT true FROM events e WHERE e.agent_id = (SELECT r.agent_id FROM runs r WHERE r.id = q.run_id) LIMIT 1) IS NULL);
 BEGIN
+    IF _uninformed <> '{}' THEN
+        PERFORM show_news(_uninformed);
+    END IF;
     LOOP
         SELECT json_agg(CASE WHEN r.agent_id IS NOT NULL THEN json_build_object(
                    'events', shown.events, 'task_id', inbox.task_id, 'message_id', inbox.message_id,

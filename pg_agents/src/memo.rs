@@ -1,7 +1,7 @@
-//! One row that a statement keeps from one call to the next, so that a batch looks things up once.
+//! One row that is kept from one call to the next, so that a batch looks things up once.
 //!
-//! It is forgotten when the statement ends, when the transaction writes anything, and when a savepoint is
-//! set or left. So it is never older than the statement's own snapshot.
+//! It is forgotten when the client sends its next query, when the transaction writes anything, and when what
+//! it wrote is rolled back. Other sessions' commits go unnoticed, so its user must bound its age.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;

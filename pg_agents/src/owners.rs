@@ -1,21 +1,41 @@
 //! Whose trees a role shares. Every call and every policy asks, so it is read from the catalog's caches.
+//!
+//! Names stay C strings, since in a SQL_ASCII database they need not be UTF-8.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
+use std::ptr::null_mut;
 
-use pgrx::pg_extern;
-use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::pg_sys::{self, Datum, FunctionCallInfo, Oid};
+use pgrx::{pg_getarg_datum_raw, pg_guard};
 
 /// They own nothing on their members' behalf.
 const GROUP_ROLES: [&CStr; 2] = [c"agents_user", c"agents_admin"];
 
-/// A role, and the roles whose rights it inherits, nearest first.
-#[pg_extern]
-fn owners_of(role: &str) -> Vec<String> {
-    let mut owners = vec![role.to_owned()];
-    let Some(oid) = CString::new(role).ok().and_then(|name| role_named(&name)) else { return owners };
+#[unsafe(no_mangle)]
+extern "C" fn pg_finfo_owners_of_wrapper() -> &'static pg_sys::Pg_finfo_record {
+    &pg_sys::Pg_finfo_record { api_version: 1 }
+}
+
+/// `owners_of(role text) RETURNS text[]`: that role, and then those whose rights it inherits.
+#[pg_guard]
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn owners_of_wrapper(call: FunctionCallInfo) -> Datum {
+    // SAFETY: the SQL declaration is STRICT and has those types. Every name is in the current memory context.
+    unsafe {
+        let role = pg_sys::text_to_cstring(pg_getarg_datum_raw(call, 0).cast_mut_ptr());
+        let inherited = role_named(CStr::from_ptr(role)).map(inherited_by).unwrap_or_default();
+        let names = inherited.into_iter().map(|other| pg_sys::GetUserNameFromId(other, true));
+        let list = [role].into_iter().chain(names.filter(|name| !name.is_null()));
+        pg_sys::strlist_to_textarray(list.fold(null_mut(), |list, name| pg_sys::lappend(list, name.cast())))
+            .into()
+    }
+}
+
+/// The nearest first, and of two that are granted to one role, the older.
+fn inherited_by(role: Oid) -> Vec<Oid> {
     let groups = GROUP_ROLES.map(role_named);
-    let (mut reached, mut next) = (vec![oid], 0);
+    let (mut reached, mut next) = (vec![role], 0);
     while let Some(&member) = reached.get(next) {
         for granted in roles_granted_to(member) {
             if !groups.contains(&Some(granted)) && !reached.contains(&granted) {
@@ -25,22 +45,13 @@ fn owners_of(role: &str) -> Vec<String> {
         next += 1;
     }
     // SAFETY: it only reads the catalog.
-    let inherited = reached[1..].iter().filter(|&&other| unsafe { pg_sys::has_privs_of_role(oid, other) });
-    owners.extend(inherited.filter_map(|&other| name_of(other)));
-    owners
+    reached.retain(|&other| other != role && unsafe { pg_sys::has_privs_of_role(role, other) });
+    reached
 }
 
 fn role_named(name: &CStr) -> Option<Oid> {
     // SAFETY: it only reads the string and the catalog.
     Some(unsafe { pg_sys::get_role_oid(name.as_ptr(), true) }).filter(|&oid| oid != Oid::INVALID)
-}
-
-fn name_of(role: Oid) -> Option<String> {
-    // SAFETY: it returns NULL or a string in the current memory context.
-    unsafe {
-        let name = pg_sys::GetUserNameFromId(role, true);
-        (!name.is_null()).then(|| CStr::from_ptr(name).to_str().ok().map(str::to_owned)).flatten()
-    }
 }
 
 fn roles_granted_to(member: Oid) -> Vec<Oid> {

@@ -207,6 +207,19 @@ async fn a_spawn_sees_what_changed_since_the_last_one_of_its_transaction() {
 
     let types = alice.column("SELECT type FROM agents ORDER BY created_at", &[]).await;
     assert_eq!(types, json!(["first", "theirs", "ours", "ours"]));
+
+    // Within one query, another session's change shows once 20 ms have passed.
+    elsewhere.execute("SELECT pg_advisory_lock(1)").await;
+    let slow = "SELECT spawn_agent(NULL, 'clerk'); SELECT pg_advisory_lock(1), pg_sleep(0.02);
+                SELECT spawn_agent(NULL, 'clerk', name => 'late')";
+    tokio::join!(alice.execute(slow), async {
+        elsewhere
+            .until("SELECT count(*) > 0 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted", &[])
+            .await;
+        elsewhere.define("clerk", json!({"type": "newest"})).await;
+        elsewhere.execute("SELECT pg_advisory_unlock(1)").await;
+    });
+    assert_eq!(alice.value("SELECT type FROM agents WHERE name = 'late'", &[]).await, "newest");
 }
 
 #[tokio::test]

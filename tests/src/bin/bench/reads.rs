@@ -44,7 +44,7 @@ pub async fn run(size: Size) -> Findings {
 
     // The agent goes on as an external one, so that this program can log in as it.
     rig.owner.define("outside", json!({"sandbox": "external", "timeout_seconds": 0})).await;
-    let redefine = "UPDATE agents_private.agents SET definition_ref = d.ref
+    let redefine = "UPDATE agents_private.agents SET definition_ref = d.ref, definition_kind = 'external'
                     FROM agents_private.definition_names d WHERE d.name = 'outside' AND id = $1";
     rig.superuser.rows(redefine, &[&agent]).await;
     rig.owner.rows("SELECT send_text($1, 'Look back')", &[&agent]).await;
