@@ -1,8 +1,12 @@
 //! Nothing that a caller holds open may block a worker or another owner.
 
+use pg_agents_tests::provider::Api;
 use pg_agents_tests::{Postgres, Session, Worker, eventually};
 use serde_json::json;
 use uuid::Uuid;
+
+use crate::teams::actor::order;
+use crate::teams::team::Team;
 
 /// Calls every writing entry point that owners and agents share, and leaves the transaction open.
 async fn touch_everything(session: &Session, target: Uuid, other: Uuid) {
@@ -73,7 +77,7 @@ async fn a_run_ends_though_its_agent_left_a_reply_uncommitted() {
 
 #[tokio::test]
 async fn a_held_resource_a_held_batch_and_a_dead_webhook_stall_no_chore() {
-    let team = crate::teams::team::Team::new(pg_agents_tests::provider::Api::Chat).await;
+    let team = Team::new(Api::Chat).await;
     let (alice, holder, superuser) = (&team.alice, team.db.owner("alice").await, team.db.superuser().await);
     alice.define("keeper", json!({"mcp_servers": {"box": {"type": "runtime"}}})).await;
     let keeper = alice.spawn(json!({"definition": "keeper"})).await;
@@ -93,4 +97,30 @@ async fn a_held_resource_a_held_batch_and_a_dead_webhook_stall_no_chore() {
     alice.execute("SELECT create_webhook('dead', 'http://127.0.0.1:1/', '{task.created}')").await;
     let agent = team.spawn("basic", "Say hello").await;
     alice.until("SELECT purge_agents('0', $1) = 1", &[&agent]).await;
+}
+
+#[tokio::test]
+async fn under_an_old_snapshot_an_agent_that_commits_below_the_queues_floor_still_runs() {
+    let team = Team::new(Api::Chat).await;
+    let (alice, late, superuser) = (&team.alice, team.db.owner("alice").await, team.db.superuser().await);
+    let holder = team.db.superuser().await;
+    holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await;
+    late.execute("BEGIN").await;
+    let straggler = late.spawn(json!({"prompt": "Say late"})).await;
+    // The dead rows that so many claims would leave.
+    let claims = "INSERT INTO agents_private.queue (owner, agent_id, needs_sandbox, priority)
+                  SELECT 'alice', gen_random_uuid(), false, 0 FROM generate_series(1, 200000);
+                  DELETE FROM agents_private.queue";
+    superuser.execute(claims).await;
+    let _worker = team.worker().start().await;
+    alice.completed(team.spawn("basic", "Say prompt").await).await;
+    let floor = "SELECT (agents_worker.claim(id, 0, 0, NULL, true) ->> 'floor')::bigint FROM workers";
+    let floor = superuser.value(floor, &[]).await;
+    assert!(floor.as_i64().is_some_and(|floor| floor > 100_000), "the floor is {floor}");
+
+    late.execute("COMMIT").await;
+
+    assert_eq!(alice.completed(straggler).await["text"], "late");
+    let sleeper = team.spawn("member", &order("sleep", json!({"seconds": 1}))).await;
+    alice.completed(sleeper).await;
 }

@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, MutexGuard};
 
 use crate::sharing::tries;
-use crate::teams::actor::assert_says;
+use crate::teams::actor::{assert_says, shell};
 use crate::teams::team::Team;
 
 /// Both a Helm release and its namespace. There is one at a time, since a test's firewall would cut off another's.
@@ -115,9 +115,7 @@ async fn deleting_a_workers_pod_and_an_agents_pod_in_the_middle_of_a_tree_loses_
     };
 
     // Each time, a command is cut short.
-    let linger = crate::teams::actor::shell(
-        "echo lost > file; agentctl sql \"INSERT INTO notes VALUES ('begun')\"; sleep 600",
-    );
+    let linger = shell("echo lost > file; agentctl sql \"INSERT INTO notes VALUES ('begun')\"; sleep 600");
     child.begins("exec", linger.clone()).await;
     alice.until("SELECT count(*) = 1 FROM notes WHERE text = 'begun'", &[]).await;
     kubectl(&format!("delete pods --namespace {name}-sandboxes --selector pg_agents.agent={}", child.id));
@@ -144,6 +142,34 @@ async fn deleting_a_workers_pod_and_an_agents_pod_in_the_middle_of_a_tree_loses_
     eventually("no sandbox is left", async || pods_of(child.id).is_empty() && pods_of(parent.id).is_empty())
         .await;
     alice.until("SELECT count(*) = 2 FROM workers WHERE alive", &[]).await;
+}
+
+#[tokio::test]
+#[ignore = "make test-kubernetes"]
+async fn a_rollout_lets_a_command_finish_and_hands_its_agent_on() {
+    let team = Team::new(Api::Chat).await;
+    let release = Release::install(&team, json!({"replicas": 1, "drainSeconds": 120})).await;
+    let (alice, name) = (&team.alice, &release.0);
+    let leaving = get(&format!("pods --namespace {name}"))[0]["metadata"]["name"].take();
+    let leaving = format!("--namespace {name} pod/{}", leaving.as_str().unwrap());
+    let mason = team.hire("builder", "mason").await;
+    let script = "agentctl sql \"INSERT INTO notes VALUES ('begun')\"
+                  until agentctl sql 'TABLE notes' | grep -q proceed; do sleep 0.2; done; echo finished | tee file";
+    mason.begins("exec", shell(script)).await;
+    alice.until("SELECT count(*) = 1 FROM notes", &[]).await;
+
+    kubectl(&format!("rollout restart --namespace {name} deployment/{name}"));
+    kubectl(&format!("wait --for condition=Ready=false --timeout 90s {leaving}"));
+    alice.execute("INSERT INTO notes VALUES ('proceed')").await;
+
+    assert_says(mason.is_told().await, "finished");
+    assert_eq!(mason.runs("cat file").await, "finished\n");
+    mason.says("Moved house").await;
+    alice.completed(mason.id).await;
+    assert_eq!(team.runs(mason.id).await, json!(["moved", "completed"]));
+    assert_eq!(team.notes().await, json!(["begun", "proceed"]));
+    kubectl(&format!("wait --for delete --timeout 60s {leaving}"));
+    eventually("no sandbox is left", async || pods_of(mason.id).is_empty()).await;
 }
 
 fn run_pod(namespace: &str, name: &str) {
