@@ -31,7 +31,8 @@ def without_field_targets(statement: str) -> str:
 
 
 def spot(folder: str) -> int:
-    script = "".join(path.read_text() for path in sorted(Path(folder).glob("*.sql")))
+    files = re.findall(r"^[^#\n]*\.sql", Path(folder, "order.txt").read_text(), re.MULTILINE)
+    script = "".join(Path(folder, file).read_text() for file in files)
     command = [str(Path(sys.executable).with_name("pgspot"))]
     # From the end, so that the places of the others hold.
     for place in reversed(pglast.split(script, only_slices=True)):

@@ -29,7 +29,7 @@ enum Command {
         /// The genai-prices table
         #[arg(long, value_name = "URL_OR_FILE", default_value = TABLE_URL)]
         from: String,
-        /// Print the extension's sql/90_prices.sql, and change no database
+        /// Print the extension's sql/budgets/prices.sql, and change no database
         #[arg(long)]
         print_sql: bool,
     },
@@ -93,7 +93,7 @@ mod tests {
 
     #[test]
     fn each_default_model_is_shipped_with_a_price() {
-        let shipped = include_str!("../../../sql/90_prices.sql");
+        let shipped = include_str!("../../../sql/budgets/prices.sql");
         for provider in ["openai", "anthropic"] {
             let model = default_model(provider).expect("a default");
             assert!(shipped.contains(&format!(r#"{{"model":"{model}","#)), "{model} is not shipped");

@@ -1,0 +1,47 @@
+-- Rights on agents and resources, and the record of their changes.
+
+CREATE TABLE grants (
+    id bigint PRIMARY KEY DEFAULT nextval('ticks'),
+    owner text NOT NULL,
+    user_id text,
+    -- NULL for an owner.
+    grantor_agent_id uuid,
+    grantee_agent_id uuid NOT NULL,
+    target_agent_id uuid NOT NULL,
+    capability text NOT NULL,
+    token_id bigint,
+    granted_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON grants (grantee_agent_id, target_agent_id);
+CREATE INDEX ON grants (target_agent_id);
+
+CREATE TABLE tokens (
+    id bigint PRIMARY KEY DEFAULT nextval('ticks'),
+    hash bytea NOT NULL UNIQUE,
+    owner text NOT NULL,
+    user_id text,
+    creator_agent_id uuid,
+    target_agent_id uuid NOT NULL,
+    capabilities text[] NOT NULL,
+    expires_at timestamptz NOT NULL
+);
+CREATE INDEX ON tokens (target_agent_id);
+CREATE INDEX ON tokens (creator_agent_id);
+
+CREATE TABLE audit_log (
+    id bigint PRIMARY KEY DEFAULT nextval('ticks'),
+    owner text NOT NULL,
+    user_id text,
+    action text NOT NULL,
+    actor_role text,
+    actor_agent_id uuid,
+    target_agent_id uuid NOT NULL,
+    grantee_agent_id uuid,
+    capability text,
+    token_id bigint,
+    -- The host of a connection, the name of an image, or what a conflict was.
+    detail text,
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON audit_log (target_agent_id);
+CREATE INDEX ON audit_log (actor_agent_id);

@@ -1,0 +1,79 @@
+-- Agents. Callers insert these rows, and never update a row that a worker writes, so a transaction that a
+-- caller holds open blocks no worker.
+
+CREATE TABLE agents (
+    id uuid PRIMARY KEY,
+    tick bigint NOT NULL DEFAULT nextval('ticks'),
+    owner text NOT NULL,
+    user_id text,
+    name text,
+    parent_id uuid,
+    root_id uuid NOT NULL,
+    -- The root first, the agent itself last.
+    path uuid[] NOT NULL,
+    -- How many agents led to this one: its ancestors, or those whose writes fired its trigger.
+    depth int NOT NULL,
+    -- The ancestors that have work of their own, and so may block on this agent.
+    waiters uuid[],
+    -- The grants made on spawn. They live here, so that a batch needs no three more rows an agent.
+    parent_capabilities text[] NOT NULL,
+    -- The top of the sealed subtree that holds this agent.
+    seal_id uuid,
+    -- If an agent spawned this one: which, for which of its messages, and for which of the owner's.
+    spawner_id uuid,
+    cause_id uuid,
+    origin_id uuid,
+    definition_ref bigint NOT NULL,
+    definition_kind text NOT NULL,
+    model text,
+    input_message_id uuid,
+    input_schema jsonb,
+    output_schema jsonb,
+    output_schema_type text NOT NULL,
+    -- By definition ref, the two columns above as they were, for a run that began before set_definition.
+    earlier_outputs jsonb,
+    type_config jsonb,
+    labels jsonb NOT NULL,
+    budget_usd numeric,
+    budget_period text,
+    timeout_seconds int NOT NULL,
+    priority int NOT NULL,
+    run_at timestamptz,
+    -- {function, role, schemas}
+    on_complete jsonb,
+    -- The same, where the spawn put one in the place of the definition's.
+    completion_check jsonb,
+    is_daemon boolean NOT NULL,
+    idempotency_key text,
+    created_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON agents (owner, user_id, tick) WHERE user_id IS NOT NULL;
+CREATE INDEX ON agents (owner, created_at, id);
+CREATE INDEX ON agents (parent_id, created_at, id) WHERE parent_id IS NOT NULL;
+CREATE INDEX ON agents (created_at) WHERE parent_id IS NULL;
+CREATE INDEX ON agents (origin_id, tick) WHERE origin_id IS NOT NULL;
+CREATE UNIQUE INDEX ON agents (owner, idempotency_key, user_id, spawner_id, (seal_id = id)) NULLS NOT DISTINCT
+    WHERE idempotency_key IS NOT NULL;
+
+-- How much of each agent that it descends from by forking a fork shares.
+CREATE TABLE forks (
+    agent_id uuid NOT NULL,
+    source_id uuid NOT NULL,
+    event_count int NOT NULL,
+    last_item_id bigint NOT NULL,
+    last_file_tick bigint NOT NULL,
+    PRIMARY KEY (agent_id, source_id)
+);
+CREATE INDEX ON forks (source_id);
+
+-- A cancel covers the tasks in and under its agent that are older than it; a termination covers all.
+CREATE TABLE stop_requests (
+    id bigint PRIMARY KEY DEFAULT nextval('ticks'),
+    owner text NOT NULL,
+    user_id text,
+    agent_id uuid NOT NULL,
+    kind text NOT NULL CHECK (kind IN ('cancel', 'terminate', 'resume')),
+    is_handled boolean NOT NULL DEFAULT false
+);
+CREATE INDEX ON stop_requests (agent_id, id);
+CREATE INDEX ON stop_requests (id) WHERE NOT is_handled;

@@ -1,0 +1,87 @@
+-- Models, limits, accounts and the ledger.
+
+CREATE TABLE models (
+    model text NOT NULL,
+    source text NOT NULL CHECK (source IN ('shipped', 'refreshed', 'registered')),
+    revision bigint NOT NULL DEFAULT nextval('ticks'),
+    api text NOT NULL,
+    input_usd_per_mtok numeric NOT NULL,
+    output_usd_per_mtok numeric NOT NULL,
+    options jsonb NOT NULL,
+    PRIMARY KEY (model, source)
+);
+
+CREATE TABLE default_models (
+    chosen_by text PRIMARY KEY CHECK (chosen_by IN ('admin', 'worker')),
+    model text NOT NULL
+);
+
+-- The row of the owner '' holds the defaults.
+CREATE TABLE owner_limits (
+    owner text PRIMARY KEY,
+    daily_budget_usd numeric,
+    user_daily_budget_usd numeric,
+    max_running int,
+    max_depth int,
+    max_descendants int,
+    require_user_id boolean
+);
+
+-- What has been spent under one budget: an agent's tree, an owner, or one end user of an owner.
+CREATE TABLE accounts (
+    -- For place_of: a list of equal keys is read oldest first, even in a backward scan.
+    id uuid PRIMARY KEY WITH (deduplicate_items = off),
+    owner text NOT NULL,
+    user_id text,
+    own_usd numeric NOT NULL DEFAULT 0,
+    total_usd numeric NOT NULL DEFAULT 0,
+    -- The UTC day of the last charge, and what was spent on that day and in its month.
+    day date NOT NULL DEFAULT '-infinity',
+    day_usd numeric NOT NULL DEFAULT 0,
+    month_usd numeric NOT NULL DEFAULT 0,
+    reserved_usd numeric NOT NULL DEFAULT 0,
+    -- The least that a call needed which this budget refused.
+    refused_usd numeric
+    -- A batch reserves and settles a whole page of rows at once, and their next versions should fit beside them.
+) WITH (fillfactor = 35);
+
+CREATE TABLE reservations (
+    id uuid PRIMARY KEY,
+    worker_id uuid NOT NULL,
+    owner text NOT NULL,
+    user_id text,
+    agent_id uuid NOT NULL,
+    run_id uuid NOT NULL,
+    account_ids uuid[] NOT NULL,
+    model text NOT NULL,
+    request text NOT NULL,
+    cap int NOT NULL,
+    input_usd numeric NOT NULL,
+    output_usd numeric NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp()
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
+
+-- request and response are outlines: JSON text in which ranges of items stand between two chr(1).
+CREATE TABLE ledger (
+    id uuid PRIMARY KEY,
+    owner text NOT NULL,
+    user_id text,
+    agent_id uuid NOT NULL,
+    run_id uuid NOT NULL,
+    model text NOT NULL,
+    request text NOT NULL,
+    response text,
+    status_code int,
+    input_tokens bigint,
+    cached_input_tokens bigint,
+    cache_write_tokens bigint,
+    output_tokens bigint,
+    input_usd numeric NOT NULL,
+    output_usd numeric NOT NULL,
+    estimated boolean NOT NULL,
+    latency_ms int,
+    created_at timestamptz NOT NULL
+);
+CREATE INDEX ON ledger (agent_id);
+CREATE INDEX ON ledger (owner, user_id);
+CREATE INDEX ON ledger USING brin (created_at) WITH (autosummarize = on);

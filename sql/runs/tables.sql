@@ -1,0 +1,68 @@
+-- The queue, the workers and their runs.
+
+-- A row means "look at this agent". Whether it runs is decided from its tasks, when it is claimed.
+CREATE TABLE queue (
+    id bigint PRIMARY KEY DEFAULT nextval('ticks'),
+    owner text NOT NULL,
+    agent_id uuid NOT NULL,
+    needs_sandbox boolean NOT NULL,
+    priority int NOT NULL,
+    waiters uuid[],
+    -- NULL once it is due.
+    not_before timestamptz
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
+CREATE INDEX ON queue (owner, needs_sandbox, priority DESC, id) WHERE not_before IS NULL;
+CREATE INDEX ON queue (not_before) WHERE not_before IS NOT NULL;
+CREATE INDEX ON queue USING gin (waiters) WITH (fastupdate = off) WHERE waiters IS NOT NULL;
+
+-- One lease covers all of a worker's runs and reservations. A worker without a row is dead for good.
+CREATE TABLE workers (
+    id uuid PRIMARY KEY,
+    host text NOT NULL,
+    version text NOT NULL,
+    max_running int NOT NULL,
+    allowed_hosts text[] NOT NULL,
+    k8s_scopes jsonb NOT NULL,
+    lease interval NOT NULL,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    last_seen_at timestamptz NOT NULL DEFAULT now()
+);
+
+CREATE TABLE runs (
+    id uuid PRIMARY KEY,
+    owner text NOT NULL,
+    user_id text,
+    agent_id uuid NOT NULL,
+    path uuid[] NOT NULL,
+    waiters uuid[],
+    definition_ref bigint NOT NULL,
+    model text,
+    -- The tasks that were open when it began.
+    task_ids bigint[] NOT NULL,
+    -- A cancel that is newer than this stops the run.
+    tick bigint NOT NULL,
+    -- NULL for an external run, which has a deadline instead.
+    worker_id uuid,
+    deadline timestamptz,
+    role_oid oid,
+    status text NOT NULL DEFAULT 'running',
+    started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    ended_at timestamptz,
+    exit_code int,
+    stdout text,
+    stderr text,
+    error text,
+    image_digest text
+);
+-- As with tasks, a query by id keeps off this index by saying "status = 'running'".
+CREATE UNIQUE INDEX ON runs (agent_id) WHERE ended_at IS NULL;
+CREATE INDEX ON runs (agent_id, started_at);
+CREATE INDEX ON runs (owner, started_at);
+
+-- The hashes of a live run's secrets. Nobody reads them but the functions that check them.
+CREATE TABLE run_keys (
+    run_id uuid PRIMARY KEY,
+    key_hash bytea NOT NULL UNIQUE,
+    verifier text NOT NULL,
+    recorder_hash bytea NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);

@@ -1,0 +1,94 @@
+-- Messages, the tasks that they make, and their answers.
+
+CREATE TABLE message_schemas (
+    owner text NOT NULL,
+    name text NOT NULL,
+    json_schema jsonb NOT NULL,
+    description text,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (owner, name)
+);
+
+CREATE TABLE messages (
+    id uuid PRIMARY KEY,
+    owner text NOT NULL,
+    user_id text,
+    schema_type text NOT NULL,
+    content jsonb NOT NULL,
+    created_by_agent_id uuid,
+    in_reply_to uuid,
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON messages (owner, user_id);
+CREATE INDEX ON messages (created_by_agent_id) WHERE created_by_agent_id IS NOT NULL;
+
+-- Once a task is committed, only workers and end_external_run change it.
+CREATE TABLE tasks (
+    id bigint PRIMARY KEY DEFAULT nextval('ticks'),
+    owner text NOT NULL,
+    user_id text,
+    agent_id uuid NOT NULL,
+    path uuid[] NOT NULL,
+    message_id uuid NOT NULL,
+    -- The message belongs to another owner or end user.
+    is_foreign boolean NOT NULL DEFAULT false,
+    sender_agent_id uuid,
+    -- The owner's message that all this work is for.
+    origin_id uuid NOT NULL,
+    -- The agent that was given that message, or the automation that began the work. NULL for the message's own task.
+    chat_id uuid,
+    -- No task of anybody's, but the turn that wake_on_reply gives an agent when a reply has come.
+    is_wake boolean NOT NULL DEFAULT false,
+    -- The task that resume_agent replaced with this one.
+    reopens bigint,
+    xact xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    is_shown boolean NOT NULL DEFAULT false,
+    lost_runs int NOT NULL DEFAULT 0,
+    -- completed, failed, timed_out or cancelled. A CHECK would be parsed anew for each spawn.
+    outcome text,
+    reply_id uuid,
+    error_code text,
+    error text,
+    is_reply_seen boolean NOT NULL DEFAULT false,
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    closed_at timestamptz,
+    -- The transaction that closed it, or else the one that made it.
+    changed_xact xid8 NOT NULL DEFAULT pg_current_xact_id()
+    -- Room beside each task for its next version, so that showing it touches no index.
+) WITH (fillfactor = 50);
+CREATE INDEX ON tasks (agent_id, closed_at, id);
+CREATE INDEX ON tasks (message_id);
+CREATE INDEX ON tasks (owner, user_id);
+-- The planner takes a partial index for tiny, and will scan all of it to find one row. So only a query
+-- by tree says "outcome IS NULL", and any other says "closed_at IS NULL", which is the same.
+CREATE INDEX ON tasks ((path[1])) WHERE outcome IS NULL;
+CREATE INDEX ON tasks (owner) WHERE is_foreign;
+CREATE INDEX ON tasks (sender_agent_id, is_reply_seen) WHERE sender_agent_id IS NOT NULL;
+CREATE INDEX ON tasks (origin_id) WHERE chat_id IS NOT NULL;
+CREATE INDEX ON tasks (chat_id) WHERE chat_id IS NOT NULL;
+CREATE INDEX ON tasks (changed_xact);
+CREATE UNIQUE INDEX ON tasks (reopens) WHERE reopens IS NOT NULL;
+
+-- What a run says of a task. The host turns it into the task's outcome.
+CREATE TABLE answers (
+    id bigint PRIMARY KEY DEFAULT nextval('ticks'),
+    task_id bigint NOT NULL,
+    run_id uuid NOT NULL,
+    reply_id uuid,
+    failure text,
+    -- NULL until the completion check has run, then '' or what it found wrong.
+    verdict text
+);
+CREATE INDEX ON answers (task_id);
+
+CREATE TABLE callbacks (
+    task_id bigint PRIMARY KEY,
+    owner text NOT NULL,
+    user_id text,
+    agent_id uuid NOT NULL,
+    attempts int NOT NULL DEFAULT 0,
+    last_error text,
+    next_attempt_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON callbacks (owner, next_attempt_at);
+CREATE INDEX ON callbacks (agent_id);
