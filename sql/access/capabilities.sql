@@ -32,7 +32,7 @@ SELECT g.* FROM all_grants g
 WHERE g.grantor_agent_id IS NULL OR holds(g.grantor_agent_id, g.target_agent_id, g.capability);
 
 CREATE FUNCTION targets_of(_agent_id uuid, _capability text) RETURNS uuid[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT g.target_agent_id FROM live_grants g
                  WHERE g.grantee_agent_id = _agent_id AND g.capability = _capability);
@@ -42,7 +42,7 @@ END $$;
 -- agent, but give work and rights only to their own: another's may have been lent database roles.
 CREATE FUNCTION agent_for(_caller caller, _agent_id uuid, _capability text, _or_admin boolean = false)
 RETURNS agents
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _agent agents;
 BEGIN
@@ -70,7 +70,7 @@ CREATE TYPE target AS (
 );
 
 CREATE FUNCTION find_target(_id uuid) RETURNS target
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce(
         (SELECT (a.id, 'agent', a.owner, a.user_id, a.seal_id, a.path, false)::target FROM agents a WHERE a.id = _id),
@@ -91,7 +91,7 @@ RETURN owns(_caller, _owner, _user_id) OR _or_admin AND (_caller).is_admin AND (
     OR holds((_caller).agent_id, _id, _capability);
 
 CREATE FUNCTION target_for(_caller caller, _id uuid, _capability text, _or_admin boolean = false) RETURNS target
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _target target := find_target(_id);
 BEGIN
@@ -105,7 +105,7 @@ CREATE FUNCTION readable_agent(_caller caller, _agent_id uuid) RETURNS agents
 LANGUAGE sql STABLE RETURN agent_for(_caller, _agent_id, 'read_transcript', true);
 
 CREATE FUNCTION require_not_terminated(_agent agents) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF EXISTS (SELECT FROM stop_requests s WHERE s.agent_id = ANY (_agent.path) AND s.kind = 'terminate') THEN
         PERFORM wrong_state(format('agent %s is terminated', _agent.id),
@@ -115,7 +115,7 @@ END $$;
 
 -- For giving an agent work or children. It keeps a purge off the tree until that has committed.
 CREATE FUNCTION hold_for_work(_agent agents) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM require_not_terminated(_agent) FROM agents root WHERE root.id = _agent.root_id FOR KEY SHARE;
     IF NOT FOUND THEN
@@ -125,7 +125,7 @@ END $$;
 
 -- An agent and all under it.
 CREATE FUNCTION subtree(_agent_id uuid) RETURNS uuid[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         WITH RECURSIVE tree(id) AS (

@@ -2,7 +2,7 @@
 
 CREATE FUNCTION audit(_caller caller, _action text, _target target, _grantee_id uuid = NULL,
                       _capability text = NULL, _token_id bigint = NULL, _detail text = NULL) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO audit_log (owner, user_id, action, actor_role, actor_agent_id, target_agent_id, grantee_agent_id,
                            capability, token_id, detail)
@@ -11,7 +11,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_capability(_target target, _capability text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _capability IS NULL OR _capability <> ALL (capabilities_on(_target)) THEN
         PERFORM unknown_name('capability', _capability, capabilities_on(_target));
@@ -24,7 +24,7 @@ RETURN target_for(_caller, _id, CASE WHEN _id = (_caller).agent_id THEN 'read_tr
 
 -- To pass a capability on, hold it and administer_grants. On itself an agent may pass on the other two.
 CREATE FUNCTION target_to_share(_caller caller, _target_id uuid, _capability text) RETURNS target
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     PERFORM check_capability(t, _capability), check_sharing(_caller, t) FROM target_to_administer(_caller, _target_id) t;
     RETURN target_for(_caller, _target_id, _capability);
@@ -32,7 +32,7 @@ END $$;
 
 CREATE FUNCTION add_grant(_caller caller, _action text, _target target, _grantor_id uuid, _grantee_id uuid,
                           _capability text, _token_id bigint = NULL) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO grants (owner, user_id, grantor_agent_id, grantee_agent_id, target_agent_id, capability, token_id)
     SELECT _target.owner, _target.user_id, _grantor_id, _grantee_id, _target.id, _capability, _token_id
@@ -45,7 +45,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION grant_access(_caller caller, _target_id uuid, _grantee_id uuid, _capability text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _target target := target_to_share(_caller, _target_id, _capability);
 BEGIN
@@ -69,7 +69,7 @@ COMMENT ON FUNCTION agents.grant_access IS
 
 -- Deletes the grants and token rights that a revocation cut off, so that a later grant revives none.
 CREATE FUNCTION cascade_revocation(_caller caller, _target target) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _grant grants;
 BEGIN
@@ -89,7 +89,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION revoke_access(_caller caller, _target_id uuid, _grantee_id uuid, _capability text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     -- On itself an agent takes back only what it gave, so that it cannot hide from its parent.
     _on_itself boolean := coalesce(_target_id = _caller.agent_id, false);
@@ -118,14 +118,14 @@ CREATE FUNCTION token_hash(_token uuid) RETURNS bytea
 LANGUAGE sql IMMUTABLE RETURN sha256(uuid_send(_token));
 
 CREATE FUNCTION live_token(_secret uuid) RETURNS tokens
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT t FROM tokens t WHERE t.hash = token_hash(_secret) AND t.expires_at > clock_timestamp());
 END $$;
 
 CREATE FUNCTION create_token(_caller caller, _target_id uuid, _capabilities text[], _expires_in interval)
 RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _token uuid := gen_random_uuid();
     _target target;
@@ -163,7 +163,7 @@ COMMENT ON FUNCTION agents.create_token IS
     'Makes a grant that any agent who bears it can claim. Only its hash is stored.';
 
 CREATE FUNCTION redeem_token(_caller caller, _secret uuid) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _token tokens := live_token(_secret);
     _target target;
@@ -186,7 +186,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.redeem_token IS 'Gives the calling agent a token''s grants, and returns their target.';
 
 CREATE FUNCTION end_token(_caller caller, _token tokens) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _target target := find_target(_token.target_agent_id);
 BEGIN
@@ -196,7 +196,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION revoke_token(_caller caller, _secret uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _token tokens;
 BEGIN

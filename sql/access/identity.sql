@@ -97,7 +97,7 @@ COMMENT ON FUNCTION agents.current_end_user IS
     'The end user: the stamp of an agent''s tree, or else the setting agents.user_id. Call it in your policies.';
 
 CREATE FUNCTION caller_of_run(_run_id uuid) RETURNS caller
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _caller caller;
 BEGIN
@@ -111,7 +111,7 @@ END $$;
 
 -- Every entry point calls this first, with the role and the search path that it was called under.
 CREATE FUNCTION identify(_role_oid oid, _schemas name[]) RETURNS caller
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _caller caller;
 BEGIN
@@ -149,7 +149,7 @@ RETURN (_caller).agent_id IS NULL
    AND ((_caller).user_id IS NULL OR (_caller).user_id IS NOT DISTINCT FROM _user_id);
 
 CREATE FUNCTION require_admin(_caller caller, _action text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT _caller.is_admin THEN
         PERFORM not_allowed(format('only an admin may %s', _action), 'Use a role that is a member of agents_admin.');
@@ -157,7 +157,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION require_owner(_caller caller, _action text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _caller.agent_id IS NOT NULL THEN
         PERFORM not_allowed(format('an agent may not %s', _action), 'That is for the agent''s owner to do.');
@@ -165,7 +165,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION require_agent(_caller caller, _action text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _caller.agent_id IS NULL THEN
         PERFORM not_allowed(format('only an agent may %s', _action),

@@ -2,7 +2,7 @@
 
 -- Says why _lender may not lend _role, or returns NULL. Checked at definition, and again at each run.
 CREATE FUNCTION lending_problem(_lender text, _role text) RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _oid oid := role_oid(_role);
     _lender_oid oid := role_oid(_lender);
@@ -37,7 +37,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_db_roles(_lender text, _roles text[]) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _role text;
     _problem text;
@@ -58,7 +58,7 @@ END $$;
 
 -- Finds a callback on the caller's search path, and returns its qualified name.
 CREATE FUNCTION resolve_callback(_caller caller, _what text, _name text, _arguments text) RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     -- A signature may follow the name; the arguments are fixed anyway.
     _bare text := regexp_replace(_name, '\s*\([^"]*\)\s*$', '');
@@ -92,7 +92,7 @@ END $$;
 
 -- Runs _query, with _argument as $1, as an owner, in a security-restricted context. Returns its first value.
 CREATE FUNCTION run_as_owner(_role text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF role_oid(_role) IS NULL THEN
         PERFORM wrong_state(format('role "%s" no longer exists', _role), 'Create it again, or purge its agents.');
@@ -105,7 +105,7 @@ END $$;
 
 -- The same for a query that may write, in a transaction of the worker's.
 CREATE FUNCTION call_back(_role text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- A deferred trigger cannot fire in that context.
     SET CONSTRAINTS ALL IMMEDIATE;
@@ -114,7 +114,7 @@ END $$;
 
 -- What the run's completion check finds wrong with a result, or ''.
 CREATE FUNCTION verdict_on(_run runs, _result jsonb) RETURNS text
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _check jsonb := check_of(_run.id);
     _verdict text;

@@ -3,7 +3,7 @@
 
 -- Its iterations, salt and stored key. Only the roles that can use the dashboard have one here.
 CREATE FUNCTION login_verifier(_role text) RETURNS text[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT regexp_match(r.rolpassword, '^SCRAM-SHA-256\$(\d+):([^$]+)\$([^:]+):')
             FROM pg_authid r
@@ -18,7 +18,7 @@ RETURN (SELECT string_agg(set_byte('\x00', 0, get_byte(_left, i) # get_byte(_rig
 
 -- RFC 2104, for a key of 32 bytes.
 CREATE FUNCTION hmac_of_login(_key bytea, _message bytea) RETURNS bytea
-LANGUAGE plpgsql IMMUTABLE STRICT SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 DECLARE
     _block bytea := _key || decode(repeat('00', 32), 'hex');
 BEGIN
@@ -28,7 +28,8 @@ END $$;
 
 -- The salt and iterations as SCRAM writes them, or NULL if the role has no password that can be checked.
 CREATE FUNCTION agents_worker.login_challenge(_role text) RETURNS text
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _verifier text[] := login_verifier(_role);
 BEGIN
@@ -36,7 +37,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.is_login_proof(_role text, _exchange text, _proof text) RETURNS boolean
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _stored_key bytea := decode((login_verifier(_role))[3], 'base64');
     _client_key bytea := xor_bytes(decode(_proof, 'base64'), hmac_of_login(_stored_key, convert_to(_exchange, 'UTF8')));

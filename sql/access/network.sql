@@ -1,7 +1,7 @@
 -- The hosts that an agent may reach, and the record of its connections.
 
 CREATE FUNCTION check_host(_host text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _host !~ '^(\*\.)?[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?(:[0-9]{1,5})?$'
        OR substring(_host FROM ':([0-9]{1,5})$')::int NOT BETWEEN 1 AND 65535 THEN
@@ -11,7 +11,7 @@ END $$;
 
 -- Whether a list of hosts covers a URL, which has no user or password.
 CREATE FUNCTION lists_host(_hosts text[], _url text) RETURNS boolean
-LANGUAGE plpgsql IMMUTABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     _parts text[] := regexp_match(lower(_url), '^(https?)://([^:/?]+)(?::([0-9]+))?');
     _port text := coalesce(_parts[3], CASE _parts[1] WHEN 'http' THEN '80' ELSE '443' END);
@@ -21,14 +21,15 @@ BEGIN
 END $$;
 
 CREATE FUNCTION audit_sandbox(_run_id uuid, _action text, _detail text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO audit_log (owner, user_id, action, actor_agent_id, target_agent_id, detail)
     SELECT o.owner, o.user_id, _action, o.id, o.id, _detail FROM occupant_of(_run_id) o;
 END $$;
 
 CREATE FUNCTION agents_worker.audit_connection(_run_id uuid, _action text, _address text) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM audit_sandbox(_run_id, _action, left(_address, 300));
     RETURN true;

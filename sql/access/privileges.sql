@@ -1,4 +1,4 @@
--- Who may call and read what, and the settings of the worker's functions.
+-- Who may call and read what.
 
 REVOKE ALL ON ALL ROUTINES IN SCHEMA agents, agents_private, agents_worker FROM PUBLIC;
 
@@ -21,33 +21,3 @@ TO agents_user, agents_admin, agents_agent;
 
 GRANT USAGE ON SCHEMA agents_worker TO agents_worker;
 GRANT EXECUTE ON ALL ROUTINES IN SCHEMA agents_worker TO agents_worker;
-
--- Plans are cached while the tables are still tiny, so they are held to the indexes. An owner's
--- callback keeps the server's own settings.
-DO $$
-DECLARE
-    _function regprocedure;
-BEGIN
-    FOR _function IN SELECT p.oid FROM pg_proc p
-                     WHERE p.pronamespace = 'agents_worker'::regnamespace AND p.proname NOT LIKE 'call\_back\_%' LOOP
-        EXECUTE format('ALTER FUNCTION %s SET lock_timeout = ''2s'' SET enable_seqscan = off SET enable_hashjoin = off '
-                       'SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan', _function);
-    END LOOP;
-END $$;
-
--- A tool acts as its agent, and so can meet a row that another caller has not committed. It gives its
--- connection back at once, and is tried again.
-ALTER FUNCTION agents_worker.call_tool SET lock_timeout = '50ms';
-
--- A SET clause costs more than most of these functions' work. One that no role may call is reached only
--- from an entry point or a SECURITY DEFINER function, which has pinned the same search path.
-DO $$
-DECLARE
-    _function regprocedure;
-BEGIN
-    FOR _function IN SELECT p.oid FROM pg_proc p
-                     WHERE p.pronamespace = 'agents_private'::regnamespace AND NOT p.prosecdef AND p.proconfig IS NOT NULL
-                       AND NOT has_function_privilege('agents_user', p.oid, 'EXECUTE') LOOP
-        EXECUTE format('ALTER FUNCTION %s RESET search_path', _function);
-    END LOOP;
-END $$;

@@ -1,7 +1,7 @@
 -- Forks: agents that begin as a pointer into another's transcript and workspace.
 
 CREATE FUNCTION fork_agent(_caller caller, _source_id uuid, _continuations text[]) RETURNS uuid[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _source agents := agent_for(_caller, _source_id, 'read_transcript');
     _parent agents;

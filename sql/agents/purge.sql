@@ -1,7 +1,7 @@
 -- Deleting trees that are at rest, with all that belongs to them.
 
 CREATE FUNCTION purge_subtree(_top_id uuid, _before timestamptz) RETURNS bigint
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _tree uuid[] := subtree(_top_id);
     _message_ids uuid[];
@@ -63,7 +63,7 @@ END $$;
 
 -- An automation keeps its batch, and loses the agents under it one by one.
 CREATE FUNCTION purge_tree(_root_id uuid, _before timestamptz, _user_id text = NULL) RETURNS bigint
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- A claim locks the root too, so no run starts in a tree that is being deleted.
     PERFORM FROM agents a WHERE a.id = _root_id FOR UPDATE SKIP LOCKED;
@@ -82,7 +82,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION purge_agents(_caller caller, _older_than interval, _root_id uuid, _user_id text) RETURNS bigint
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _before timestamptz;
     _roots uuid[];
@@ -112,7 +112,8 @@ COMMENT ON FUNCTION agents.purge_agents IS
 
 -- Looks at up to 100 old trees after the cursor, and returns the next cursor, or NULL at the end.
 CREATE FUNCTION agents_worker.purge_old(_retention_seconds float8, _after text) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _before timestamptz := now() - make_interval(secs => _retention_seconds);
     _root record;

@@ -2,7 +2,7 @@
 
 -- The agent that a new one goes under, and a NULL row for a root.
 CREATE FUNCTION parent_for(_caller caller, _parent_id uuid) RETURNS agents
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _spawner_id uuid := coalesce(_caller.agent_id, _caller.via_agent_id);
     _parent agents;
@@ -27,7 +27,7 @@ END $$;
 -- Fills in what an agent takes from its definition. Arguments win, but an agent's only lower a limit.
 CREATE FUNCTION apply_definition(_caller caller, _agent agents, _definition definitions, _model text,
                                  _output_schema jsonb, _timeout_seconds int) RETURNS agents
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _spec jsonb := _definition.spec;
     _owners text[] := CASE WHEN _output_schema IS NULL THEN _definition.owner END || (_agent.owner || _caller.owners);
@@ -58,7 +58,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION apply_options(_caller caller, _agent agents, _options jsonb) RETURNS agents
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     PERFORM check_settings('options', '{
         "labels": {"type": ["object", "array"]},
@@ -105,7 +105,7 @@ END $$;
 
 -- A new agent's place in its tree.
 CREATE FUNCTION place_under(_caller caller, _parent agents) RETURNS agents
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _agent agents;
 BEGIN
@@ -140,7 +140,7 @@ END $$;
 
 -- Says which of its owner's limits an agent is past, or returns NULL. Spawns can race, so a claim asks again.
 CREATE FUNCTION limit_problem(_agent agents, _limits owner_limits) RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF _agent.depth > _limits.max_depth THEN
         RETURN format('a tree may be %s levels deep (max_depth)', _limits.max_depth);
@@ -160,7 +160,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_limits(_agent agents) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _limits owner_limits := limits_of(_agent.owner);
     _problem text := limit_problem(_agent, _limits);
@@ -177,7 +177,7 @@ END $$;
 
 -- Returns false if another transaction took the idempotency key first.
 CREATE FUNCTION insert_agent(_agent agents) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _agent.idempotency_key IS NULL THEN
         INSERT INTO agents VALUES (_agent.*);
@@ -188,7 +188,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION equip(_caller caller, _agent agents, _definition definitions, _options jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pass_resource(_caller, _agent, r) FROM unnest(texts(_options -> 'resources')) r;
     IF _definition.spec ? 'mcp_servers' THEN
@@ -199,7 +199,7 @@ END $$;
 -- Stores an agent that has been checked, with its resources and its first task. Returns what insert_agent does.
 CREATE FUNCTION launch(_caller caller, _agent agents, _definition definitions, _prompt text, _input jsonb, _options jsonb,
                        _automation_id uuid = NULL, _may_be_heard boolean = true) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _message_id uuid := CASE WHEN _definition.spec ? 'tool' THEN _agent.id ELSE gen_random_uuid() END;
     _ text;
@@ -224,7 +224,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION spawned_before(_agent agents) RETURNS uuid
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT a.id FROM agents a
             WHERE a.owner = _agent.owner AND a.idempotency_key = _agent.idempotency_key
@@ -244,7 +244,7 @@ LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'take_kept_wrapper';
 
 CREATE FUNCTION make_mould(_caller caller, _definition_name text, _model text, _output_schema jsonb, _budget_usd numeric,
                            _timeout_seconds int, _parent_id uuid) RETURNS mould
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _parent agents := parent_for(_caller, _parent_id);
     _agent agents := place_under(_caller, _parent);
@@ -275,7 +275,7 @@ END $$;
 CREATE FUNCTION spawn_agent(_caller caller, _prompt text, _definition_name text, _input jsonb, _model text,
                             _output_schema jsonb, _budget_usd numeric, _timeout_seconds int, _name text,
                             _parent_id uuid, _idempotency_key text, _options jsonb) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _key record := (_caller, _definition_name, _model, _output_schema, _budget_usd, _timeout_seconds, _parent_id);
     _mould mould := take_mould(_key);
@@ -337,7 +337,7 @@ COMMENT ON FUNCTION agents.spawn_agent IS
     'Makes an agent, which starts when this transaction commits. With no prompt and no input it stays idle.';
 
 CREATE FUNCTION set_definition(_caller caller, _agent_id uuid, _definition_name text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _agent agents;
     _old definitions;

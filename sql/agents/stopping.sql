@@ -1,7 +1,7 @@
 -- Stopping a tree, and starting it again. A request is one row, however large the tree.
 
 CREATE FUNCTION request_stop(_agent agents, _kind text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO stop_requests (owner, user_id, agent_id, kind, is_handled)
     VALUES (_agent.owner, _agent.user_id, _agent.id, _kind, _kind = 'resume');
@@ -9,7 +9,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cancel_agent(_caller caller, _agent_id uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM request_stop(agent_for(_caller, _agent_id, 'administer_grants', true), 'cancel');
 END $$;
@@ -20,7 +20,7 @@ COMMENT ON FUNCTION agents.cancel_agent IS
     'Stops an agent and its descendants. A message or resume_agent wakes it again.';
 
 CREATE FUNCTION terminate_agent(_caller caller, _agent_id uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _agent agents := agent_for(_caller, _agent_id, 'administer_grants', true);
     _tree uuid[] := subtree(_agent_id);
@@ -37,7 +37,7 @@ COMMENT ON FUNCTION agents.terminate_agent IS
     'Ends an agent, its descendants, and their tokens and resources for good. The record stays.';
 
 CREATE FUNCTION resume_agent(_caller caller, _agent_id uuid) RETURNS bigint
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _top agents := agent_for(_caller, _agent_id, 'administer_grants', true);
     _tree uuid[] := subtree(_agent_id);

@@ -1,7 +1,7 @@
 -- What triggers, schedules and daemons share: a name, a budget, and a place where their errors show.
 
 CREATE FUNCTION owner_as_caller(_automation automations) RETURNS caller
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF (pg_has_role(role_oid(_automation.owner), 'agents_user', 'USAGE')
         OR pg_has_role(role_oid(_automation.owner), 'agents_admin', 'USAGE')) IS NOT TRUE THEN
@@ -21,7 +21,7 @@ RETURN (SELECT coalesce(jsonb_object_agg(e.key, e.value), '{}') FROM jsonb_each(
 -- An agent for an automation, not yet stored.
 CREATE FUNCTION automated_agent(_caller caller, _automation automations, _definition definitions, _batch agents)
 RETURNS agents
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _options jsonb := spawn_options(_automation.options);
     _agent agents := apply_definition(_caller, place_under(_caller, _batch), _definition, _automation.options ->> 'model',
@@ -34,7 +34,7 @@ END $$;
 -- _keys are the options of this kind alone. A daemon is its own agent; the others get an idle batch.
 CREATE FUNCTION create_automation(_caller caller, _kind text, _name text, _definition text, _relation regclass,
                                   _keys jsonb, _options jsonb) RETURNS automations
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _automation automations := (NULL, _kind, _caller.role, _caller.user_id, _name, _definition, _relation,
                                 coalesce(_options, '{}'), _caller.schemas, now());
@@ -80,7 +80,7 @@ END $$;
 
 -- By its name, or by the id that its creation returned.
 CREATE FUNCTION automation_for(_caller caller, _kind text, _name text) RETURNS automations
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _automation automations;
 BEGIN
@@ -99,7 +99,7 @@ END $$;
 
 -- Its state goes with its agents, since a worker may be writing that.
 CREATE FUNCTION drop_automation(_caller caller, _kind text, _name text) RETURNS automations
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _automation automations := automation_for(_caller, _kind, _name);
 BEGIN
@@ -109,7 +109,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION note_error(_automation automations, _error text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- One that repeats is noted once an hour.
     IF NOT EXISTS (SELECT FROM (SELECT * FROM automation_errors e WHERE e.automation_id = _automation.id
@@ -120,14 +120,15 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.note_automation_error(_id uuid, _error text) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM note_error(m, _error) FROM automations m WHERE m.id = _id;
     RETURN FOUND;
 END $$;
 
 CREATE FUNCTION check_relation(_caller caller, _what text, _relation regclass, _kinds "char"[], _privileges text[]) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _privilege text;
 BEGIN
@@ -146,7 +147,8 @@ END $$;
 
 -- What a worker should look at: the schedules and deliveries that are due, and every daemon.
 CREATE FUNCTION agents_worker.due_automation(_busy_webhooks uuid[]) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN json_build_object(
         'schedules', ARRAY(SELECT s.id FROM automation_states s WHERE s.next_fire_at <= now() ORDER BY s.next_fire_at LIMIT 1000),

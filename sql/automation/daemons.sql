@@ -2,7 +2,7 @@
 
 -- {count, mark, rows}. The mark changes whenever the rows do.
 CREATE FUNCTION read_pending(_automation automations) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = _automation.relation) THEN
         PERFORM wrong_state('its view has been dropped', 'Drop the daemon, and make it again.');
@@ -16,7 +16,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION create_daemon(_caller caller, _name text, _definition_name text, _pending regclass, _options jsonb) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _automation automations;
     _definition definitions := definition_for(_caller, _caller.role, _definition_name);
@@ -37,7 +37,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.create_daemon IS 'Makes an agent that works whenever a view has rows, and returns its id.';
 
 CREATE FUNCTION drop_daemon(_caller caller, _name text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM terminate_agent(_caller, (drop_automation(_caller, 'daemon', _name)).id);
 END $$;
@@ -48,7 +48,7 @@ COMMENT ON FUNCTION agents.drop_daemon IS 'Removes a daemon, and terminates its 
 
 -- A state that is locked is being looked at or woken already.
 CREATE FUNCTION wake_daemon(_caller caller, _name text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _id uuid := (automation_for(_caller, 'daemon', _name)).id;
 BEGIN

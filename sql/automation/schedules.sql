@@ -5,7 +5,7 @@ LANGUAGE sql STABLE RETURN (_time AT TIME ZONE _zone) - (_time AT TIME ZONE 'UTC
 
 -- A time that the clocks skip fires an hour later. One that they repeat fires once, unless the line is for every hour.
 CREATE FUNCTION next_fire(_cron text, _zone text, _after timestamptz) RETURNS timestamptz
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _wall timestamp := next_cron_time(_cron, _after AT TIME ZONE _zone);
     _next timestamptz := (_wall - utc_offset(_after, _zone)) AT TIME ZONE 'UTC';
@@ -25,7 +25,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_zone(_zone text) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     -- An abbreviation is a fixed offset, and would miss daylight saving.
     _names text[] := CASE _zone WHEN 'UTC' THEN '{UTC}'
@@ -37,7 +37,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION cron_times(_caller caller, _cron text, _zone text, _after timestamptz, _count int) RETURNS SETOF timestamptz
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM require_argument('cron', _cron IS NOT NULL), check_zone(_zone);
     _after := coalesce(_after, clock_timestamp());
@@ -53,7 +53,7 @@ COMMENT ON FUNCTION agents.cron_times IS 'The next times at which a schedule wit
 
 CREATE FUNCTION create_schedule(_caller caller, _name text, _cron text, _definition text, _prompt text, _options jsonb)
 RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _automation automations := create_automation(_caller, 'schedule', _name, _definition, NULL, '{
         "time_zone": {"type": "string"},
@@ -73,7 +73,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.create_schedule IS 'Spawns an agent at the times of a cron line, and returns the batch that they go under.';
 
 CREATE FUNCTION drop_schedule(_caller caller, _name text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM drop_automation(_caller, 'schedule', _name);
 END $$;
@@ -83,7 +83,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.drop_schedule IS 'Removes a schedule. Its agents go on.';
 
 CREATE FUNCTION spawn_scheduled(_automation automations, _time timestamptz) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _caller caller := owner_as_caller(_automation);
     _definition definitions := definition_for(_caller, _automation.owner, _automation.definition);
@@ -96,7 +96,8 @@ END $$;
 
 -- Returns whether it is still due.
 CREATE FUNCTION agents_worker.fire_schedule(_id uuid) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _automation automations := (SELECT m FROM automations m WHERE m.id = _id);
     _catches_up boolean := _automation.options @> '{"catch_up": true}';

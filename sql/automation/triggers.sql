@@ -8,7 +8,7 @@ BEGIN ATOMIC
 END;
 
 CREATE FUNCTION key_columns(_table regclass) RETURNS text[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT a.attname::text FROM pg_constraint c JOIN columns_of(_table) a ON a.attnum = ANY (c.conkey)
                  WHERE c.conrelid = _table AND c.contype = 'p');
@@ -31,7 +31,7 @@ RETURN format(E'(SELECT (SELECT (%s\n) IS TRUE FROM %s new) FROM %s old)',
               coalesce((_automation).options ->> 'when', 'true'), _new, _old);
 
 CREATE FUNCTION meets_condition(_automation automations, _new jsonb, _old jsonb) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _row text := format('pg_catalog.jsonb_populate_record(NULL::%s, $1::pg_catalog.jsonb OPERATOR(pg_catalog.->) %%s)',
                         replace(_automation.relation::text, '%', '%%'));
@@ -47,7 +47,7 @@ LANGUAGE sql STABLE RETURN format('(SELECT (NULL::%s).*)', _table);
 
 -- What stands in the way is noted for the owner, and never fails the write.
 CREATE FUNCTION fire(_automation automations, _new jsonb, _old jsonb, _is_met boolean) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _cause agents := (SELECT a FROM agents a WHERE a.id = agents.current_agent_id());
     _input jsonb := CASE WHEN _automation.options ? 'columns' THEN only_keys(_new, texts(_automation.options -> 'columns')) ELSE _new END;
@@ -93,7 +93,7 @@ END $$;
 
 -- to_jsonb runs a user's own casts, so a row comes here as text, and becomes JSON with the trigger's owner's rights.
 CREATE FUNCTION fire_on_text(_automation automations, _table regclass, _new text, _old text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _query text := format('SELECT pg_catalog.to_jsonb($1::%s)', _table);
     _rows jsonb[];
@@ -123,7 +123,7 @@ END $$;
 COMMENT ON FUNCTION agents.fire_agent_trigger IS 'What create_agent_trigger puts on a table.';
 
 CREATE FUNCTION check_columns(_automation automations, _known text[]) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     PERFORM unknown_name('column', c, _known)
     FROM unnest(texts(_automation.options -> 'columns') || written_columns(_automation.options)) c WHERE c <> ALL (_known);
@@ -131,7 +131,7 @@ END $$;
 
 -- Returns the options, with an output schema made from the written columns if there is none.
 CREATE FUNCTION check_write(_caller caller, _automation automations) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _write jsonb := _automation.options -> 'write';
     _schema jsonb := (automated_agent(_caller, _automation, definition_for(_caller, _caller.role, _automation.definition), NULL)).output_schema;
@@ -162,7 +162,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION backfill(_automation automations) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp SET timezone = 'UTC' AS $$
+LANGUAGE plpgsql SET timezone = 'UTC' AS $$
 DECLARE
     _row jsonb;
 BEGIN
@@ -178,7 +178,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION create_agent_trigger(_caller caller, _name text, _table regclass, _definition text, _options jsonb) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _automation automations;
 BEGIN
@@ -225,7 +225,7 @@ COMMENT ON FUNCTION agents.create_agent_trigger IS
     'Spawns an agent for each new or changed row of a table, and returns the batch that they go under.';
 
 CREATE FUNCTION drop_agent_trigger(_caller caller, _name text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _automation automations := drop_automation(_caller, 'trigger', _name);
 BEGIN
@@ -240,7 +240,7 @@ COMMENT ON FUNCTION agents.drop_agent_trigger IS 'Removes a trigger. Its agents 
 
 -- Writes a result to its row, unless the row has fired again since.
 CREATE FUNCTION write_back(_agent_id uuid, _result jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _fired fired_rows := (SELECT f FROM fired_rows f WHERE f.agent_id = _agent_id);
     _automation automations := (SELECT m FROM automations m WHERE m.id = _fired.automation_id);

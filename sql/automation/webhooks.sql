@@ -6,7 +6,7 @@ RETURN ARRAY['message.created', 'task.created', 'task.completed', 'task.failed',
 
 -- An event about a task. Busy callers first ask whether the owner has any webhook, and so build no data in vain.
 CREATE FUNCTION emit(_event text, _task tasks, _data jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO deliveries (webhook_id, owner, user_id, agent_id, event, data)
     SELECT h.id, h.owner, _task.user_id, _task.agent_id, _event, jsonb_build_object(
@@ -19,7 +19,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION emit_created(_task tasks, _message messages) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _data jsonb := jsonb_build_object('schema_type', _message.schema_type, 'content', _message.content,
                                       'sender_agent_id', _task.sender_agent_id);
@@ -31,7 +31,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION emit_closed(_task tasks) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _data jsonb := jsonb_build_object('status', _task.outcome, 'reply_id', _task.reply_id, 'error_code', _task.error_code,
         'error', _task.error, 'result', (SELECT m.content FROM messages m WHERE m.id = _task.reply_id));
@@ -43,7 +43,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION emit_tool_call(_run runs, _call_id text, _result text, _is_error boolean) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _reply events := (SELECT e FROM events e WHERE e.agent_id = _run.agent_id AND e.event_type = 'assistant' ORDER BY e.seq DESC LIMIT 1);
 BEGIN
@@ -55,7 +55,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION create_webhook(_caller caller, _name text, _url text, _events text[]) RETURNS text
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _secret text := 'whsec_' || encode(sha256(convert_to(new_secret(), 'UTF8')), 'base64');
     _to record;
@@ -91,7 +91,7 @@ COMMENT ON FUNCTION agents.create_webhook IS
     'Has these events posted to a URL, signed to the Standard Webhooks spec. Returns the signing secret, this once.';
 
 CREATE FUNCTION drop_webhook(_caller caller, _name text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _mine webhooks[] := ARRAY(SELECT h FROM webhooks h WHERE h.owner = ANY (_caller.owners) AND owns(_caller, h.owner, NULL)
                               ORDER BY array_position(_caller.owners, h.owner));
@@ -109,7 +109,7 @@ COMMENT ON FUNCTION agents.drop_webhook IS 'Removes a webhook. What it has not d
 
 -- Takes a few of each webhook's due deliveries. If their worker dies, they are due again half a minute later.
 CREATE FUNCTION claim_deliveries(_busy uuid[]) RETURNS json[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _webhook webhooks;
     _claimed json[] := '{}';
@@ -133,7 +133,8 @@ END $$;
 
 -- The pause doubles from a second to an hour. A receiver that was down and is back gets the rest at once.
 CREATE FUNCTION agents_worker.record_deliveries(_webhook_id uuid, _outcomes jsonb) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _outcome record;
     _is_back boolean := false;

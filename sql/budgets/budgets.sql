@@ -1,7 +1,7 @@
 -- Budgets and owners' limits: setting them, and working out what is left of them.
 
 CREATE FUNCTION limits_of(_owner text) RETURNS owner_limits
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _limits owner_limits;
 BEGIN
@@ -10,7 +10,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION set_owner_limits(_caller caller, _owner name, _limits jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _usd CONSTANT jsonb := '{"type": ["number", "null"], "minimum": 0, "maximum": 1e9}';
     _count CONSTANT jsonb := '{"type": ["integer", "null"], "minimum": 0, "maximum": 100000000}';
@@ -39,7 +39,7 @@ COMMENT ON FUNCTION agents.set_owner_limits IS
     'Changes the given limits of an owner and keeps the rest (admins). null lifts a limit.';
 
 CREATE FUNCTION set_budget(_caller caller, _agent_id uuid, _budget_usd numeric) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _agent agents := readable_agent(_caller, _agent_id);
     _ceiling numeric;
@@ -106,7 +106,7 @@ CROSS JOIN LATERAL (
 WHERE b.limit_usd IS NOT NULL;
 
 CREATE FUNCTION describe_spent_budget(_account_id uuid) RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT format('%s, %s USD, ran out. Raise it with %s, then call resume_agent.',

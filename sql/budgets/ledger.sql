@@ -2,7 +2,7 @@
 -- batches. An owner's account is locked first, and guards all the accounts of that owner.
 
 CREATE FUNCTION lock_owners(_account_ids uuid[]) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- Newest first, as in place_of.
     PERFORM FROM (SELECT DISTINCT unnest(_account_ids) ORDER BY 1) wanted(id),
@@ -27,7 +27,7 @@ CREATE TYPE settlement AS (
 
 -- The call's events are written with its ledger row, so a call that is recorded is never bought again.
 CREATE FUNCTION settle(_settlements jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _today date := utc_today();
     _month date := date_trunc('month', _today::timestamp);
@@ -93,7 +93,7 @@ RETURN CASE WHEN _usd IS NULL OR _input_usd + _price * _wanted <= greatest(_usd,
 -- Answers each bid with {"granted": [cap, why it is lower]}, {"blocked": account}, {"refused": why},
 -- "stale" or "ended".
 CREATE FUNCTION reserve(_worker_id uuid, _list jsonb) RETURNS jsonb[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _bids bid[] := ARRAY(SELECT b FROM jsonb_populate_recordset(NULL::bid, _list) b);
     _ids uuid[];
@@ -185,7 +185,7 @@ END $$;
 
 -- Keeps the items of those calls that hold a reservation, so a bid that is turned down stores nothing.
 CREATE FUNCTION store_items(_call_ids uuid[], _ids bigint[], _bodies text[]) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _ids = '{}' THEN
         RETURN;
@@ -202,7 +202,8 @@ END $$;
 CREATE FUNCTION agents_worker.post_ledger(
     _worker_id uuid, _owner_accounts uuid[], _settlements jsonb, _bids jsonb,
     _item_calls uuid[], _item_ids bigint[], _item_bodies text[]) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _answers json := '[]';
 BEGIN
@@ -222,7 +223,7 @@ END $$;
 
 -- Nobody knows what a dead worker's calls used, so each is charged its reservation.
 CREATE FUNCTION charge_abandoned_calls() RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _owner_accounts uuid[];
     _settlements jsonb;
@@ -253,7 +254,8 @@ RETURN ((_run).id, account_ids((_run).owner, (_run).user_id, (_run).path), (_run
         nextval('item_blocks'), _kind NOT LIKE '%loop', _has_transcript)::gateway_pass;
 
 CREATE FUNCTION agents_worker.find_run(_key_hash bytea) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _run runs;
 BEGIN
@@ -263,7 +265,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.item_block() RETURNS bigint
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN nextval('item_blocks');
 END $$;

@@ -11,7 +11,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_model(_model text) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF _model IS NOT NULL AND NOT EXISTS (SELECT FROM models m WHERE m.model = _model) THEN
         PERFORM unknown_name('model', _model, ARRAY(SELECT m.model FROM models m),
@@ -21,7 +21,7 @@ END $$;
 
 CREATE FUNCTION store_model(_source text, _model text, _api text, _input numeric, _output numeric, _options jsonb)
 RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _apis CONSTANT text[] := ARRAY['responses', 'chat', 'messages'];
     _price CONSTANT jsonb := '{"type": "number", "minimum": 0, "maximum": 1e9}';
@@ -58,7 +58,7 @@ END $$;
 
 CREATE FUNCTION register_model(_caller caller, _model text, _api text, _input numeric, _output numeric,
                                _options jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM require_admin(_caller, 'register a model');
     PERFORM store_model('registered', _model, _api, _input, _output, coalesce(_options, '{}'));
@@ -76,7 +76,7 @@ COMMENT ON FUNCTION agents.register_model IS
     'Adds or updates a model and its prices (admins). api is responses, chat or messages.';
 
 CREATE FUNCTION store_prices(_source text, _models jsonb) RETURNS int
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM require_argument('models', _models IS NOT NULL);
     PERFORM check_fits('models', '{"type": "array", "items": {"type": "object", "properties": {
@@ -89,7 +89,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION load_prices(_caller caller, _models jsonb) RETURNS int
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM require_admin(_caller, 'load prices');
     RETURN store_prices('refreshed', _models);
@@ -102,7 +102,7 @@ COMMENT ON FUNCTION agents.load_prices IS
 
 -- Prices go as text, so that no digit is lost on the way to the worker.
 CREATE FUNCTION describe_model(_model text) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT m.options || jsonb_build_object('name', m.model, 'revision', m.revision, 'api', m.api, 'tiers', (
@@ -116,14 +116,16 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.model(_model text) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN describe_model(_model);
 END $$;
 
 -- _offers are the defaults of the providers whose keys this worker has, best first.
 CREATE FUNCTION agents_worker.offer_default_model(_offers text[]) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     INSERT INTO default_models AS d SELECT 'worker', _offers[1] WHERE cardinality(_offers) > 0
     ON CONFLICT (chosen_by) DO UPDATE SET model = excluded.model WHERE d.model <> ALL (_offers);

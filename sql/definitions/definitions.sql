@@ -9,7 +9,7 @@ CREATE FUNCTION hash_of(_spec jsonb) RETURNS text
 LANGUAGE sql STABLE RETURN encode(sha256(convert_to(_spec::text, 'UTF8')), 'hex');
 
 CREATE FUNCTION check_spec(_caller caller, _owner text, _spec jsonb) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _name text;
 BEGIN
@@ -80,7 +80,7 @@ RETURN (_definition).kind IN ('program', 'external') OR (_definition).spec @> '{
 
 -- An agent's definition has no right that its own lacks, and no higher limit.
 CREATE FUNCTION narrow_spec(_caller caller, _own definitions, _spec jsonb) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _ceilings jsonb := spec_defaults() || '{"max_attempts": 3}' || _own.spec;
     _key text;
@@ -116,14 +116,14 @@ BEGIN
 END $$;
 
 CREATE FUNCTION definition_of_run(_run_id uuid) RETURNS definitions
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT d FROM runs r JOIN definitions d ON d.ref = r.definition_ref WHERE r.id = _run_id);
 END $$;
 
 -- Looks a name or a hash up among _owners' definitions, then among the built-ins.
 CREATE FUNCTION lookup_definition(_owners text[], _name text) RETURNS bigint
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _path text[] := _owners || ''::text;
     _ref bigint;
@@ -138,7 +138,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION spawnable_definitions(_run_id uuid) RETURNS bigint[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT s.ref FROM runs r JOIN definitions own ON own.ref = r.definition_ref
@@ -157,7 +157,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION definition_for(_caller caller, _owner text, _name text) RETURNS definitions
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _owners text[] := _owner || _caller.owners;
     _allowed bigint[];
@@ -187,7 +187,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION store_definition(_owner text, _author_id uuid, _spec jsonb, _schemas text[]) RETURNS text
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO definitions (id, owner, author_agent_id, spec, schemas)
     VALUES (hash_of(_spec), _owner, _author_id, _spec, _schemas) ON CONFLICT DO NOTHING;
@@ -195,7 +195,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION define_agent(_caller caller, _name text, _spec jsonb) RETURNS text
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _own definitions := definition_of_run(_caller.run_id);
     -- An agent's definition lends what its own does, on the same owner's authority.

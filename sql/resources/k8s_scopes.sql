@@ -22,7 +22,7 @@ BEGIN ATOMIC
 END;
 
 CREATE FUNCTION describe_scope(_scope resources) RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT json_agg(json_build_object(
                 'name', t.name, 'parameters', t.parameters,
@@ -32,7 +32,7 @@ END $$;
 
 -- What the worker needs to make a call. _tool is named as the model knows it.
 CREATE FUNCTION scope_call(_caller caller, _scope resources, _tool text, _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _name text := split_part(_tool, '__', 2);
 BEGIN
@@ -45,7 +45,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION create_k8s_scope(_caller caller, _namespace text, _permissions text[]) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _known text[] := ARRAY(SELECT t.name FROM scope_tools() t);
     _scope resources;

@@ -2,7 +2,7 @@
 
 -- A volume, or a workspace: an agent's or a runtime server's.
 CREATE FUNCTION source_to_read(_caller caller, _name uuid) RETURNS target
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _id uuid := named_target(_caller, _name::text);
 BEGIN
@@ -10,7 +10,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION entries_of(_source target) RETURNS TABLE (path text, entry jsonb)
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF _source.kind = 'volume' THEN
         RETURN QUERY SELECT f.path, f.entry FROM volume_files f
@@ -22,7 +22,7 @@ END $$;
 
 -- NULL for what is no file.
 CREATE FUNCTION content_of(_source target, _entry jsonb) RETURNS bytea
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _chunks bytea[] := CASE _source.kind
         WHEN 'volume' THEN volume_contents(_source.id, chunks_of(_entry))
@@ -35,7 +35,7 @@ END $$;
 
 CREATE FUNCTION describe_files(_source target, _has_content boolean)
 RETURNS TABLE (path text, kind text, size bigint, executable boolean, target text, modified_at timestamptz, content bytea)
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT replace(e.path, '%25', '%'),
@@ -52,7 +52,7 @@ END $$;
 
 CREATE FUNCTION list_files(_caller caller, _id uuid)
 RETURNS TABLE (path text, kind text, size bigint, executable boolean, target text, modified_at timestamptz)
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _source target := source_to_read(_caller, _id);
 BEGIN
@@ -66,7 +66,7 @@ COMMENT ON FUNCTION agents.list_files IS 'The files, folders and symbolic links 
 
 CREATE FUNCTION read_files(_caller caller, _id uuid)
 RETURNS TABLE (path text, kind text, size bigint, executable boolean, target text, modified_at timestamptz, content bytea)
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _source target := source_to_read(_caller, _id);
 BEGIN
@@ -79,7 +79,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.read_files IS 'What list_files returns, with each file''s content, all as of one moment.';
 
 CREATE FUNCTION read_file(_caller caller, _id uuid, _path text) RETURNS bytea
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _source target := source_to_read(_caller, _id);
     -- list_files shows a byte that is not UTF-8 as it is stored, so the second form finds such a name.

@@ -2,7 +2,7 @@
 
 CREATE FUNCTION create_resource(_caller caller, _kind text, _name text, _spec jsonb, _creator_id uuid = NULL)
 RETURNS resources
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _most CONSTANT int := 100;
     _creator agents;
@@ -29,7 +29,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION attach(_agent_id uuid, _resource_id uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO attachments
     SELECT _agent_id, r.id, (
@@ -42,7 +42,7 @@ END $$;
 
 -- Returns the resource if the caller owns it or holds the capability on it. An agent may name it by a token.
 CREATE FUNCTION resource_for(_caller caller, _id uuid, _kind text, _capability text) RETURNS resources
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     -- A statement of its own, so that the next one sees the grants of a token that it redeems.
     _named uuid := named_target(_caller, _id::text);
@@ -57,7 +57,7 @@ END $$;
 
 -- The resources that an agent may use now, oldest first.
 CREATE FUNCTION resources_of(_agent_id uuid, _kind text) RETURNS SETOF resources
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _ids uuid[] := targets_of(_agent_id, 'use');
 BEGIN
@@ -66,7 +66,7 @@ END $$;
 
 -- Gives a new agent a resource, by its id or a token. The grants last as long as the spawner's, or the token's.
 CREATE FUNCTION pass_resource(_caller caller, _agent agents, _name text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _token tokens := live_token(as_id(_name));
     _grantor_id uuid := CASE WHEN _token.id IS NULL THEN _caller.agent_id ELSE _token.creator_agent_id END;
@@ -95,7 +95,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION attach_mcp_server(_caller caller, _server uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _resource resources;
 BEGIN
@@ -113,7 +113,7 @@ COMMENT ON FUNCTION agents.attach_mcp_server IS
     'Adds a server''s or a scope''s tools to the calling agent''s. It takes an id that the agent may use, or a token.';
 
 CREATE FUNCTION delete_resource(_resource resources) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM resources r WHERE r.id = _resource.id;
     DELETE FROM grants g WHERE g.target_agent_id = _resource.id;
@@ -127,7 +127,7 @@ END $$;
 
 -- For a worker's chores, which must not wait for a caller that holds one of the rows.
 CREATE FUNCTION try_to_delete(_resource resources) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp SET lock_timeout = '10ms' AS $$
+LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 BEGIN
     PERFORM delete_resource(_resource);
     RETURN true;
@@ -136,7 +136,7 @@ EXCEPTION WHEN lock_not_available THEN
 END $$;
 
 CREATE FUNCTION drop_resource(_caller caller, _id uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _resource resources := resource_for(_caller, _id, NULL, 'administer_grants');
 BEGIN

@@ -1,7 +1,7 @@
 -- Which worker hosts a server, and the calls that other workers pass to it.
 
 CREATE FUNCTION end_lost_server_runs(_server_id uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE server_runs s SET status = 'lost'
     WHERE s.server_id = _server_id AND s.status = 'running' AND NOT EXISTS (SELECT FROM workers w WHERE w.id = s.worker_id);
@@ -9,7 +9,8 @@ END $$;
 
 -- NULL until a worker has asked the server.
 CREATE FUNCTION agents_worker.server_tools(_server_id uuid) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _server resources := (SELECT r FROM resources r WHERE r.id = _server_id);
 BEGIN
@@ -28,7 +29,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.keep_server_tools(_run_id uuid, _tools text) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     UPDATE server_runs s SET tools = _tools WHERE s.id = _run_id AND s.server_id IS NOT NULL;
     RETURN FOUND;
@@ -36,7 +38,8 @@ END $$;
 
 -- Returns the lease if it is this worker's, or was free. Otherwise it leaves the call for the worker that has it.
 CREATE FUNCTION agents_worker.reach_server(_worker_id uuid, _server_id uuid, _call_id uuid, _request text) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _server live_resources;
     _run server_runs;
@@ -64,7 +67,8 @@ END $$;
 
 -- Returns the worker's leases on servers that have not ended, and takes the calls that wait for them.
 CREATE FUNCTION agents_worker.tend_servers(_worker_id uuid) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _runs uuid[] := ARRAY(
         SELECT s.id FROM server_runs s
@@ -82,7 +86,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.answer_server_call(_call_id uuid, _answer jsonb) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     UPDATE server_calls c SET answer = _answer WHERE c.id = _call_id;
     PERFORM pg_notify('agents_servers', '');
@@ -91,7 +96,8 @@ END $$;
 
 -- NULL while there is none. The JSON null says that the server never got the call, which may so be made again.
 CREATE FUNCTION agents_worker.take_server_answer(_call_id uuid) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _call server_calls;
 BEGIN
@@ -109,7 +115,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.end_server_run(_run_id uuid) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _server_id uuid;
 BEGIN
@@ -123,7 +130,7 @@ END $$;
 
 -- Which of these are over, so that their sandboxes are orphans.
 CREATE FUNCTION dead_server_runs(_run_ids uuid[]) RETURNS uuid[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT s.id FROM server_runs s
                  WHERE s.id = ANY (_run_ids) AND (s.status <> 'running' OR NOT EXISTS (SELECT FROM workers w WHERE w.id = s.worker_id)));
@@ -131,7 +138,7 @@ END $$;
 
 -- Deletes what a server that has ended has left. Returns false while it still runs.
 CREATE FUNCTION tidy_server(_server_id uuid) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM end_lost_server_runs(_server_id);
     IF EXISTS (SELECT FROM server_runs s WHERE s.server_id = _server_id AND s.status = 'running') THEN

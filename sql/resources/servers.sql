@@ -2,7 +2,7 @@
 
 -- A command or a runtime takes what it does not name from the definition.
 CREATE FUNCTION plain_server_spec(_spec jsonb, _definition jsonb) RETURNS jsonb
-LANGUAGE plpgsql IMMUTABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     _plain jsonb := '{"timeout_seconds": 60}' || (_spec - '{name,args}'::text[]);
 BEGIN
@@ -21,7 +21,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_server_spec(_spec jsonb) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _in_sandbox CONSTANT text[] := '{image,env,allow_hosts,memory_mb,cpus,disk_mb}';
     _keys text[] := CASE WHEN _spec ? 'url' THEN '{url,headers,secret,timeout_seconds}'
@@ -66,7 +66,7 @@ END $$;
 
 -- An agent's server has no right that the agent lacks, and no higher limit.
 CREATE FUNCTION check_server_rights(_caller caller, _spec jsonb) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _own definitions := definition_of_run(_caller.run_id);
     _runs_commands boolean := _own.kind IN ('program', 'external') OR _own.spec -> 'tools' ?| '{exec,spawn_mcp_server}';
@@ -93,7 +93,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_defined_servers(_caller caller, _servers jsonb) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _server record;
 BEGIN
@@ -109,14 +109,14 @@ END $$;
 
 -- Each agent of a definition has servers of its own.
 CREATE FUNCTION create_defined_servers(_caller caller, _agent agents, _definition definitions) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM create_resource(_caller, 'mcp_server', s.key, plain_server_spec(s.value, _definition.spec), _agent.id)
     FROM jsonb_each(_definition.spec -> 'mcp_servers') s;
 END $$;
 
 CREATE FUNCTION spawn_mcp_server(_caller caller, _spec jsonb) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _name text := CASE WHEN _spec ->> 'type' = 'runtime' THEN 'runtime' ELSE 'mcp' END;
 BEGIN
@@ -133,7 +133,7 @@ COMMENT ON FUNCTION agents.spawn_mcp_server IS
 
 -- Its worker stops it, and a chore then deletes what it has left.
 CREATE FUNCTION forget_server(_server resources) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO untidy_resources (resource_id) VALUES (_server.id);
 END $$;

@@ -1,7 +1,7 @@
 -- The store behind volumes. The caller of each function that writes holds the volume's lock.
 
 CREATE FUNCTION volume_version(_volume_id uuid) RETURNS bigint
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT coalesce(max(f.version), 0) FROM volume_files f WHERE f.volume_id = _volume_id);
 END $$;
@@ -16,7 +16,7 @@ RETURN CASE WHEN _entry IS NULL THEN 0 ELSE 256 + octet_length(_key)
     + coalesce((_entry #>> '{content,file,size}')::bigint, octet_length(_entry #>> '{content,symlink}'), 0) END;
 
 CREATE FUNCTION mark_untidy(_resource_id uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO untidy_resources (resource_id)
     SELECT _resource_id WHERE NOT EXISTS (SELECT FROM untidy_resources u WHERE u.resource_id = _resource_id);
@@ -24,7 +24,7 @@ END $$;
 
 -- Returns the volume's new size.
 CREATE FUNCTION put_entry(_volume_id uuid, _key text, _entry jsonb) RETURNS bigint
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _old jsonb := (SELECT f.entry FROM volume_files f WHERE f.volume_id = _volume_id AND f.path = _key);
     _newest volume_files;
@@ -43,7 +43,7 @@ END $$;
 
 -- Returns the chunk's hash.
 CREATE FUNCTION keep_chunk(_volume resources, _content bytea) RETURNS text
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _hash text := encode(sha256(_content), 'hex');
     _id bigint;
@@ -62,7 +62,7 @@ END $$;
 
 -- In the order asked for, with NULL for a chunk that the volume does not have.
 CREATE FUNCTION volume_contents(_volume_id uuid, _hashes text[]) RETURNS bytea[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT (SELECT c.content FROM contents c WHERE c.id = (
                              SELECT v.content_id FROM volume_chunks v WHERE v.volume_id = _volume_id AND v.hash = wanted.hash))
@@ -71,7 +71,7 @@ END $$;
 
 -- Lets go of the chunks that no file of the volume has. Returns false if some were busy.
 CREATE FUNCTION release_chunks(_volume_id uuid) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _hashes text[] := ARRAY(SELECT c.hash FROM volume_chunks c WHERE c.volume_id = _volume_id
                             EXCEPT
@@ -87,7 +87,7 @@ END $$;
 
 -- Deletes what a volume no longer needs, which is everything once it has ended. Returns false to be called again.
 CREATE FUNCTION tidy_volume(_volume_id uuid) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM FROM volumes v WHERE v.id = _volume_id FOR UPDATE SKIP LOCKED;
     IF NOT FOUND THEN
@@ -109,7 +109,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION forget_volume(_volume resources) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- An older snapshot would not show who else has come to use a chunk.
     IF current_setting('transaction_isolation') = 'read committed' THEN
@@ -122,7 +122,7 @@ END $$;
 
 -- A chore of any worker's.
 CREATE FUNCTION tidy_resources() RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _untidy untidy_resources;
     _is_done boolean;

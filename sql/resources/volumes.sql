@@ -3,7 +3,7 @@
 -- Returns the path in its plain form. A grant needs no consent, so no volume may lie where programs or
 -- their settings are looked for.
 CREATE FUNCTION checked_mount_path(_path text) RETURNS text
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _plain text := rtrim(regexp_replace(_path, '/+', '/', 'g'), '/');
 BEGIN
@@ -25,7 +25,7 @@ CREATE FUNCTION escaped_name(_name text) RETURNS text
 LANGUAGE sql IMMUTABLE RETURN replace(_name, '%', '%25');
 
 CREATE FUNCTION file_key(_path text) RETURNS text
-LANGUAGE plpgsql IMMUTABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     _plain text := regexp_replace(_path, '^\./', '');
 BEGIN
@@ -46,7 +46,7 @@ RETURN jsonb_build_object('content', _content, 'mtime', ARRAY[floor(extract(epoc
                           'mode', CASE WHEN _is_executable THEN 493 ELSE 420 END);
 
 CREATE FUNCTION check_volume_size(_volume resources, _bytes bigint) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _bytes > (_volume.spec -> 'max_mb')::bigint << 20 THEN
         PERFORM past_limit(format('the volume at %s may hold %s MB', _volume.name, _volume.spec -> 'max_mb'),
@@ -56,7 +56,7 @@ END $$;
 
 -- Puts an entry in, with the folders that lead to it.
 CREATE FUNCTION place_entry(_volume resources, _key text, _entry jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _parts text[] := string_to_array(_key, '/');
     _path text;
@@ -79,7 +79,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION place_file(_volume resources, _path text, _content bytea, _is_executable boolean) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _chunk_bytes CONSTANT int := 262144;
     _key text := file_key(_path);
@@ -97,7 +97,7 @@ END $$;
 
 CREATE FUNCTION create_shared_volume(_caller caller, _path text, _content jsonb, _mode text, _max_mb int = NULL)
 RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _most_mb int := CASE WHEN _caller.agent_id IS NULL THEN 1024 ELSE 100 END;
     _volume resources;
@@ -125,7 +125,7 @@ COMMENT ON FUNCTION agents.create_shared_volume IS
 
 -- Locks a volume that the caller may change.
 CREATE FUNCTION volume_to_write(_caller caller, _id uuid) RETURNS resources
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _volume resources := resource_for(_caller, _id, 'volume', 'use');
 BEGIN
@@ -144,7 +144,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION write_file(_caller caller, _id uuid, _path text, _content bytea, _is_executable boolean) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM place_file(volume_to_write(_caller, _id), _path, _content, _is_executable);
 END $$;
@@ -155,7 +155,7 @@ COMMENT ON FUNCTION agents.write_file IS
     'Adds or replaces a file of a volume. A read-only volume takes files only in the transaction that makes it.';
 
 CREATE FUNCTION write_symlink(_caller caller, _id uuid, _path text, _target text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _volume resources := volume_to_write(_caller, _id);
 BEGIN
@@ -170,7 +170,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.write_symlink IS 'Adds a symbolic link to a volume. It is followed only inside a sandbox.';
 
 CREATE FUNCTION write_folder(_caller caller, _id uuid, _path text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM place_entry(volume_to_write(_caller, _id), file_key(_path), new_entry('"folder"', true));
 END $$;
@@ -180,7 +180,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.write_folder IS 'Adds an empty folder to a volume. Those that lead to a file are made with it.';
 
 CREATE FUNCTION remove_file(_caller caller, _id uuid, _path text) RETURNS bigint
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _volume resources := volume_to_write(_caller, _id);
     _key text := file_key(_path);

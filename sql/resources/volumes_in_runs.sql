@@ -2,7 +2,7 @@
 
 -- The volumes that an agent may use. Of two that overlap, the older is mounted, so that no grant can hide one.
 CREATE FUNCTION mounts_of(_agent_id uuid) RETURNS TABLE (volume resources, obstacle text)
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _most CONSTANT int := 32;
     _paths text[] := '{}';
@@ -21,13 +21,14 @@ END $$;
 
 -- For a run's ticket.
 CREATE FUNCTION mount_paths(_agent_id uuid) RETURNS text[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT (m.volume).name FROM mounts_of(_agent_id) m WHERE m.obstacle IS NULL);
 END $$;
 
 CREATE FUNCTION agents_worker.usable_volumes(_run_id uuid) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _agent_id uuid := (caller_of_run(_run_id)).agent_id;
 BEGIN
@@ -41,7 +42,8 @@ END $$;
 
 -- Returns the newest version, and the changes since an earlier one.
 CREATE FUNCTION agents_worker.volume_changes(_run_id uuid, _volume_id uuid, _since bigint) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM target_for(caller_of_run(_run_id), _volume_id, 'use');
     RETURN (SELECT json_build_array(coalesce(max(f.version), _since),
@@ -51,7 +53,7 @@ END $$;
 
 -- Locks a volume that the run may change. Returns a NULL row if another writer has it.
 CREATE FUNCTION volume_to_save(_run_id uuid, _volume_id uuid) RETURNS resources
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _volume resources := resource_for(caller_of_run(_run_id), _volume_id, 'volume', 'write');
 BEGIN
@@ -62,7 +64,8 @@ END $$;
 -- Returns the new version, or NULL if the volume is busy or no longer at _version.
 CREATE FUNCTION agents_worker.save_volume(_run_id uuid, _volume_id uuid, _version bigint, _changes jsonb, _conflicts jsonb)
 RETURNS bigint
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _volume resources := volume_to_save(_run_id, _volume_id);
     _agent_id uuid := (caller_of_run(_run_id)).agent_id;

@@ -2,7 +2,7 @@
 -- The worker has checked each change, and each chunk's hash, before it comes here.
 
 CREATE FUNCTION append_file_changes(_workspace_id uuid, _changes jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO file_changes (agent_id, path, entry)
     SELECT _workspace_id, c.change ->> 'path', nullif(c.change -> 'entry', 'null')
@@ -10,7 +10,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION save_files(_run runs, _changes jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM append_file_changes(_run.agent_id, _changes);
 END $$;
@@ -18,7 +18,7 @@ END $$;
 -- The agent or the server whose sandbox this is. A server's chunks are kept under its own id.
 -- The lock makes the run's end wait for the caller, so that the next run finds all that this one saved.
 CREATE FUNCTION occupant_of(_run_id uuid, OUT id uuid, OUT root_id uuid, OUT owner text, OUT user_id text)
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     SELECT r.agent_id, r.path[1], r.owner, r.user_id INTO id, root_id, owner, user_id
     FROM runs r WHERE r.id = _run_id AND r.status = 'running' FOR SHARE;
@@ -49,7 +49,7 @@ END;
 
 -- In the order asked for, with NULL for a chunk that the tree does not have.
 CREATE FUNCTION workspace_contents(_root_id uuid, _hashes text[]) RETURNS bytea[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT (SELECT c.content FROM chunks c WHERE c.root_id = _root_id AND c.hash = wanted.hash)
                  FROM unnest(_hashes) WITH ORDINALITY wanted(hash, n) ORDER BY wanted.n);
@@ -57,7 +57,8 @@ END $$;
 
 -- An object from paths to entries.
 CREATE FUNCTION agents_worker.read_workspace(_run_id uuid) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _workspace_id uuid := (occupant_of(_run_id)).id;
 BEGIN
@@ -66,7 +67,8 @@ END $$;
 
 -- A volume's, or with none the workspace's.
 CREATE FUNCTION agents_worker.read_chunks(_run_id uuid, _volume_id uuid, _hashes text[]) RETURNS bytea[]
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     IF _volume_id IS NULL THEN
         RETURN workspace_contents((occupant_of(_run_id)).root_id, _hashes);
@@ -76,7 +78,8 @@ END $$;
 
 -- Returns false if the volume is busy.
 CREATE FUNCTION agents_worker.store_chunks(_run_id uuid, _volume_id uuid, _hashes text[], _contents bytea[]) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _root_id uuid := (occupant_of(_run_id)).root_id;
     _volume resources;
@@ -99,7 +102,8 @@ END $$;
 
 -- For a program when it exits, and for a runtime. The loop's changes are saved with a command's result instead.
 CREATE FUNCTION agents_worker.save_workspace(_run_id uuid, _changes jsonb) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM append_file_changes((occupant_of(_run_id)).id, _changes);
     RETURN true;

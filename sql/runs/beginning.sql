@@ -2,7 +2,7 @@
 
 -- Names a budget that is too far spent to be worth a sandbox, or returns NULL.
 CREATE FUNCTION spent_budget(_run runs) RETURNS text
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _least_usd numeric := (SELECT (m.input_usd_per_mtok + m.output_usd_per_mtok) * 16e-6
                            FROM current_models m WHERE m.model = _run.model);
@@ -16,7 +16,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION open_accounts(_runs runs[]) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- ON CONFLICT alone would wait for whoever is updating the row.
     INSERT INTO accounts (id, owner, user_id)
@@ -28,7 +28,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION new_run(_agent agents, _task_ids bigint[], _worker_id uuid, _waiters uuid[]) RETURNS runs
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _run runs;
 BEGIN
@@ -51,7 +51,7 @@ END $$;
 
 -- Returns the runs that began. An agent that has a live run gets no second one.
 CREATE FUNCTION begin_runs(_runs runs[]) RETURNS SETOF runs
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM open_accounts(_runs);
     RETURN QUERY INSERT INTO runs SELECT * FROM unnest(_runs) ON CONFLICT (agent_id) WHERE ended_at IS NULL DO NOTHING RETURNING *;
@@ -59,7 +59,7 @@ END $$;
 
 -- Says why an agent cannot start, or returns NULL.
 CREATE FUNCTION start_problem(_agent agents, _definition definitions, _limits owner_limits) RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _problem text := limit_problem(_agent, _limits);
 BEGIN
@@ -79,7 +79,7 @@ END $$;
 
 -- The open tasks that an agent should run for now: none while it sleeps.
 CREATE FUNCTION due_tasks(_agent_id uuid) RETURNS bigint[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _task record;
     _ids bigint[];
@@ -100,7 +100,7 @@ END $$;
 
 -- Takes rows off the queue, and returns the runs that should begin.
 CREATE FUNCTION take_entries(_worker_id uuid, _entry_ids bigint[], _limits owner_limits) RETURNS runs[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _entry record;
     _agent agents;

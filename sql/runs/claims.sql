@@ -2,14 +2,14 @@
 
 -- A new task ends any wait but that for an approval. A reply to wake_on_reply can wait its turn.
 CREATE FUNCTION is_interrupted(_wait waits) RETURNS boolean
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT coalesce(NOT bool_or(t.is_shown) OR bool_or(NOT t.is_shown AND NOT t.is_wake) AND _wait.waiting_for <> 'approval', false)
             FROM open_tasks t WHERE t.agent_id = _wait.agent_id);
 END $$;
 
 CREATE FUNCTION is_wait_over(_wait waits) RETURNS boolean
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN _wait.until <= clock_timestamp() OR is_interrupted(_wait) OR CASE _wait.waiting_for
         WHEN 'agents' THEN NOT EXISTS (SELECT FROM unnest(_wait.targets) id WHERE NOT is_at_rest(id))
@@ -24,7 +24,7 @@ RETURN CASE WHEN (_wait).waiting_for <> 'agents' THEN (_wait).until
             ELSE least((_wait).until, now() + greatest(now() - (_wait).since, interval '1 second')) END;
 
 CREATE FUNCTION wake_sleepers() RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _wait waits;
     _is_over boolean;
@@ -45,7 +45,7 @@ END $$;
 -- then looks only at ids from a floor up, but for a look at everything now and then, which sets a new floor.
 -- It is NULL where so much waits that the index is the quicker way.
 CREATE FUNCTION queue_floor() RETURNS bigint
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _now bigint := pg_sequence_last_value('ticks');
 BEGIN
@@ -56,7 +56,7 @@ END $$;
 
 -- Locks an owner's next rows. With a floor, num_nulls keeps the planner on the primary key.
 CREATE FUNCTION next_entries(_owner text, _needs_sandbox boolean, _count int, _floor bigint) RETURNS SETOF queue
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _floor IS NULL THEN
         RETURN QUERY SELECT * FROM queue q WHERE q.owner = _owner AND q.needs_sandbox = _needs_sandbox AND q.not_before IS NULL
@@ -70,7 +70,7 @@ END $$;
 
 -- The owners that have agents due: first the one with the fewest running, then the one served longest ago.
 CREATE FUNCTION owners_in_turn(_floor bigint) RETURNS text[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _owners text[];
 BEGIN
@@ -96,7 +96,7 @@ END $$;
 
 -- How many more runs an owner may have; NULL for any number. The lock keeps two workers from both filling it.
 CREATE FUNCTION room_of(_limits owner_limits) RETURNS int
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _limits.max_running IS NULL THEN
         RETURN NULL;
@@ -108,7 +108,7 @@ END $$;
 
 -- A running agent may be blocked on a descendant, so it may always have one running, past every limit.
 CREATE FUNCTION claim_for_blocked(_worker_id uuid) RETURNS runs[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _alone uuid[];
     _entry queue;
@@ -141,7 +141,8 @@ END $$;
 -- Begins up to _slots runs, of which up to _sandboxes need one. Owners get equal shares.
 CREATE FUNCTION agents_worker.claim(_worker_id uuid, _slots int, _sandboxes int, _floor bigint, _may_seek_floor boolean)
 RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _owners text[];
     _limits owner_limits;

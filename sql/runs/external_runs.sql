@@ -1,7 +1,7 @@
 -- Runs that a process of the owner's drives, anywhere. Both procedures commit.
 
 CREATE FUNCTION external_agent(_caller caller, _agent_id uuid) RETURNS agents
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _agent agents;
 BEGIN
@@ -16,7 +16,7 @@ END $$;
 
 CREATE FUNCTION start_external_run(_caller caller, _agent_id uuid, OUT run_id uuid, OUT role_name text,
                                    OUT password text)
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _agent agents := external_agent(_caller, _agent_id);
     _problem text := limit_problem(_agent, limits_of(_agent.owner));
@@ -51,7 +51,7 @@ COMMENT ON PROCEDURE agents.start_external_run IS
     'Begins a run of an external agent. The password is good for Postgres and the gateway until the run ends.';
 
 CREATE FUNCTION end_external_run(_caller caller, _agent_id uuid, _exit_code int) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _run runs;
 BEGIN

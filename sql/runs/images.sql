@@ -2,7 +2,7 @@
 
 -- The default one, its own, and those that it pushed or that an agent did whose transcript it may read.
 CREATE FUNCTION may_run_image(_caller caller, _image text) RETURNS boolean
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _pushers uuid[];
 BEGIN
@@ -16,20 +16,23 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.may_build_on(_run_id uuid, _image text) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN may_run_image(caller_of_run(_run_id), _image);
 END $$;
 
 CREATE FUNCTION agents_worker.record_push(_run_id uuid, _image text) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM audit_sandbox(_run_id, 'push_image', _image);
     RETURN true;
 END $$;
 
 CREATE FUNCTION agents_worker.record_image(_run_id uuid, _digest text) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     UPDATE runs r SET image_digest = _digest WHERE r.id = _run_id;
     RETURN FOUND;

@@ -1,7 +1,8 @@
 -- What the worker reads for its metrics and traces.
 
 CREATE FUNCTION agents_worker.backlog() RETURNS json
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN json_build_object(
         'due', (SELECT count(*) FROM queue q WHERE q.not_before IS NULL),
@@ -11,7 +12,8 @@ END $$;
 
 -- Where each run's spans belong. Its parent is the run that sent its task, or else the root's first run.
 CREATE FUNCTION agents_worker.places_of_runs(_run_ids uuid[]) RETURNS json
-LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN (
         SELECT coalesce(json_object_agg(r.id, json_build_object(

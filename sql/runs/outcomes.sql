@@ -4,7 +4,7 @@
 -- subquery, and joins on nothing but ctid: a plan that is cached while a table is tiny would scan it whole.
 
 CREATE FUNCTION lock_live_run(_run_id uuid) RETURNS runs
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _run runs;
 BEGIN
@@ -17,7 +17,7 @@ END $$;
 
 -- Has the agents that wait for any of these, or for a batch that holds them, looked at.
 CREATE FUNCTION nudge_waiters(_path uuid[]) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE waits w SET check_at = now(), until = CASE w.waiting_for WHEN 'work' THEN now() ELSE w.until END
     WHERE w.targets && _path;
@@ -35,7 +35,7 @@ CREATE TYPE closing AS (
 
 -- Gives the sender of a task that has ended a turn, if its definition has wake_on_reply.
 CREATE FUNCTION wake_sender(_task tasks) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _sender agents := (SELECT a FROM agents a WHERE a.id = _task.sender_agent_id);
     _message_id uuid := coalesce(_task.reply_id, gen_random_uuid());
@@ -58,7 +58,7 @@ RETURN format('Your task for agent %s ended as %s', (_task).agent_id, concat_ws(
 
 -- A task that fails or times out stops the children that were spawned for it.
 CREATE FUNCTION close_tasks(_task_ids bigint[], _closings closing[]) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _paths uuid[];
     _failed tasks[];
@@ -97,7 +97,7 @@ LANGUAGE sql RETURN close_tasks(ARRAY[_task_id], ARRAY[(_outcome, _reply_id, _er
 
 -- Closes the tasks that a run has answered. Replies to the tasks in _void do not count.
 CREATE FUNCTION close_answered(_run runs, _void bigint[] = '{}') RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _answer answers;
 BEGIN
@@ -120,7 +120,7 @@ END $$;
 
 -- Where no schema asks for more, a program that exits with 0 has answered with what it printed.
 CREATE FUNCTION answer_with_stdout(_run runs, _stdout text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM store_answer(_run.id, t, a, jsonb_build_object('text', rtrim(coalesce(_stdout, ''), E'\n')))
     FROM unanswered_tasks(_run.id) t, agent_of_run(_run.id) a
@@ -128,7 +128,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_answers(_run runs, _stdout text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _answer record;
 BEGIN
@@ -143,7 +143,7 @@ END $$;
 
 -- Settles the tasks that a run was there to do, and has the agent looked at again if any is left.
 CREATE FUNCTION judge_tasks(_run runs, _status text, _error_code text, _error text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _definition definitions := definition_of_run(_run.id);
     _is_loop boolean := _definition.kind LIKE '%loop';
@@ -190,7 +190,7 @@ CREATE TYPE run_end AS (
 
 -- Returns the status of each.
 CREATE FUNCTION end_runs(_ends run_end[]) RETURNS text[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ids uuid[] := ARRAY(SELECT e.run_id FROM unnest(_ends) e);
     _row record;
@@ -242,13 +242,15 @@ RETURNS text[]
 LANGUAGE sql RETURN end_runs(ARRAY[(_run_id, _status, _error_code, _error, _exit_code, NULL, NULL)::run_end]);
 
 CREATE FUNCTION agents_worker.end_runs(_ends jsonb) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN to_json(end_runs(ARRAY(SELECT e FROM jsonb_populate_recordset(NULL::run_end, _ends) e)));
 END $$;
 
 CREATE FUNCTION agents_worker.save_logs(_run_id uuid, _stdout text, _stderr text) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     UPDATE runs r SET stdout = _stdout, stderr = _stderr WHERE r.id = _run_id AND r.status = 'running';
     RETURN FOUND;

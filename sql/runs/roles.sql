@@ -5,7 +5,7 @@ LANGUAGE sql RETURN 'pga_' || replace(gen_random_uuid()::text || gen_random_uuid
 
 -- Returns {key, recorder}, of which only hashes are kept. They replace any whose answer was lost.
 CREATE FUNCTION issue_keys(_run_id uuid) RETURNS json
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _key text := new_secret();
     _recorder text := new_secret();
@@ -19,7 +19,8 @@ END $$;
 
 -- For a run without a sandbox, just before its role is made.
 CREATE FUNCTION agents_worker.issue_keys(_run_id uuid) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     IF (lock_live_run(_run_id)).role_oid IS NOT NULL THEN
         PERFORM wrong_state('this run has its keys', 'They last until it ends.');
@@ -28,7 +29,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION make_role(_run runs) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _role text := role_name(_run.id);
     _definition definitions := definition_of_run(_run.id);
@@ -58,7 +59,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.make_role(_run_id uuid) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _run runs := lock_live_run(_run_id);
 BEGIN
@@ -70,7 +72,7 @@ END $$;
 
 -- A role that cannot be dropped yet is left unable to log in, for sweep_roles.
 CREATE FUNCTION drop_role(_run_id uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp SET client_min_messages = error AS $$
+LANGUAGE plpgsql SET client_min_messages = error AS $$
 DECLARE
     _role text := role_name(_run_id);
     _oid oid := role_oid(_role);
@@ -95,7 +97,7 @@ EXCEPTION WHEN dependent_objects_still_exist OR lock_not_available THEN
 END $$;
 
 CREATE FUNCTION sweep_roles() RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _run_id uuid;
 BEGIN
@@ -114,7 +116,8 @@ END $$;
 -- transaction, for too long. A session is spared while it waits in one of our functions and has
 -- written nothing. It lets go of that mark for moments, so it must be a suspect twice running.
 CREATE FUNCTION agents_worker.end_overstaying(_worker_id uuid, _seconds float8, _suspects int[]) RETURNS int[]
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET client_min_messages = error AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET client_min_messages = error SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _session record;
     _found int[] := '{}';

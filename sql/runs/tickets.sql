@@ -5,7 +5,7 @@ CREATE TYPE first_task AS (id bigint, message_id uuid, item text);
 -- Begins runs, and returns a ticket for each. A new agent that runs in the worker is shown its one short task
 -- here, which saves it a transaction. take_inboxes deals with every other case: a sandbox may yet fail to start.
 CREATE FUNCTION issue_tickets(_runs runs[]) RETURNS json
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _tickets json;
 BEGIN

@@ -2,7 +2,8 @@
 
 CREATE FUNCTION agents_worker.register(_id uuid, _host text, _version text, _max_running int, _lease_seconds float8,
                                        _allowed_hosts text[], _k8s_scopes jsonb) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     INSERT INTO workers (id, host, version, max_running, lease, allowed_hosts, k8s_scopes)
     VALUES (_id, _host, _version, _max_running, make_interval(secs => _lease_seconds), _allowed_hosts, _k8s_scopes)
@@ -14,14 +15,15 @@ END $$;
 
 -- Returns the extension's version, or NULL if the lease is gone.
 CREATE FUNCTION agents_worker.renew_lease(_id uuid) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     UPDATE workers w SET last_seen_at = clock_timestamp() WHERE w.id = _id;
     RETURN CASE WHEN FOUND THEN (SELECT e.extversion FROM pg_extension e WHERE e.extname = 'pg_agents') END;
 END $$;
 
 CREATE FUNCTION recover() RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _run runs;
 BEGIN
@@ -51,7 +53,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.retire(_id uuid) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     DELETE FROM workers w WHERE w.id = _id;
     PERFORM recover();
@@ -60,7 +63,7 @@ END $$;
 
 -- A root may have a great many finished descendants, and any other agent a great many busy siblings.
 CREATE FUNCTION unclosed_tasks_under(_agent_id uuid) RETURNS SETOF tasks
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _tree uuid[];
 BEGIN
@@ -74,7 +77,7 @@ END $$;
 
 -- Closes up to 2,000 of the tasks that a request covers, and returns whether that was all.
 CREATE FUNCTION carry_out(_stop stop_requests) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ids bigint[] := ARRAY(SELECT t.id FROM unclosed_tasks_under(_stop.agent_id) t
                            WHERE _stop.kind = 'terminate' OR t.id < _stop.id LIMIT 2000);
@@ -101,7 +104,8 @@ END $$;
 
 -- Does the chores, and returns this worker's runs, each with whether it may go on.
 CREATE FUNCTION agents_worker.tend(_worker_id uuid) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _stop stop_requests;
 BEGIN
@@ -122,7 +126,8 @@ END $$;
 -- Which of these runs have ended, so that their sandboxes are orphans. A run that is not known here
 -- may be one of a copy of this cluster, which has the same identifier.
 CREATE FUNCTION agents_worker.dead_runs(_run_ids uuid[]) RETURNS uuid[]
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN ARRAY(SELECT r.id FROM runs r WHERE r.id = ANY (_run_ids) AND r.ended_at IS NOT NULL) || dead_server_runs(_run_ids);
 END $$;

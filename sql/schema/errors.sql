@@ -1,39 +1,39 @@
 -- The four kinds of error, each with a hint, and the checks of arguments that raise them.
 
 CREATE FUNCTION bad_input(_message text, _hint text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM refuse('22023', _message, _hint);
 END $$;
 
 CREATE FUNCTION not_allowed(_message text, _hint text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM refuse('42501', _message, _hint);
 END $$;
 
 CREATE FUNCTION past_limit(_message text, _hint text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM refuse('54000', _message, _hint);
 END $$;
 
 CREATE FUNCTION wrong_state(_message text, _hint text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM refuse('55000', _message, _hint);
 END $$;
 
 -- One refusal for a missing agent, a hidden one and a dead token, so that none can be told from another.
 CREATE FUNCTION no_such_agent() RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM not_allowed('no such agent, resource or token, or no right to use it this way',
         'Check the id. An agent needs a grant or a live token, and an owner sees only its own trees.');
 END $$;
 
 CREATE FUNCTION unknown_name(_what text, _name text, _known text[], _advice text = NULL) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM bad_input(format('unknown %s "%s"', _what, left(_name, 100)),
         concat_ws(' ', 'Did you mean "' || nearest(coalesce(_name, ''), _known) || '"?',
@@ -41,7 +41,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION require_argument(_name text, _is_given boolean) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT _is_given THEN
         PERFORM bad_input(format('%s is NULL', _name), format('Pass a value for %s.', _name));
@@ -49,7 +49,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_name(_what text, _name text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _name IS NULL OR length(_name) NOT BETWEEN 1 AND 200 OR _name ~ '[[:cntrl:]]' THEN
         PERFORM bad_input(format('%s is missing or malformed', _what),
@@ -58,7 +58,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_usd(_what text, _amount numeric) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- NaN sorts above every number.
     IF _amount IS NULL OR _amount NOT BETWEEN 0 AND 1e9 OR _amount <> round(_amount, 18) THEN
@@ -68,7 +68,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_fits(_what text, _schema jsonb, _value jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _violation text := schema_violation(_what, coalesce(_schema, 'true')::text, _value::text);
 BEGIN
@@ -80,7 +80,7 @@ END $$;
 
 -- Checks an object of settings. _properties maps each valid key to its JSON Schema.
 CREATE FUNCTION check_settings(_what text, _properties jsonb, _value jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _key text;
 BEGIN
@@ -94,7 +94,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION texts(_array jsonb) RETURNS text[]
-LANGUAGE plpgsql IMMUTABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     IF _array IS NULL THEN
         RETURN '{}';

@@ -11,7 +11,7 @@ CREATE TYPE inbox_request AS (
 
 -- Records the replies, and then the tasks, that the model has not been shown.
 CREATE FUNCTION show_news(_requests inbox_request[]) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- A wake is needed only for a reply that has not been seen, and that no other task's turn will show.
     DELETE FROM tasks wake
@@ -60,7 +60,7 @@ END $$;
 
 -- How many steps have gone into the oldest open task.
 CREATE FUNCTION steps_taken(_task_id bigint) RETURNS int
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _task tasks := (SELECT t FROM tasks t WHERE t.id = _task_id);
     _since timestamptz := greatest(_task.created_at, (SELECT max(t.closed_at) FROM tasks t WHERE t.agent_id = _task.agent_id));
@@ -73,7 +73,8 @@ END $$;
 
 -- Between steps. It writes nothing unless there is an answer to close or news to show, and then looks again.
 CREATE FUNCTION agents_worker.take_inboxes(_requests jsonb) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _inboxes json;
     _answered uuid[];
@@ -114,7 +115,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.open_task_texts(_run_id uuid) RETURNS text[]
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN ARRAY(SELECT (SELECT message_text(m) FROM messages m WHERE m.id = t.message_id) FROM unanswered_tasks(_run_id) t);
 END $$;
@@ -123,7 +125,8 @@ END $$;
 -- A call of submit has a slot for its event. A reply in plain text names its task instead, so that
 -- sending it twice answers no second one. With may_end, a run whose only task that was ends here too.
 CREATE FUNCTION agents_worker.submit_results(_requests jsonb) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _request record;
     _task tasks;

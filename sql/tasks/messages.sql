@@ -1,7 +1,7 @@
 -- Typed, immutable messages, and the registry of their schemas.
 
 CREATE FUNCTION find_schema(_owners text[], _name text) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _path text[] := _owners || ''::text;
     _schema jsonb;
@@ -18,7 +18,7 @@ END $$;
 
 -- Takes a JSON Schema, or a JSON string that names a registered one.
 CREATE FUNCTION resolve_schema(_owners text[], _what text, _given jsonb) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF jsonb_typeof(_given) = 'string' THEN
         RETURN find_schema(_owners, _given #>> '{}');
@@ -33,7 +33,7 @@ LANGUAGE sql IMMUTABLE RETURN CASE WHEN jsonb_typeof(_given) = 'string' THEN _gi
 
 CREATE FUNCTION register_message_schema(_caller caller, _name text, _schema jsonb, _description text)
 RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _old jsonb;
 BEGIN
@@ -61,7 +61,7 @@ COMMENT ON FUNCTION agents.register_message_schema IS
     'Names a JSON Schema for messages. It cannot change once a message or an agent uses it.';
 
 CREATE FUNCTION message_for(_caller caller, _message_id uuid) RETURNS messages
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _message messages;
 BEGIN
@@ -83,7 +83,7 @@ END $$;
 
 CREATE FUNCTION upsert_message(_caller caller, _schema_type text, _content jsonb, _in_reply_to uuid, _id uuid)
 RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _new_id uuid := coalesce(_id, gen_random_uuid());
     _task_id bigint;

@@ -76,7 +76,7 @@ FROM agent_states a
 LEFT JOIN tasks t ON t.id = a.last_task_id AND a.status NOT IN ('pending', 'running', 'waiting');
 
 CREATE FUNCTION result_of(_agent_id uuid) RETURNS agents.agent_result
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _result agents.agent_result;
 BEGIN
@@ -96,7 +96,7 @@ BEGIN ATOMIC
 END;
 
 CREATE FUNCTION is_at_rest(_agent_id uuid) RETURNS boolean
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN NOT EXISTS (SELECT FROM awaited_tasks(_agent_id))
        AND NOT EXISTS (SELECT FROM runs r WHERE r.agent_id = _agent_id AND r.ended_at IS NULL)
@@ -105,7 +105,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION get_status(_caller caller, _agent_id uuid) RETURNS agents.agent_result
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM readable_agent(_caller, _agent_id);
     RETURN result_of(_agent_id);

@@ -4,7 +4,7 @@
 
 -- Tells the workers to look at an agent. The notification is only a hint; they also poll.
 CREATE FUNCTION enqueue(_agent agents, _sender_id uuid = NULL, _not_before timestamptz = NULL) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _waiters uuid[] := CASE WHEN _sender_id IS NULL OR _sender_id = ANY (_agent.waiters) THEN _agent.waiters
                             ELSE _agent.waiters || _sender_id END;
@@ -21,7 +21,7 @@ END $$;
 
 -- What an agent is working on: its oldest open task, or else its latest.
 CREATE FUNCTION current_task(_agent_id uuid) RETURNS tasks
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _task tasks;
 BEGIN
@@ -39,7 +39,7 @@ LANGUAGE sql STABLE RETURN coalesce((current_task(_agent_id)).origin_id, _agent_
 -- _may_be_heard is false where the owner is known to have no webhook.
 CREATE FUNCTION deliver(_caller caller, _agent agents, _message messages, _automation_id uuid = NULL,
                         _may_be_heard boolean = true) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _sender_id uuid := coalesce(_caller.agent_id, _caller.via_agent_id);
     _origin_id uuid := _message.id;
@@ -78,7 +78,7 @@ END $$;
 -- A message that is written for one agent. An owner's belongs to that agent's tree.
 CREATE FUNCTION write_message(_caller caller, _agent agents, _id uuid, _schema_type text, _content jsonb)
 RETURNS messages
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ text := check_json('the message', _content::text);
     _message messages := (_id, CASE WHEN _caller.agent_id IS NULL THEN _agent.owner ELSE _caller.owners[1] END,
@@ -90,7 +90,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION recipient(_caller caller, _agent_id uuid) RETURNS agents
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _agent agents := agent_for(_caller, _agent_id, 'send_messages');
 BEGIN
@@ -104,7 +104,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION send_message(_caller caller, _agent_id uuid, _message_id uuid) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _agent agents := recipient(_caller, _agent_id);
     _message messages := message_for(_caller, _message_id);
@@ -119,7 +119,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.send_message IS 'Gives a stored message to an agent as a task, and wakes it.';
 
 CREATE FUNCTION send_text(_caller caller, _agent_id uuid, _text text) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _agent agents := recipient(_caller, _agent_id);
     _id uuid := gen_random_uuid();
@@ -136,7 +136,7 @@ COMMENT ON FUNCTION agents.send_text IS 'Gives an agent a plaintext task, and re
 
 -- The open tasks that a run has not answered yet. The built-in loop answers only what it has been shown.
 CREATE FUNCTION unanswered_tasks(_run_id uuid) RETURNS SETOF tasks
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT t.* FROM runs r
@@ -148,7 +148,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION task_to_answer(_caller caller, _action text) RETURNS tasks
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _task tasks;
 BEGIN
@@ -167,7 +167,7 @@ RETURN CASE WHEN (_agent).definition_ref = (_run).definition_ref THEN _agent
             ELSE jsonb_populate_record(_agent, (_agent).earlier_outputs -> (_run).definition_ref::text) END;
 
 CREATE FUNCTION agent_of_run(_run_id uuid) RETURNS agents
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT as_run_knows(a, r) FROM runs r JOIN agents a ON a.id = r.agent_id WHERE r.id = _run_id);
 END $$;
@@ -180,7 +180,7 @@ RETURN CASE WHEN (_agent).output_schema_type = 'plaintext' AND jsonb_typeof(_res
 
 -- A run's completion check, as {function, role, schemas}, or NULL.
 CREATE FUNCTION check_of(_run_id uuid) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce(
         (agent_of_run(_run_id)).completion_check,
@@ -189,7 +189,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_reply(_caller caller, _content jsonb, _is_checked boolean = false) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF NOT _is_checked AND check_of(_caller.run_id) IS NOT NULL AND (definition_of_run(_caller.run_id)).kind LIKE '%loop' THEN
         PERFORM wrong_state('this agent''s results must pass a completion check', 'Answer with the submit tool.');
@@ -204,7 +204,7 @@ RETURN CASE WHEN (_agent).output_schema IS NULL AND jsonb_typeof(_content -> 'te
             THEN 'json' ELSE (_agent).output_schema_type END;
 
 CREATE FUNCTION store_answer(_run_id uuid, _task tasks, _agent agents, _content jsonb) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _id uuid := gen_random_uuid();
 BEGIN
@@ -215,7 +215,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION submit(_caller caller, _result jsonb) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _task tasks := task_to_answer(_caller, 'submit a result');
     _agent agents := agent_of_run(_caller.run_id);
@@ -231,7 +231,7 @@ COMMENT ON FUNCTION agents.submit IS
     'An agent''s reply to its oldest open task. It must fit the agent''s output schema.';
 
 CREATE FUNCTION report_failure(_caller caller, _message text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _task tasks := task_to_answer(_caller, 'report a failure');
 BEGIN

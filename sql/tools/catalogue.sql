@@ -83,7 +83,7 @@ LANGUAGE sql IMMUTABLE RETURN ARRAY['run_subagent', 'await_completion', 'await_m
 
 -- The tools of these names as a model is told of them: the built-ins in their order, then the owner's.
 CREATE FUNCTION describe_tools(_owner text, _names text[], _can_spawn text[]) RETURNS json
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _own tools[] := ARRAY(SELECT t FROM (SELECT DISTINCT unnest(_names)) n(name), user_tool(_owner, n.name) t
                           WHERE t.name IS NOT NULL ORDER BY t.name);
@@ -108,14 +108,14 @@ END $$;
 -- An agent's servers, each with what its tools' names begin with. One whose grant has gone keeps its
 -- tools, so that the model is told why they fail.
 CREATE FUNCTION attached_servers(_agent_id uuid) RETURNS TABLE (id uuid, prefix text)
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT r.id, t.prefix FROM attachments t JOIN live_resources r ON r.id = t.resource_id WHERE t.agent_id = _agent_id ORDER BY r.tick;
 END $$;
 
 CREATE FUNCTION checked_arguments(_owner text, _tool text, _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _schema jsonb := coalesce((user_tool(_owner, _tool)).spec -> 'parameters', (
         SELECT jsonb_build_object('properties', t.properties, 'required', t.required) FROM tool_catalogue() t WHERE t.name = _tool));
@@ -128,7 +128,7 @@ END $$;
 
 -- Returns the arguments without their nulls, which models send for "left out".
 CREATE FUNCTION fitted_arguments(_tool text, _schema jsonb, _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _name text;
 BEGIN

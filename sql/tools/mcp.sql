@@ -1,7 +1,7 @@
 -- The tool catalogue for pg_agents's own MCP server, which calls these as the role that logged in.
 
 CREATE FUNCTION mcp_tool_names(_caller caller) RETURNS text[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT DISTINCT t FROM unnest(tools_of_caller(_caller)) t
@@ -11,7 +11,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION mcp_tools(_caller caller) RETURNS json
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _own definitions := definition_of_run(_caller.run_id);
 BEGIN
@@ -26,7 +26,7 @@ COMMENT ON FUNCTION agents.mcp_tools IS 'For the MCP server: the caller''s tools
 
 -- Returns the result, or what the MCP server must do to get it. What needs a worker or a person becomes a task.
 CREATE FUNCTION mcp_call(_caller caller, _tool text, _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _definition definitions := definition_of_run(_caller.run_id);
     _owner text := coalesce(_definition.owner, _caller.role);
@@ -59,7 +59,8 @@ COMMENT ON FUNCTION agents.mcp_call IS 'For the MCP server: begins a tool call, 
 
 -- What /mcp needs to log in as a run: its role, which this makes if need be. NULL for a dead key.
 CREATE FUNCTION agents_worker.role_for_key(_key_hash bytea) RETURNS uuid
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _run runs;
 BEGIN

@@ -6,7 +6,7 @@ RETURN CASE WHEN _text ~* '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' THEN _te
 
 -- Takes an id or a token. A token is redeemed on its first use only, so that revoke_access holds.
 CREATE FUNCTION named_target(_caller caller, _name text) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _token tokens := live_token(as_id(_name));
 BEGIN
@@ -23,7 +23,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION spawn_child(_caller caller, _arguments jsonb) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT _arguments ?| ARRAY['prompt', 'input'] THEN
         PERFORM bad_input('the child has no task', 'Give it a prompt, an input or both.');
@@ -36,7 +36,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION fork_self(_caller caller, _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ids uuid[] := fork_agent(_caller, _caller.agent_id, texts(_arguments -> 'continuations'));
     _seconds int := _arguments -> 'timeout_seconds';
@@ -48,7 +48,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION send_any(_caller caller, _arguments jsonb) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _agent_id uuid := named_target(_caller, _arguments ->> 'agent');
     _message_id uuid := as_id(_arguments ->> 'message_id');
@@ -66,7 +66,7 @@ END $$;
 
 -- Once an agent has been told another's result, the reply is not shown to it a second time.
 CREATE FUNCTION tell_result(_caller caller, _result agents.agent_result) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE tasks t SET is_reply_seen = true
     WHERE t.id = (SELECT a.last_task_id FROM agent_states a WHERE a.id = _result.agent_id)
@@ -78,7 +78,7 @@ END $$;
 
 -- Cut off at about 100 KB, so that one call cannot fill a model's context.
 CREATE FUNCTION transcript_page(_caller caller, _agent_id uuid, _since int) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _row record;
     _rows jsonb[] := '{}';
@@ -100,7 +100,7 @@ LANGUAGE sql RETURN CASE WHEN NOT gates_servers(definition_of_run((_caller).run_
 
 -- Runs a tool that answers at once.
 CREATE FUNCTION run_tool(_caller caller, _tool text, _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _id uuid;
 BEGIN
@@ -151,7 +151,7 @@ END $$;
 -- Takes the place of the call's wait for an approval, if it had one.
 CREATE FUNCTION add_wait(_caller caller, _call_id text, _tool text, _waiting_for text, _targets uuid[], _until timestamptz,
                          _details jsonb = '{}') RETURNS waits
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _wait waits;
 BEGIN
@@ -167,7 +167,7 @@ END $$;
 
 -- The agents that a tool waits for. run_subagent spawns its own.
 CREATE FUNCTION wait_targets(_caller caller, _tool text, _arguments jsonb) RETURNS uuid[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _targets uuid[] := CASE _tool
         WHEN 'run_subagent' THEN ARRAY[spawn_child(_caller, _arguments)]
@@ -188,7 +188,7 @@ END $$;
 
 -- Runs a tool that waits. It returns NULL to sleep, and is called again when the agent wakes.
 CREATE FUNCTION run_waiting_tool(_caller caller, _wait waits, _call_id text, _tool text, _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _seconds numeric := CASE WHEN _tool <> 'run_subagent' THEN coalesce(_arguments -> 'seconds', _arguments -> 'timeout_seconds') END;
     _results jsonb;

@@ -2,7 +2,7 @@
 
 -- A call that leaves the database can't commit with its result, so it is marked first, and never made twice.
 CREATE FUNCTION mark_begun(_caller caller, _wait waits, _call_id text, _tool text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _wait.waiting_for = 'work' THEN
         PERFORM wrong_state('this call was interrupted, and was not made again', 'It may have had its effect, or not.');
@@ -13,7 +13,7 @@ END $$;
 -- A function tool with "waits" sleeps when it returns NULL, until a task under the agent ends or a daemon of
 -- its owner's falls idle. For whatever else it waits for, it is called again each time the wait's age has doubled.
 CREATE FUNCTION poll_later(_run runs, _call_id text, _tool text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _since timestamptz := (SELECT w.since FROM waits w WHERE (w.agent_id, w.call_id) = (_run.agent_id, _call_id));
 BEGIN
@@ -27,7 +27,7 @@ RETURN needs_approval(_definition, _tool) OR (_definition).spec ? 'tool' AND (_d
 
 -- Returns {"result": ...}, {"asleep": true}, or the worker's next step.
 CREATE FUNCTION step_tool(_caller caller, _call_id text, _tool text, _server_id uuid, _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _definition definitions := definition_of_run(_caller.run_id);
     _own tools := user_tool(_definition.owner, CASE WHEN _server_id IS NULL THEN _tool END);
@@ -83,8 +83,12 @@ BEGIN
 END $$;
 
 -- A built-in tool's effect commits with its result or its error. {"events": []} means sleep.
+--
+-- A tool acts as its agent, and so can meet a row that another caller has not committed. With a short lock_timeout
+-- it gives its connection back at once, and is retried.
 CREATE FUNCTION agents_worker.call_tool(_run_id uuid, _slot jsonb, _tool text, _server_id uuid, _arguments text) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '50ms'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _run runs := lock_live_run(_run_id);
     _seq int := _slot -> 'seq';
@@ -117,7 +121,7 @@ END $$;
 
 -- What a function tool returned, as its event. NULL, from one that waits, records nothing.
 CREATE FUNCTION record_returned(_run runs, _slot jsonb, _text text) RETURNS json
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _text IS NULL THEN
         PERFORM poll_later(_run, _slot #>> '{detail,call_id}', _slot ->> 'tool');

@@ -2,7 +2,7 @@
 
 -- The attached server whose tools have names like this one.
 CREATE FUNCTION server_of_tool(_agent_id uuid, _tool text) RETURNS uuid
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT s.id FROM attached_servers(_agent_id) s WHERE starts_with(_tool, s.prefix) ORDER BY length(s.prefix) DESC LIMIT 1);
 END $$;
@@ -10,7 +10,7 @@ END $$;
 -- The tools that a caller may use outside the built-in loop. A program can do in SQL all that the built-ins do,
 -- but for making a scope, which is a right.
 CREATE FUNCTION tools_of_caller(_caller caller) RETURNS text[]
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _own definitions := definition_of_run(_caller.run_id);
 BEGIN
@@ -22,7 +22,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION spawn_tool(_caller caller, _tool text, _arguments jsonb, _parent_id uuid) RETURNS uuid
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _own definitions := definition_of_run(_caller.run_id);
     _owner text := coalesce(nullif(_own.owner, ''), _caller.owners[1]);
@@ -63,7 +63,8 @@ COMMENT ON FUNCTION agents.spawn_tool IS
 
 -- Records the next step: the call itself, or its result handed in.
 CREATE FUNCTION agents_worker.step_tool_task(_run_id uuid, _seq int, _item_id bigint) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _run runs := lock_live_run(_run_id);
     _last events := (SELECT e FROM events e WHERE e.agent_id = _run.agent_id AND e.seq = _seq - 1);

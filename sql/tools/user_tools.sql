@@ -1,7 +1,7 @@
 -- Owners' own tools: SQL functions and HTTP calls.
 
 CREATE FUNCTION user_tool(_owner text, _name text) RETURNS tools
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     -- A built-in definition has only built-in tools.
     IF _owner = '' OR NOT EXISTS (SELECT FROM tools t WHERE t.name = _name) THEN
@@ -12,7 +12,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_tool_name(_owner text, _name text) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF (_name = ANY (builtin_tools())) IS NOT TRUE AND (user_tool(_owner, _name)).name IS NULL THEN
         PERFORM unknown_name('tool', _name,
@@ -22,7 +22,7 @@ END $$;
 
 -- The JSON Schema of the values that jsonb_to_record turns into this type.
 CREATE FUNCTION schema_of_type(_oid oid) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _type pg_type := (SELECT t FROM pg_type t WHERE t.oid = _oid);
 BEGIN
@@ -43,7 +43,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION find_function(_caller caller, _name text) RETURNS pg_proc
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _oid oid;
 BEGIN
@@ -68,7 +68,7 @@ END $$;
 
 -- What a function's signature adds to its tool's spec. All is kept by name, so that a dump restores.
 CREATE FUNCTION describe_function(_function pg_proc) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF _function.prokind <> 'f' OR _function.prorettype = 'trigger'::regtype
        OR EXISTS (SELECT FROM pg_type t WHERE t.oid = ANY (_function.proargtypes) AND t.typtype = 'p') THEN
@@ -100,7 +100,7 @@ END $$;
 
 -- A query for the text of a function tool's result. The arguments are one literal, and so stay data.
 CREATE FUNCTION function_query(_tool tools, _arguments jsonb) RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _is_by_name boolean := _tool.spec -> 'is_by_name';
     _call text;
@@ -129,7 +129,7 @@ END $$;
 
 -- Returns the host and the port. _placeholders may stand in the path and the query.
 CREATE FUNCTION check_url(_url text, _placeholders text[], OUT host text, OUT port int)
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _parts text[] := regexp_match(_url,
         '^(https?)://([a-z0-9_]([a-z0-9_.-]*[a-z0-9])?|\[[0-9a-f:.]+\])(:([0-9]{1,5}))?([/?][^[:space:][:cntrl:]#\\]*)?$', 'i');
@@ -147,7 +147,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION checked_http_tool(_spec jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _parameters jsonb := '{"type": "object", "properties": {}}' || coalesce(_spec -> 'parameters', '{}');
     _http jsonb := '{"method": "GET", "timeout_seconds": 30}' || (_spec -> 'http');
@@ -168,7 +168,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION define_tool(_caller caller, _name text, _spec jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _function pg_proc;
 BEGIN
@@ -204,7 +204,7 @@ COMMENT ON FUNCTION agents.define_tool IS
     'Makes a SQL function or an HTTP call a tool that definitions can list. Defining it again replaces it.';
 
 CREATE FUNCTION drop_tool(_caller caller, _name text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _owner text := (user_tool(_caller.role, _name)).owner;
 BEGIN

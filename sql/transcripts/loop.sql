@@ -2,7 +2,7 @@
 -- so one that is sent again after a lost answer finds its event there, and does nothing twice.
 
 CREATE FUNCTION event_count(_agent_id uuid) RETURNS int
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce((SELECT max(e.seq) + 1 FROM events e WHERE e.agent_id = _agent_id),
                     (SELECT max(f.event_count) FROM forks f WHERE f.agent_id = _agent_id), 0);
@@ -14,7 +14,7 @@ RETURN json_build_object('seq', (_event).seq, 'event_type', (_event).event_type,
                          'item_ranges', (_event).item_ranges, 'items', _items, 'quiet_task_id', _quiet_task_id);
 
 CREATE FUNCTION events_from(_agent_id uuid, _seq int) RETURNS json
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN to_json(ARRAY(SELECT event_json(e, i.items)
                          FROM transcript(_agent_id, _seq) e,
@@ -25,7 +25,7 @@ END $$;
 -- Returns the event, in a list of one.
 CREATE FUNCTION append_event(_run runs, _seq int, _item_id bigint, _event_type text, _item text, _detail jsonb,
                              _quiet_task_id bigint = NULL) RETURNS json
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _event events;
 BEGIN
@@ -50,7 +50,7 @@ RETURN CASE WHEN octet_length((_message).content::text) > _most_bytes THEN '(too
 
 -- The agent's next item follows its last one, so that its conversation stays one range over many runs.
 CREATE FUNCTION next_item_id(_agent_id uuid) RETURNS bigint
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _block_size CONSTANT bigint := 16777216;
     _known bigint := (SELECT split_part(e.item_ranges, '-', -1) FROM events e
@@ -64,7 +64,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.loop_setup(_definition_ref bigint) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN (SELECT json_build_object('instructions', d.spec -> 'instructions',
                                      'tools', describe_tools(d.owner, tool_names(d.spec), texts(d.spec -> 'can_spawn')),
@@ -76,7 +77,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.attached_servers(_run_id uuid) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _agent_id uuid := (caller_of_run(_run_id)).agent_id;
 BEGIN
@@ -85,7 +87,8 @@ END $$;
 
 -- Where an agent that has a transcript left off.
 CREATE FUNCTION agents_worker.loop_history(_run_id uuid) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _agent_id uuid := (caller_of_run(_run_id)).agent_id;
     _last events;
@@ -124,7 +127,7 @@ END;
 -- _slot says where a tool's result goes and how it looks: seq, item_id, tool, detail, and the provider's
 -- item as the parts before and after the text.
 CREATE FUNCTION record_result(_run runs, _slot jsonb, _text text, _is_error boolean) RETURNS json
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ask_id uuid;
     _is_heard boolean;
@@ -149,7 +152,8 @@ END $$;
 
 CREATE FUNCTION agents_worker.record_result(_run_id uuid, _slot jsonb, _text text, _is_error boolean, _files jsonb)
 RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _run runs := lock_live_run(_run_id);
     _seq int := _slot -> 'seq';
@@ -163,7 +167,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION agents_worker.record_notice(_run_id uuid, _seq int, _item_id bigint, _text text) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _run runs := lock_live_run(_run_id);
 BEGIN

@@ -101,7 +101,7 @@ END;
 
 CREATE FUNCTION read_transcript(_caller caller, _agent_id uuid, _since int)
 RETURNS TABLE (index int, role text, content text, tool_calls jsonb, tool_call_id text)
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM readable_agent(_caller, _agent_id);
     RETURN QUERY SELECT e.seq, r.* FROM transcript(_agent_id, coalesce(_since, 0)) e, read_event(e) r ORDER BY e.seq;

@@ -7,7 +7,7 @@ WHERE k.outcome IS NULL AND coalesce(k.deadline > clock_timestamp(), true)
   AND EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = k.agent_id AND t.is_shown);
 
 CREATE FUNCTION begin_ask(_caller caller, _call_id text, _tool text, _ask asks, _seconds numeric) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _task tasks := current_task(_caller.agent_id);
 BEGIN
@@ -27,7 +27,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION close_ask(_id uuid, _outcome text, _reply text = NULL, _role text = NULL) RETURNS boolean
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE asks k SET outcome = _outcome, reply = _reply, decided_by = _role, closed_at = clock_timestamp(),
                       closed_xact = pg_current_xact_id()
@@ -41,7 +41,7 @@ END $$;
 
 -- The ask that a wait is for, closed if the wait is over. A person's word that commits first wins.
 CREATE FUNCTION settle_ask(_wait waits) RETURNS asks
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF is_wait_over(_wait) THEN
         PERFORM close_ask(_wait.targets[1], CASE WHEN _wait.until <= clock_timestamp() THEN 'expired' ELSE 'withdrawn' END);
@@ -51,7 +51,7 @@ END $$;
 
 -- Returns NULL to sleep, and is called again when the agent wakes.
 CREATE FUNCTION ask_user(_caller caller, _definition definitions, _wait waits, _call_id text, _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ask asks;
 BEGIN
@@ -77,7 +77,7 @@ LANGUAGE sql IMMUTABLE RETURN EXISTS (SELECT FROM unnest(texts((_definition).spe
 
 -- Another agent could use a server's tools without the approval that this one needs.
 CREATE FUNCTION check_sharing(_caller caller, _target target) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF _target.kind IN ('mcp_server', 'k8s_scope') AND gates_servers(definition_of_run(_caller.run_id)) THEN
         PERFORM not_allowed('this agent needs approval for some tools of servers or scopes, and so may share none',
@@ -88,7 +88,7 @@ END $$;
 -- Returns NULL to sleep, {"approved": the arguments that were shown} or {"refusal": what to tell the model}.
 CREATE FUNCTION seek_approval(_caller caller, _definition definitions, _wait waits, _call_id text, _tool text,
                               _arguments jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ask asks;
 BEGIN
@@ -111,7 +111,7 @@ END $$;
 
 -- Says how an agent of this spec could go round one of its approvals, or returns NULL. Asked again at each run.
 CREATE FUNCTION approval_problem(_owner text, _spec jsonb) RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _gated text[] := texts(_spec -> 'require_approval');
     _runs_commands boolean := _spec ? 'command' OR _spec @> '{"loop": "image"}' OR _spec @> '{"sandbox": "external"}'
@@ -141,7 +141,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION check_approvals(_owner text, _spec jsonb) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _problem text := approval_problem(_owner, _spec);
 BEGIN
@@ -151,7 +151,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION reply_to_ask(_caller caller, _id uuid, _kind text, _outcome text, _reply text) RETURNS asks
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ask asks := (SELECT k FROM asks k WHERE k.id = _id AND k.kind = _kind);
 BEGIN
@@ -177,7 +177,7 @@ CREATE FUNCTION answer_id(_ask_id uuid) RETURNS uuid
 LANGUAGE sql IMMUTABLE RETURN encode(substr(sha256(uuid_send(_ask_id)), 1, 16), 'hex')::uuid;
 
 CREATE FUNCTION answer(_caller caller, _question_id uuid, _text text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ask asks;
     _id uuid := answer_id(_question_id);
@@ -196,7 +196,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.answer IS 'Answers an agent''s question, and wakes it. A question takes one answer.';
 
 CREATE FUNCTION decide_approval(_caller caller, _approval_id uuid, _approved boolean, _reason text) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _ask asks;
 BEGIN

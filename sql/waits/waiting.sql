@@ -1,7 +1,7 @@
 -- Waiting in SQL for agents and replies. The functions poll; the procedures also commit between polls.
 
 CREATE FUNCTION check_wait(_caller caller, _agent_ids uuid[], _timeout_seconds numeric) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     PERFORM require_argument('agent_ids', _agent_ids IS NOT NULL);
     IF _timeout_seconds IS NULL OR _timeout_seconds NOT BETWEEN 0 AND 2147483647 THEN
@@ -21,7 +21,7 @@ CREATE FUNCTION is_uncommitted(_task tasks) RETURNS boolean
 LANGUAGE sql STABLE RETURN (_task).xact = pg_current_xact_id_if_assigned() AND (_task).created_at >= now();
 
 CREATE FUNCTION refuse_endless_wait(_is_uncommitted boolean) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF _is_uncommitted THEN
         PERFORM wrong_state('this wait could never end: the task was given in this transaction, so no worker sees it',
@@ -33,7 +33,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION warn_if_no_worker() RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF NOT EXISTS (SELECT FROM workers w WHERE w.last_seen_at + w.lease > clock_timestamp()) THEN
         RAISE NOTICE 'no worker is alive, so no agent starts until one is' USING HINT = 'Start one with: pg-agents worker';
@@ -46,7 +46,7 @@ LANGUAGE sql RETURN pg_sleep(least(greatest(extract(epoch FROM clock_timestamp()
 
 -- Returns the agents that are still busy when the time is up.
 CREATE FUNCTION poll_until_at_rest(_agent_ids uuid[], _patience interval) RETURNS uuid[]
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _since timestamptz := clock_timestamp();
     _ids uuid[] := ARRAY(SELECT unnest(_agent_ids));
@@ -72,7 +72,7 @@ END $$;
 
 -- What a wait returns for an agent.
 CREATE FUNCTION awaited_result(_agent_id uuid) RETURNS agents.agent_result
-LANGUAGE plpgsql STABLE SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _result agents.agent_result := result_of(_agent_id);
 BEGIN
@@ -85,7 +85,7 @@ END $$;
 
 CREATE FUNCTION await_many(_caller caller, _agent_ids uuid[], _timeout_seconds int)
 RETURNS SETOF agents.agent_result
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM check_wait(_caller, _agent_ids, _timeout_seconds);
     IF _timeout_seconds > 0 AND EXISTS (SELECT FROM unnest(_agent_ids) id WHERE NOT is_at_rest(id)) THEN
@@ -105,7 +105,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.await_many IS 'Waits for several agents, and returns their results in the order given.';
 
 CREATE FUNCTION await_completion(_caller caller, _agent_id uuid, _timeout_seconds int) RETURNS agents.agent_result
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT r FROM await_many(_caller, ARRAY[_agent_id], _timeout_seconds) r);
 END $$;
@@ -120,7 +120,7 @@ SELECT m.id, m.schema_type, m.content, m.created_by_agent_id, m.in_reply_to, m.c
 COMMENT ON VIEW agents.messages IS 'Typed, immutable messages: prompts, inputs and results.';
 
 CREATE FUNCTION await_reply(_caller caller, _message_id uuid, _timeout_seconds int) RETURNS agents.messages
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _since timestamptz := clock_timestamp();
     _task record;
@@ -162,7 +162,7 @@ COMMENT ON FUNCTION agents.await_reply IS
 
 CREATE FUNCTION wait_briefly(_caller caller, _agent_ids uuid[], _timeout_seconds int, _since timestamptz,
                              OUT busy uuid[])
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM check_wait(_caller, _agent_ids, _timeout_seconds);
     IF clock_timestamp() < _since + make_interval(secs => _timeout_seconds) THEN
@@ -179,7 +179,7 @@ COMMENT ON FUNCTION agents.wait_briefly IS
     'One turn of wait_for: waits up to 200 ms, and returns the agents still to be waited for, or NULL.';
 
 CREATE FUNCTION commit_now(_caller caller) RETURNS void
-LANGUAGE plpgsql SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- The entry point commits after every procedure.
 END $$;

@@ -506,6 +506,18 @@ async fn every_object_is_under_row_security_documented_and_registered_for_dumps(
             "SECURITY DEFINER with a loose search path",
             "p.prosecdef AND NOT EXISTS (SELECT FROM unnest(p.proconfig) s WHERE s LIKE 'search_path=%, pg_temp')",
         ),
+        (
+            "private and callable, with the caller's search path",
+            "n.nspname = 'agents_private' AND p.prosqlbody IS NULL AND p.probin IS NULL AND p.proconfig IS NULL
+             AND EXISTS (SELECT FROM aclexplode(p.proacl) a WHERE a.grantee <> p.proowner)",
+        ),
+        (
+            "of the worker's, without a lock time-out or the planner's settings",
+            "n.nspname = 'agents_worker' AND p.proname !~ '^call_back_'
+             AND NOT (p.proconfig && '{lock_timeout=2s, lock_timeout=50ms}'
+                      AND p.proconfig @> '{enable_seqscan=off, enable_hashjoin=off, enable_mergejoin=off, jit=off,
+                                           plan_cache_mode=force_generic_plan}')",
+        ),
     ] {
         assert_eq!(routines(&superuser, condition).await, [""; 0], "routines {fault}");
     }
