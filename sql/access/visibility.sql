@@ -88,6 +88,7 @@ BEGIN
         ('waits', _in_trees, 'agent_id' || _readable),
         ('events', _in_trees, 'agent_id' || _readable),
         ('ledger', _in_trees, 'agent_id' || _readable),
+        ('warnings', _in_trees, 'agent_id' || _readable),
         ('forks', 'EXISTS (SELECT FROM agents a WHERE a.id = forks.agent_id)', 'agent_id' || _readable),
         ('items', _in_trees, 'agent_id' || _readable
             || ' OR EXISTS (SELECT FROM forks f WHERE f.source_id = items.agent_id AND items.id <= f.last_item_id)'),

@@ -42,6 +42,7 @@ BEGIN
     DELETE FROM stop_requests s WHERE s.agent_id = ANY (_tree);
     DELETE FROM callbacks c WHERE c.agent_id = ANY (_tree);
     DELETE FROM waits w WHERE w.agent_id = ANY (_tree);
+    DELETE FROM warnings w WHERE w.agent_id = ANY (_tree);
     DELETE FROM asks k WHERE k.agent_id = ANY (_tree);
     DELETE FROM deliveries d WHERE d.agent_id = ANY (_tree);
     -- With it go the older ones for its row, whose results it had made stale.
