@@ -17,8 +17,11 @@ pub const MESSAGE: Limits = Limits {
     hint: "Split it, or keep the bulk in a table or a file and pass a reference to that.",
 };
 
-/// serde_json reads the string under this key as more JSON, which no limit here would have seen.
-const RAW_VALUE_KEY: &str = r#""$serde_json::private::RawValue":"#;
+/// serde_json reads the string under these keys as more JSON, which no limit here would have seen.
+const RESERVED_KEYS: [&str; 2] =
+    [r#""$serde_json::private::RawValue":"#, r#""$serde_json::private::Number":"#];
+/// The validator's arithmetic is exact, and can't be interrupted. A `jsonb` writes no exponents, and any `float8` fits.
+const LONGEST_NUMBER: usize = 400;
 
 #[pg_extern]
 fn check_json(what: &str, json: &str) {
@@ -42,16 +45,28 @@ impl Limits {
     /// Parses the text form of a `jsonb`.
     pub fn parse(&self, what: &str, json: &str) -> Result<Value, Refusal> {
         self.check(what, json)?;
-        if json.contains(RAW_VALUE_KEY) {
-            let key = RAW_VALUE_KEY.trim_end_matches(':');
+        if let Some(key) = RESERVED_KEYS.iter().find(|key| json.contains(**key)) {
+            let key = key.trim_end_matches(':');
             return Err(Refusal::bad_input(format!("{what} has the reserved key {key}"), "Rename that key."));
         }
-        serde_json::from_str(json).map_err(|error| {
-            Refusal::bad_input(
-                format!("{what} cannot be read: {error}"),
-                "A number must lie between -1.7e308 and 1.7e308. Write a larger one as a string.",
-            )
-        })
+        let unreadable =
+            |why: String, hint| Refusal::bad_input(format!("{what} cannot be read: {why}"), hint);
+        let value =
+            serde_json::from_str(json).map_err(|error| unreadable(error.to_string(), "Give it as JSON."))?;
+        if has_long_number(&value) {
+            let why = format!("a number has more than {LONGEST_NUMBER} digits");
+            return Err(unreadable(why, "Write that number as a string."));
+        }
+        Ok(value)
+    }
+}
+
+fn has_long_number(value: &Value) -> bool {
+    match value {
+        Value::Number(number) => number.as_str().bytes().filter(u8::is_ascii_digit).count() > LONGEST_NUMBER,
+        Value::Array(items) => items.iter().any(has_long_number),
+        Value::Object(fields) => fields.values().any(has_long_number),
+        _ => false,
     }
 }
 

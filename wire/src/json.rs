@@ -6,7 +6,7 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 /// An object's fields in order, each as a slice of the original text.
 #[derive(Debug, Default)]
@@ -80,6 +80,11 @@ pub fn quote(text: &str) -> String {
     serde_json::to_string(text).unwrap_or_default()
 }
 
+/// Reads an `f64` that serde has buffered, as it does inside a flattened, tagged or untagged type.
+pub fn float<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+    Number::deserialize(deserializer)?.as_f64().ok_or_else(|| D::Error::custom("the number is too large"))
+}
+
 /// Parses JSON, and refuses a repeated key, which another parser might read the other way.
 pub fn parse_unambiguous(text: &str) -> serde_json::Result<Value> {
     serde_json::from_str::<Unambiguous>(&clean(text)).map(|parsed| parsed.0)
@@ -95,6 +100,9 @@ impl<'de> Deserialize<'de> for Unambiguous {
 
 struct AnyValue;
 
+/// serde_json hands a visitor any number but a 64-bit integer as a map with this one key.
+const NUMBER_KEY: &str = "$serde_json::private::Number";
+
 macro_rules! scalars {
     ($($visit:ident: $type:ty),*) => {
         $(fn $visit<E>(self, scalar: $type) -> Result<Value, E> { Ok(scalar.into()) })*
@@ -108,7 +116,7 @@ impl<'de> Visitor<'de> for AnyValue {
         formatter.write_str("JSON")
     }
 
-    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_str: &str);
 
     fn visit_unit<E>(self) -> Result<Value, E> {
         Ok(Value::Null)
@@ -125,7 +133,9 @@ impl<'de> Visitor<'de> for AnyValue {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
         let mut object = Map::new();
         while let Some((key, Unambiguous(value))) = map.next_entry::<String, _>()? {
-            if object.contains_key(&key) {
+            if let (NUMBER_KEY, Some(digits)) = (key.as_str(), value.as_str()) {
+                return digits.parse().map(Value::Number).map_err(A::Error::custom);
+            } else if object.contains_key(&key) {
                 return Err(A::Error::custom(format!("the field {key:?} is repeated")));
             }
             object.insert(key, value);
@@ -179,6 +189,12 @@ mod tests {
             r#""a�b\ud83d\ude00�c\\u0000\u00e9é�""#
         );
         assert_eq!(clean("\\u12é\\é\0\\"), "\\u12é\\é�\\");
+    }
+
+    #[test]
+    fn numbers_keep_their_digits() {
+        let numbers = "[25000000000000000001,1234567890.123456789,1.50,-3]";
+        assert_eq!(parse_unambiguous(numbers).unwrap().to_string(), numbers);
     }
 
     #[test]

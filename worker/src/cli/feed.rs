@@ -33,7 +33,7 @@ pub struct Source {
     agent_name: Option<String>,
     pub created_at: String,
     #[serde(skip_serializing)]
-    epoch: f64,
+    epoch: Decimal,
     /// What the whole tree had spent when this was read.
     #[serde(skip_serializing)]
     pub tree_cost_usd: Decimal,
@@ -76,7 +76,7 @@ impl Feed {
         let output = self.output(db).await?;
         let mut news = self.transcript(db).await?;
         news.extend(output);
-        news.sort_by(|one, other| one.source.epoch.total_cmp(&other.source.epoch));
+        news.sort_by_key(|entry| entry.source.epoch);
         Ok(news)
     }
 

@@ -42,6 +42,7 @@ pub struct Sandboxed {
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     pub memory_mb: u64,
+    #[serde(deserialize_with = "pg_agents_wire::json::float")]
     pub cpus: f64,
     pub disk_mb: u64,
     #[serde(flatten)]

@@ -69,7 +69,8 @@ fn kept_file() -> PathBuf {
 }
 
 fn kept() -> anyhow::Result<Vec<Record>> {
-    Ok(serde_json::from_slice(&fs::read(kept_file())?)?)
+    // By way of a `Value`, since serde can't read a float's text into a flattened field.
+    Ok(serde_json::from_value(serde_json::from_slice(&fs::read(kept_file())?)?)?)
 }
 
 /// Replaces the benchmark's earlier record, and leaves the others.
