@@ -50,6 +50,7 @@ lint: ## Check the Rust, shell, Python and SQL
 
 check: test-tools ## Run the tests without lint; T=name runs those whose name holds that
 	@scripts/install-packages build
+	@scripts/build-released >/dev/null
 	@scripts/with-docker scripts/test
 
 test: ## Install what is missing, then lint and run the tests
@@ -67,6 +68,7 @@ test-kubernetes: ## Run the Helm chart and the sandbox conformance suite on a re
 
 test-full: test test-kubernetes ## Also the slow tests, Kubernetes, Postgres 18, the demo, Compose and the packages
 	@scripts/with-docker scripts/test --ignored --skip kubernetes::
+	@PG_CONFIG= PG_MAJOR=18 scripts/build-released >/dev/null
 	@PG_CONFIG= PG_MAJOR=18 scripts/with-docker scripts/test
 	@$(MAKE) --no-print-directory build
 	@scripts/with-docker scripts/check-dev

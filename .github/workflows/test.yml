@@ -18,6 +18,8 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        # The upgrade tests build the last release from its commit.
+        with: {fetch-depth: 0}
       # Ubuntu denies user namespaces to unconfined programs, and bubblewrap's tests need them.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make test

@@ -10,6 +10,14 @@ LANGUAGE sql STABLE
 RETURN ARRAY(SELECT r.rolname::text FROM pg_roles r
              WHERE r.rolname NOT IN ('agents_user', 'agents_admin') AND pg_has_role(r.oid, 'USAGE'));
 
+-- An agent is a critic, a grader or an optimizer only by a row of its own owner's. Its type and its
+-- tools say nothing, since the optimizer writes those.
+CREATE FUNCTION owner_of(_agent_id uuid) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = review_private, review, pg_temp AS $$
+BEGIN
+    RETURN (SELECT a.owner FROM agents.agents a WHERE a.id = _agent_id);
+END $$;
+
 -- No part of a volume's path may begin with a dot.
 CREATE FUNCTION review.mount_path(snapshot text) RETURNS text
 LANGUAGE sql IMMUTABLE RETURN replace('/snapshots/' || snapshot, '/.', '/_.');

@@ -1,6 +1,16 @@
 -- What holds however a row is written: places are real, credits are bounded, and an edit voids just the
 -- grades that rested on it.
 
+CREATE VIEW review.true_positives WITH (security_invoker) AS
+SELECT * FROM ground_truth g WHERE g.should_flag WITH CHECK OPTION;
+ALTER VIEW review.true_positives ALTER should_flag SET DEFAULT true;
+COMMENT ON VIEW review.true_positives IS 'The known issues that a critic should flag.';
+
+CREATE VIEW review.false_positives WITH (security_invoker) AS
+SELECT * FROM ground_truth g WHERE NOT g.should_flag WITH CHECK OPTION;
+ALTER VIEW review.false_positives ALTER should_flag SET DEFAULT false;
+COMMENT ON VIEW review.false_positives IS 'What looks wrong, and is accepted.';
+
 CREATE FUNCTION check_known_issue() RETURNS trigger
 LANGUAGE plpgsql SET search_path = review_private, review, pg_temp AS $$
 BEGIN

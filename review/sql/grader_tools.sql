@@ -110,9 +110,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION review.show_gt IS 'Shows a known issue with its occurrences. With no gt_id, lists how each one begins.';
 
-CREATE TYPE review.edge AS (gt_id text, occurrence_id text, credit numeric, rationale text);
-COMMENT ON TYPE review.edge IS 'One grade, as insert_edges takes it.';
-
 CREATE FUNCTION review.insert_edges(issue_id text, edges review.edge[], critique_id uuid = NULL) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = review_private, review, pg_temp AS $$
 DECLARE

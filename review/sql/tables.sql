@@ -33,16 +33,6 @@ CREATE TABLE review.ground_truth (
 );
 COMMENT ON TABLE review.ground_truth IS 'The known issues of each snapshot: its true and its false positives.';
 
-CREATE VIEW review.true_positives WITH (security_invoker) AS
-SELECT * FROM ground_truth g WHERE g.should_flag WITH CHECK OPTION;
-ALTER VIEW review.true_positives ALTER should_flag SET DEFAULT true;
-COMMENT ON VIEW review.true_positives IS 'The known issues that a critic should flag.';
-
-CREATE VIEW review.false_positives WITH (security_invoker) AS
-SELECT * FROM ground_truth g WHERE NOT g.should_flag WITH CHECK OPTION;
-ALTER VIEW review.false_positives ALTER should_flag SET DEFAULT false;
-COMMENT ON VIEW review.false_positives IS 'What looks wrong, and is accepted.';
-
 CREATE TABLE review.occurrences (
     owner text NOT NULL DEFAULT current_user,
     snapshot text NOT NULL,
@@ -140,3 +130,6 @@ CREATE TABLE review.optimizers (
 );
 COMMENT ON TABLE review.optimizers IS
     'The agents that may run critics: the definition that each starts from, and how often it may run one on valid.';
+
+CREATE TYPE review.edge AS (gt_id text, occurrence_id text, credit numeric, rationale text);
+COMMENT ON TYPE review.edge IS 'One grade, as insert_edges takes it.';

@@ -1,4 +1,5 @@
 -- The built-in schemas and definitions, and the default limits.
+-- Stored agents point at a definition's ref, so a built-in that changes gets a new one.
 
 INSERT INTO message_schemas (owner, name, json_schema, description) VALUES
 ('', 'plaintext', '{"type": "object", "required": ["text"], "properties": {"text": {"type": "string"}}}', 'Text.'),
@@ -13,7 +14,8 @@ INSERT INTO message_schemas (owner, name, json_schema, description) VALUES
  '{"type": "object", "required": ["recall", "precision"],
    "properties": {"recall": {"type": "number", "minimum": 0, "maximum": 1},
                   "precision": {"type": "number", "minimum": 0, "maximum": 1}}}',
- 'How well a critique did.');
+ 'How well a critique did.')
+ON CONFLICT DO NOTHING;
 
 WITH builtin(ref, name, spec) AS (VALUES
     (-1, 'basic', '{"description": "Answers from its task alone, with no tools."}'::jsonb),
@@ -33,8 +35,8 @@ WITH builtin(ref, name, spec) AS (VALUES
         'tools', '["spawn_subagent", "send_message", "get_status", "read_transcript", "cancel_agent"]'::jsonb,
         'can_spawn', '["general", "researcher"]'::jsonb))
 ), stored AS (
-    INSERT INTO definitions (ref, id, owner, spec) SELECT b.ref, hash_of(b.spec), '', b.spec FROM builtin b)
-INSERT INTO definition_names SELECT '', b.name, b.ref FROM builtin b;
+    INSERT INTO definitions (ref, id, owner, spec) SELECT b.ref, hash_of(b.spec), '', b.spec FROM builtin b ON CONFLICT DO NOTHING)
+INSERT INTO definition_names SELECT '', b.name, b.ref FROM builtin b ON CONFLICT (owner, name) DO UPDATE SET ref = excluded.ref;
 
 INSERT INTO owner_limits (owner, daily_budget_usd, max_depth, max_descendants, require_user_id)
-VALUES ('', 50, 8, 1000, false);
+VALUES ('', 50, 8, 1000, false) ON CONFLICT DO NOTHING;

@@ -1,19 +1,5 @@
 -- The one place where status is derived, from tasks, runs and stop requests.
 
-CREATE TYPE agents.agent_result AS (
-    agent_id uuid,
-    status text,
-    final_result jsonb,
-    result_message_id uuid,
-    error_code text,
-    error text,
-    message_count int,
-    cost_usd numeric,
-    input jsonb,
-    labels jsonb
-);
-COMMENT ON TYPE agents.agent_result IS 'An agent''s status and latest result. cost_usd includes its descendants.';
-
 -- Postgres may test a plain comparison before a policy, and EXPLAIN then shows how it came out on hidden
 -- rows. It does not do that through an operator that is not leakproof, so views pass free text through this one.
 CREATE FUNCTION unprobed(_text text) RETURNS text

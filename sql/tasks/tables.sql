@@ -44,8 +44,7 @@ CREATE TABLE tasks (
     xact xid8 NOT NULL DEFAULT pg_current_xact_id(),
     is_shown boolean NOT NULL DEFAULT false,
     lost_runs int NOT NULL DEFAULT 0,
-    -- completed, failed, timed_out or cancelled. A CHECK would be parsed anew for each spawn.
-    outcome text,
+    outcome text CHECK (outcome IN ('completed', 'failed', 'timed_out', 'cancelled')),
     reply_id uuid,
     error_code text,
     error text,
@@ -92,3 +91,17 @@ CREATE TABLE callbacks (
 );
 CREATE INDEX ON callbacks (owner, next_attempt_at);
 CREATE INDEX ON callbacks (agent_id);
+
+CREATE TYPE agents.agent_result AS (
+    agent_id uuid,
+    status text,
+    final_result jsonb,
+    result_message_id uuid,
+    error_code text,
+    error text,
+    message_count int,
+    cost_usd numeric,
+    input jsonb,
+    labels jsonb
+);
+COMMENT ON TYPE agents.agent_result IS 'An agent''s status and latest result. cost_usd includes its descendants.';

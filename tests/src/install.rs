@@ -3,10 +3,18 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use tempfile::TempDir;
 
 use crate::postgres::{BIN, server_folder, succeed};
+
+const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// The last release's checkout, with its programs in `bin`.
+pub static RELEASED: LazyLock<PathBuf> = LazyLock::new(|| {
+    succeed(&mut Command::new(Path::new(CHECKOUT).join("scripts/build-released"))).trim().into()
+});
 
 pub struct Install {
     root: TempDir,
@@ -41,7 +49,11 @@ impl Install {
         let sample =
             fs::read_to_string(staged("--sharedir").join("postgresql.conf.sample")).expect("a sample");
         match sample.contains("extension_control_path") {
-            true => format!("extension_control_path = '{}'\n", self.folder("--sharedir").display()),
+            true => format!(
+                "extension_control_path = '{}'\ndynamic_library_path = '{}'\n",
+                self.folder("--sharedir").display(),
+                self.folder("--pkglibdir").display()
+            ),
             false => String::new(),
         }
     }
@@ -50,18 +62,18 @@ impl Install {
         self.folder("--bindir").join("postgres")
     }
 
-    /// Runs `scripts/install-extension` from a copy of the checkout that also has these files in `sql/upgrades`.
-    pub fn add_upgrades(&self, scripts: &[(String, &str)]) {
-        let checkout = self.root.path().join("checkout");
-        fs::create_dir_all(checkout.join("sql/upgrades")).expect("a folder");
-        let mut copy = Command::new("cp");
-        copy.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..")).args(["--recursive", "--parents"]);
-        succeed(copy.args(["scripts", "sql", "review", "pg_agents/pg_agents.control"]).arg(&checkout));
-        for (name, script) in scripts {
-            fs::write(checkout.join("sql/upgrades").join(name), script).expect("an upgrade script");
-        }
+    /// Installs the last release's files, as its own `make install` would.
+    pub fn put_released(&self) {
+        self.put(&RELEASED, &RELEASED.join("bin/libpg_agents.so"));
+    }
+
+    /// Installs this checkout's files, also under a server that is running.
+    pub fn put_current(&self) {
+        self.put(Path::new(CHECKOUT), &staged("--pkglibdir").join("pg_agents.so"));
+    }
+
+    fn put(&self, checkout: &Path, library: &Path) {
         let mut install = Command::new(checkout.join("scripts/install-extension"));
-        install.arg(staged("--pkglibdir").join("pg_agents.so"));
-        succeed(install.arg(self.folder("--pkglibdir")).arg(self.folder("--sharedir")));
+        succeed(install.arg(library).arg(self.folder("--pkglibdir")).arg(self.folder("--sharedir")));
     }
 }

@@ -31,7 +31,7 @@ mod worker;
 pub use agents::{ExternalRun, uuid};
 pub use cells::Param;
 pub use images::{Backend, Image};
-pub use install::Install;
+pub use install::{Install, RELEASED};
 pub use llama::Llama;
 pub use pooler::Pooler;
 pub use postgres::{DATABASE, Postgres, PostgresOptions};

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::images::DEFAULT_IMAGE;
 use crate::postgres::{read_log, send_signal, show_on_failure};
-use crate::{Postgres, docker, eventually, exported};
+use crate::{Postgres, RELEASED, docker, eventually, exported};
 
 /// An HTTP client for servers on loopback.
 #[allow(deprecated, reason = "reqwest insists on a TLS provider, though no test speaks HTTPS")]
@@ -19,6 +19,14 @@ pub fn http() -> reqwest::Client {
     // Only the first call in a process installs it, and that is enough.
     let _ = rustls::crypto::ring::default_provider().install_default();
     reqwest::Client::builder().no_proxy().build().expect("an HTTP client")
+}
+
+/// The same arguments and environment, for another program.
+fn with_program(command: &Command, program: &Path) -> Command {
+    let mut other = Command::new(program);
+    other.args(command.get_args()).env_clear();
+    other.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    other
 }
 
 pub struct WorkerOptions {
@@ -78,10 +86,14 @@ impl WorkerOptions {
             fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)).expect("a program");
         }
         std::os::unix::fs::chown(folder, Some(USER), Some(USER)).expect("a folder for that user");
-        let mut command = Command::new(folder.join("pg-agents"));
-        command.args(self.command.get_args()).uid(USER).gid(USER).current_dir(folder).env_clear();
-        command.envs(self.command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        self.command = command;
+        self.command = with_program(&self.command, &folder.join("pg-agents"));
+        self.command.uid(USER).gid(USER).current_dir(folder);
+        self
+    }
+
+    /// Runs the last release's worker.
+    pub fn released(mut self) -> Self {
+        self.command = with_program(&self.command, &RELEASED.join("bin/pg-agents"));
         self
     }
 

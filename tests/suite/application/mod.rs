@@ -6,4 +6,4 @@ mod daemons;
 mod restoring;
 mod schedules;
 mod triggers;
-mod webhooks;
+pub mod webhooks;

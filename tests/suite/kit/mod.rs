@@ -5,6 +5,6 @@ mod guide;
 mod held_out;
 mod importing;
 mod lab;
-mod models;
+pub mod models;
 mod real_model;
 mod scoring;

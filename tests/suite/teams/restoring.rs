@@ -9,23 +9,42 @@ use serde_json::{Value, json};
 
 use super::actor::assert_says;
 use super::team::Team;
-use crate::catalogue::relations;
 
-/// The rows of each table, and the state of each sequence. Built-ins are made anew, so their times are left out.
-pub async fn contents(db: &Postgres) -> BTreeMap<String, Value> {
+type Contents = BTreeMap<String, Vec<Value>>;
+
+/// The rows of each table, and the state of each sequence. What an install makes is left out, and so are leases.
+pub async fn contents(db: &Postgres) -> Contents {
     let superuser = db.superuser().await;
-    let mut contents = BTreeMap::new();
-    for table in relations(&superuser, "c.relkind = 'r'").await {
-        let rows = format!(
-            "SELECT CASE WHEN j ->> 'owner' = '' THEN j - 'created_at' ELSE j END FROM {table} r, to_jsonb(r) j ORDER BY 1"
-        );
-        contents.insert(table, superuser.column(&rows, &[]).await);
-    }
-    for sequence in relations(&superuser, "c.relkind = 'S'").await {
-        let state = superuser.value(&format!("SELECT last_value FROM {sequence}"), &[]).await;
-        contents.insert(sequence, state);
+    let relations = "SELECT c.oid::regclass::text AS name, c.relkind = 'S' AS is_sequence FROM pg_class c
+                     WHERE c.relnamespace::regnamespace::text IN ('agents_private', 'review')
+                       AND c.relkind IN ('r', 'S') AND c.relname <> 'workers'";
+    let mut contents = Contents::new();
+    for relation in superuser.rows(relations, &[]).await {
+        let name = relation["name"].as_str().unwrap();
+        let rows = match relation["is_sequence"] == true {
+            true => format!("SELECT to_jsonb(last_value) FROM {name}"),
+            false => format!(
+                r#"SELECT j FROM {name} r, to_jsonb(r) j WHERE NOT j @> '{{"owner": ""}}' AND NOT j @> '{{"source": "shipped"}}'"#
+            ),
+        };
+        contents.insert(name.into(), serde_json::from_value(superuser.column(&rows, &[]).await).unwrap());
     }
     contents
+}
+
+/// Each row is still there with all its values, though it may have more columns. No sequence has gone back.
+#[track_caller]
+pub fn assert_rows_kept(before: &Contents, after: &Contents) {
+    let is_kept = |old: &Value, new: &Value| match old.as_object() {
+        Some(columns) => columns.iter().all(|(name, value)| new[name] == *value),
+        None => new.as_i64() >= old.as_i64(),
+    };
+    assert!(before.values().flatten().count() > 10, "{before:?}");
+    for (table, rows) in before {
+        for row in rows {
+            assert!(after[table].iter().any(|new| is_kept(row, new)), "{table} lost {row}");
+        }
+    }
 }
 
 fn succeed(command: &mut Command) {
@@ -33,24 +52,32 @@ fn succeed(command: &mut Command) {
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
 }
 
-/// Dumps and restores with default flags, and checks that every table came back as it was.
-pub async fn move_to_a_fresh_cluster(team: &mut Team) {
+/// A cluster with a team's roles and no extension. Roles belong to the cluster, so no dump of a database has them.
+pub async fn fresh_cluster() -> Postgres {
     let fresh = Postgres::options().without_extension().start().await;
-    let superuser = fresh.superuser().await;
-    // Roles belong to the cluster, so no dump of a database has them.
     let roles = "CREATE ROLE alice LOGIN; ALTER ROLE alice SET search_path = public, agents;
                  CREATE ROLE admin; CREATE ROLE clerks; GRANT clerks TO alice WITH ADMIN OPTION";
-    superuser.execute(roles).await;
+    fresh.superuser().await.execute(roles).await;
+    fresh
+}
+
+/// Dumps and restores with default flags.
+pub fn restore(from: &Postgres, to: &Postgres, database: &str) {
     let dump = tempfile::NamedTempFile::new().expect("a file");
-    succeed(team.db.client("pg_dump").args(["--format=custom", "--file"]).arg(dump.path()));
-    succeed(fresh.client("pg_restore").args(["--dbname", DATABASE]).arg(dump.path()));
+    succeed(from.client("pg_dump").args(["--format=custom", "--file"]).arg(dump.path()));
+    succeed(to.client("pg_restore").args(["--dbname", database]).arg(dump.path()));
+}
+
+/// Checks that every table came back as it was.
+pub async fn move_to_a_fresh_cluster(team: &mut Team) {
+    let fresh = fresh_cluster().await;
+    restore(&team.db, &fresh, DATABASE);
 
     let (before, after) = (contents(&team.db).await, contents(&fresh).await);
-    for (table, rows) in &before {
-        assert_eq!(&after[table], rows, "{table}");
-    }
+    assert_rows_kept(&before, &after);
+    assert_rows_kept(&after, &before);
 
-    superuser.execute("GRANT agents_user TO alice; GRANT agents_worker TO worker").await;
+    fresh.superuser().await.execute("GRANT agents_user TO alice; GRANT agents_worker TO worker").await;
     (team.alice, team.db) = (fresh.login("alice").await, fresh);
 }
 

@@ -1,48 +1,262 @@
-//! The way from one version of the extension to the next. `sql/upgrades/README.md` describes it.
+//! From the last release to this version, by an update and by a dump. `sql/upgrades/README.md` describes both.
+//! The release's own library, SQL and worker fill the database.
 
-use pg_agents_tests::provider::Api;
-use pg_agents_tests::{Install, Postgres};
-use serde_json::json;
+use std::collections::BTreeSet;
 
-use super::actor::assert_says;
-use super::restoring::contents;
+use axum::response::IntoResponse;
+use pg_agents_tests::provider::{Api, Provider, Reply};
+use pg_agents_tests::{DATABASE, Install, Postgres, RELEASED, Session, Site, eventually, uuid};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::actor::{Actor, Cast, assert_says, order};
+use super::restoring::{assert_rows_kept, contents, fresh_cluster, restore};
 use super::team::Team;
+use crate::application::webhooks::verified;
+use crate::cli::program::Cli;
+use crate::kit::models::critic_or_grader;
 
-const FORWARD: &str = "SET LOCAL search_path = agents_private, pg_temp;
-                       CREATE TABLE trial AS SELECT id FROM agents;
-                       SELECT pg_extension_config_dump('trial', '');";
-const BACK: &str = "DROP TABLE agents_private.trial;";
+const APPLICATION: &str = r#"
+    CREATE TABLE reviews (id int PRIMARY KEY, body text, summary text);
+    CREATE TABLE refunds (amount int);
+    CREATE TABLE chores (what text);
+    GRANT ALL ON chores TO clerks;
+    CREATE FUNCTION refund(amount int) RETURNS text LANGUAGE sql AS 'INSERT INTO refunds VALUES (amount) RETURNING ''done''';
+    REVOKE ALL ON FUNCTION refund FROM PUBLIC;
+    SELECT define_tool('refund', '{"function": "refund"}');
+    SELECT define_agent('teller', '{"tools": ["refund"], "require_approval": ["refund"], "end_user_approves": true}');
+    SELECT create_agent_trigger('fill', 'reviews', 'basic',
+        '{"prompt": "Say fine", "columns": ["body"], "when": "id > 0", "write": {"text": "summary"}}');
+    SELECT create_schedule('tick', '* * * * * *', 'basic', 'Say tick');
+    SELECT create_daemon('tidy', 'member', 'chores', '{"prompt": "Use sql {\"query\": \"DELETE FROM chores\"}"}');
+    INSERT INTO reviews VALUES (1, 'on the old version');
+    INSERT INTO chores VALUES ('dust');
+
+    CREATE VIEW my_results AS SELECT r.*, a.owner FROM agent_results r JOIN agents a ON a.id = r.agent_id;
+    CREATE TABLE kept (result agent_result, owner_of_chat text DEFAULT current_end_user());
+    CREATE POLICY own ON kept USING (owner_of_chat = current_end_user());
+    CREATE FUNCTION news() RETURNS bigint LANGUAGE sql RETURN (SELECT count(*) FROM changes());
+    CREATE FUNCTION ask(what text) RETURNS uuid LANGUAGE sql RETURN spawn_agent(what)"#;
+
+const OWN_GRANTS: &str =
+    "GRANT SELECT ON agents.workers TO clerks; REVOKE EXECUTE ON FUNCTION agents.cron_times FROM agents_user";
+const OWN_GRANTS_UNDONE: &str =
+    "REVOKE SELECT ON agents.workers FROM clerks; GRANT EXECUTE ON FUNCTION agents.cron_times TO agents_user";
+const UPDATE: &str = "ALTER EXTENSION pg_agents UPDATE; ALTER EXTENSION pg_agents_review UPDATE";
+
+/// A database that the last release filled, and whose worker has stopped.
+struct Filled {
+    team: Team,
+    install: Install,
+    receiver: Site,
+    secret: Value,
+    mason: Actor,
+    clerk: Actor,
+    checksum: String,
+    friend: Uuid,
+    chat: Uuid,
+}
+
+async fn end_user(db: &Postgres) -> Session {
+    let session = db.login("alice").await;
+    session.execute("SET agents.user_id = 'ann'").await;
+    session
+}
+
+async fn review_runs(team: &Team, count: i32) {
+    Cli::of(&team.db, "alice").run(&["review", "run"]).await.exited(0);
+    let scored = "SELECT count(*) FROM review.critique_scores WHERE status = 'graded' AND credit = 1";
+    assert_eq!(team.alice.value(scored, &[]).await, count);
+}
+
+async fn fill() -> Filled {
+    let install = Install::copy_of_staged();
+    install.put_released();
+    let cast = Cast::default();
+    let model = cast.clone();
+    let provider = Provider::start(move |call| {
+        let is_kit = call.tool_names().iter().any(|tool| tool == "list_pending" || tool == "insert_issue");
+        if is_kit { critic_or_grader(call) } else { model.reply_to(call) }
+    });
+    let db = Postgres::options().install(&install).start().await;
+    let team = Team { cast, ..Team::around(db, Api::Responses, provider.await).await };
+    let (alice, superuser) = (&team.alice, team.db.superuser().await);
+    superuser.execute(&format!("CREATE EXTENSION pg_agents_review; {OWN_GRANTS}")).await;
+    let versions = "SELECT extversion FROM pg_extension WHERE extname LIKE 'pg_agents%'";
+    assert_eq!(alice.column(versions, &[]).await, json!(["0.1.0", "0.1.0"]));
+    let receiver = Site::start(|_| Some(().into_response())).await;
+    let mut worker = team.worker().released().flag("--allow-host", &receiver.address).start().await;
+
+    alice.execute(APPLICATION).await;
+    let secret =
+        alice.value("SELECT create_webhook('app', $1, '{task.completed}')", &[&receiver.url("/")]).await;
+    let refund = order("refund", json!({"amount": 20}));
+    let chat = end_user(&team.db).await.spawn(json!({"definition": "teller", "prompt": refund})).await;
+
+    let mason = team.hire("builder", "mason").await;
+    let checksum = mason.runs("head -c 100000 /dev/urandom > noise; cksum noise").await;
+    let child =
+        mason.uses("spawn_subagent", json!({"definition": "member", "prompt": "You are clerk"})).await;
+    let clerk = team.cast.actor("clerk", uuid(&child["agent_id"]));
+    let friend = team.spawn("member", "Say a confidence").await;
+    alice.rows("SELECT grant_access($1, $2, 'read_transcript')", &[&friend, &mason.id]).await;
+    clerk.begins("sleep", json!({"seconds": 86_400})).await;
+    mason.begins("await_completion", json!({"agent": clerk.id, "timeout_seconds": 86_400})).await;
+
+    let cli = Cli::of(&team.db, "alice");
+    cli.write("set/p/s/manifest.yaml", "split: train");
+    cli.write("set/p/s/code/a.py", "x = 1  # BUG leak\n");
+    cli.write(
+        "set/p/s/issues/leak.yaml",
+        "rationale: A leak\nshould_flag: true\noccurrences: [{files: {a.py: 1}}]",
+    );
+    let program = RELEASED.join("bin/pg-agents");
+    for command in [&["review", "import", "set"][..], &["review", "run"]] {
+        cli.launch(program.to_str().unwrap(), command, &[]).finish().await.exited(0);
+    }
+
+    for (agent, waiting_for) in [(mason.id, "agents"), (clerk.id, "timer"), (chat, "approval")] {
+        team.until_asleep(agent, waiting_for).await;
+    }
+    alice.until("SELECT summary = 'fine' AND NOT EXISTS (SELECT FROM chores) FROM reviews", &[]).await;
+    alice.until("SELECT status = 'completed' FROM agents WHERE labels ? 'scheduled_for'", &[]).await;
+    worker.stop().await;
+    superuser.until("SELECT count(*) = 0 FROM pg_stat_activity WHERE usename = 'worker'", &[]).await;
+    alice.execute("INSERT INTO reviews VALUES (2, 'with no worker')").await;
+    Filled { team, install, receiver, secret, mason, clerk, checksum, friend, chat }
+}
+
+impl Filled {
+    async fn assert_all_works(&self) {
+        let Filled { team, receiver, mason, clerk, .. } = self;
+        let (alice, ann) = (&team.alice, end_user(&team.db).await);
+        let (since, delivered) = (alice.value("SELECT now()::text", &[]).await, receiver.visits().len());
+        let _worker = team.worker().flag("--allow-host", &receiver.address).start().await;
+
+        team.tell(clerk.id, "Wake up").await;
+        clerk.says("Slept").await;
+        clerk.says("Awake").await;
+        assert_eq!(mason.outcome().await["final_result"]["text"], "Awake");
+        assert_eq!(mason.runs("cksum noise").await, self.checksum);
+        assert_says(mason.uses("read_transcript", json!({"agent": self.friend})).await, "a confidence");
+        mason.queries("INSERT INTO notes VALUES ('upgraded')").await;
+        mason.replies(Reply::text("Built")).await;
+
+        ann.execute("SELECT decide_approval(id, true) FROM approvals").await;
+        assert_says(ann.completed(self.chat).await, "done");
+        assert_eq!(alice.column("SELECT amount FROM refunds", &[]).await, json!([20]));
+
+        alice
+            .execute(
+                "INSERT INTO reviews VALUES (9, 'on the new version'); INSERT INTO chores VALUES ('mop')",
+            )
+            .await;
+        alice
+            .until("SELECT count(summary) = count(*) AND NOT EXISTS (SELECT FROM chores) FROM reviews", &[])
+            .await;
+        let ticked = "SELECT status = 'completed' FROM agents WHERE labels ? 'scheduled_for' AND created_at > $1::text::timestamptz";
+        alice.until(ticked, &[&since]).await;
+        eventually("a delivery comes", async || receiver.visits().len() > delivered).await;
+        assert_eq!(
+            verified(&self.secret, &receiver.visits()[delivered..=delivered]).await[0]["type"],
+            "task.completed"
+        );
+        assert_eq!(alice.value("SELECT count(last_error) FROM automations", &[]).await, 0);
+        review_runs(team, 2).await;
+
+        let asked = uuid(&alice.value("SELECT ask('Say hello')", &[]).await);
+        alice.completed(asked).await;
+        let own = "SELECT final_result ->> 'text' AS text, owner, news() > 0 AS is_news FROM my_results WHERE agent_id = $1";
+        assert_eq!(
+            alice.row(own, &[&asked]).await,
+            json!({"text": "hello", "owner": "alice", "is_news": true})
+        );
+        team.assert_provider_accepted_all();
+    }
+
+    /// Also checks that the user's own grants were kept, as the user's.
+    async fn assert_catalogue_is_fresh(&self) {
+        let db = &self.team.db;
+        let dump = db.client("pg_dump").arg("--schema-only").output().unwrap();
+        assert_says(String::from_utf8_lossy(&dump.stdout), "GRANT SELECT ON TABLE agents.workers TO clerks");
+        assert_eq!(self.team.alice.refused("SELECT cron_times('@daily')", &[]).await.code, "42501");
+        db.superuser().await.execute(OWN_GRANTS_UNDONE).await;
+
+        let fresh = Postgres::start().await;
+        fresh.superuser().await.execute("CREATE EXTENSION pg_agents_review").await;
+        let (ours, wanted) = (catalogue(db).await, catalogue(&fresh).await);
+        assert!(wanted.len() > 3000, "{}", wanted.len());
+        let (extra, missing): (Vec<_>, Vec<_>) =
+            (ours.difference(&wanted).collect(), wanted.difference(&ours).collect());
+        assert!(
+            extra.is_empty() && missing.is_empty(),
+            "only here: {extra:#?}\nonly in a fresh install: {missing:#?}"
+        );
+    }
+}
+
+/// The catalogue, and the rows that an install makes.
+async fn catalogue(db: &Postgres) -> BTreeSet<String> {
+    let superuser = db.superuser().await;
+    let built_in = "SELECT (name, spec)::text FROM agent_definitions WHERE owner IS NULL AND name IS NOT NULL
+                    UNION ALL SELECT (name, json_schema)::text FROM message_schemas WHERE owner IS NULL";
+    let mut facts = BTreeSet::new();
+    for query in [include_str!("../../programs/catalogue.sql"), built_in] {
+        facts.extend(serde_json::from_value::<Vec<String>>(superuser.column(query, &[]).await).unwrap());
+    }
+    facts
+}
 
 #[tokio::test]
-async fn an_update_keeps_the_data_and_a_worker_refuses_a_version_that_it_does_not_know() {
-    let install = Install::copy_of_staged();
-    let team = Team::on(Postgres::options().install(&install).start().await, Api::Chat).await;
-    let superuser = team.db.superuser().await;
-    let mut worker = team.worker().start().await;
-    let sleeper = team.hire("member", "sleeper").await;
-    sleeper.queries("SELECT 'from the old version'").await;
-    sleeper.begins("sleep", json!({"seconds": 86_400})).await;
-    team.until_asleep(sleeper.id, "timer").await;
-    worker.stop().await;
-    let before = contents(&team.db).await;
+async fn an_update_keeps_every_row_and_every_write_and_ends_as_a_fresh_install_does() {
+    let filled = fill().await;
+    let Filled { team, install, .. } = &filled;
+    let (old_session, superuser) = (&team.alice, team.db.superuser().await);
 
-    let version = env!("CARGO_PKG_VERSION");
-    install.add_upgrades(&[
-        (format!("pg_agents--{version}--99.0.0.sql"), FORWARD),
-        (format!("pg_agents--99.0.0--{version}.sql"), BACK),
-    ]);
-    superuser.execute("ALTER EXTENSION pg_agents UPDATE TO '99.0.0'").await;
-
-    let mut after = contents(&team.db).await;
-    assert_eq!(after.remove("agents_private.trial"), Some(json!([{"id": sleeper.id}])));
-    assert_eq!(after, before);
-    assert_eq!(team.alice.status(sleeper.id).await["status"], "waiting");
+    install.put_current();
+    let new_session = team.db.login("alice").await;
+    new_session.execute("INSERT INTO reviews VALUES (3, 'old SQL on the new library')").await;
     let refusal = team.worker().refused().await;
-    assert_says(&refusal, "99.0.0");
-    assert_says(&refusal, version);
+    assert_says(&refusal, "0.1.0");
+    assert_says(&refusal, "ALTER EXTENSION pg_agents UPDATE");
 
-    superuser.execute("ALTER EXTENSION pg_agents UPDATE").await;
-    let _worker = team.worker().start().await;
-    team.tell(sleeper.id, "Wake up").await;
-    assert_says(sleeper.model.peek().await.raw, "from the old version");
+    superuser.execute("CREATE VIEW peek AS SELECT * FROM agents_private.open_tasks").await;
+    superuser.refused("ALTER EXTENSION pg_agents UPDATE", &[]).await.is("55000").mentions("peek");
+    superuser.execute("DROP VIEW peek").await;
+
+    let before = contents(&team.db).await;
+    new_session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await;
+    superuser.execute(&format!("BEGIN; {UPDATE}")).await;
+    let commit_once_a_write_waits = async {
+        let watcher = team.db.superuser().await;
+        watcher.until("SELECT true FROM pg_locks WHERE NOT granted", &[]).await;
+        superuser.execute("COMMIT").await;
+    };
+    tokio::join!(
+        old_session.execute("INSERT INTO reviews VALUES (4, 'during the update')"),
+        commit_once_a_write_waits
+    );
+    assert_rows_kept(&before, &contents(&team.db).await);
+    new_session.execute("INSERT INTO reviews VALUES (5, 'under an older snapshot'); COMMIT").await;
+    old_session.execute("INSERT INTO reviews VALUES (6, 'new SQL on the old library')").await;
+    let (mut filled, alice) = (filled, new_session);
+    filled.team.alice = alice;
+
+    assert_says(filled.team.worker().released().refused().await, env!("CARGO_PKG_VERSION"));
+    filled.assert_all_works().await;
+    filled.assert_catalogue_is_fresh().await;
+}
+
+#[tokio::test]
+async fn a_dump_of_the_last_release_loads_whole_into_this_version() {
+    let mut filled = fill().await;
+    let fresh = fresh_cluster().await;
+
+    restore(&filled.team.db, &fresh, DATABASE);
+
+    assert_rows_kept(&contents(&filled.team.db).await, &contents(&fresh).await);
+    fresh.superuser().await.execute("GRANT agents_user TO alice; GRANT agents_worker TO worker").await;
+    (filled.team.alice, filled.team.db) = (fresh.login("alice").await, fresh);
+    filled.assert_all_works().await;
+    filled.assert_catalogue_is_fresh().await;
 }

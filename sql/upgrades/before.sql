@@ -1,0 +1,101 @@
+-- The start of every upgrade. It clears away all that is about to be made anew, and keeps what users depend on.
+
+SET LOCAL search_path = pg_catalog, pg_temp;
+
+-- What belongs to this extension.
+CREATE TEMPORARY VIEW members AS
+SELECT d.classid, d.objid, o.type, o.identity, o.schema ~ '_(private|worker)$' AS is_private
+FROM pg_depend d, pg_identify_object(d.classid, d.objid, 0) o
+WHERE d.deptype = 'e' AND d.refobjid = (SELECT e.oid FROM pg_extension e WHERE e.extname = '@extension@')
+  AND coalesce(o.schema !~ '^pg_temp', true);
+
+-- The grants and revocations that users have made on our objects. after.sql makes them again.
+CREATE TEMPORARY TABLE users_grants AS
+SELECT o.kind, m.identity, o.columns, g.is_granted, g.privilege_type, g.is_grantable,
+       CASE g.grantee WHEN 0 THEN 'PUBLIC' ELSE g.grantee::regrole::text END AS grantee
+FROM members m
+CROSS JOIN LATERAL (
+    SELECT 'ROUTINE', NULL, 0, p.proacl FROM pg_proc p WHERE (p.tableoid, p.oid) = (m.classid, m.objid)
+    UNION ALL
+    SELECT 'SCHEMA', NULL, 0, n.nspacl FROM pg_namespace n WHERE (n.tableoid, n.oid) = (m.classid, m.objid)
+    UNION ALL
+    SELECT 'TABLE', NULL, 0, c.relacl FROM pg_class c WHERE (c.tableoid, c.oid) = (m.classid, m.objid)
+    UNION ALL
+    SELECT 'TABLE', format('(%I)', a.attname), a.attnum, a.attacl FROM pg_attribute a
+    WHERE m.classid = 'pg_class'::regclass AND a.attrelid = m.objid AND a.attnum > 0 AND NOT a.attisdropped
+) o(kind, columns, objsubid, acl)
+LEFT JOIN pg_init_privs i ON (i.classoid, i.objoid, i.objsubid) = (m.classid, m.objid, o.objsubid)
+CROSS JOIN LATERAL (
+    (SELECT true, * FROM aclexplode(o.acl) EXCEPT SELECT true, * FROM aclexplode(i.initprivs))
+    UNION ALL
+    (SELECT false, * FROM aclexplode(i.initprivs) EXCEPT SELECT false, * FROM aclexplode(o.acl))
+) g(is_granted, grantor, grantee, privilege_type, is_grantable)
+WHERE g.grantee <> g.grantor;
+
+DO $$
+DECLARE
+    _statement text;
+BEGIN
+    -- A write to a table with one of our triggers waits for the upgrade, and never meets half of it.
+    FOR _statement IN
+        SELECT DISTINCT format('LOCK TABLE %s IN SHARE MODE', t.tgrelid::regclass)
+        FROM pg_trigger t JOIN members m ON (m.classid, m.objid) = ('pg_proc'::regclass, t.tgfoid)
+    LOOP
+        EXECUTE _statement;
+    END LOOP;
+
+    FOREACH _statement IN ARRAY ARRAY(
+        SELECT format('REVOKE %s %s ON %s %s FROM %s CASCADE', g.privilege_type, g.columns, g.kind, g.identity, g.grantee)
+        FROM users_grants g WHERE g.is_granted
+        UNION ALL
+        SELECT format('DROP POLICY %I ON %s', p.polname, m.identity)
+        FROM pg_policy p JOIN members m ON (m.classid, m.objid) = ('pg_class'::regclass, p.polrelid)
+        WHERE p.polname IN ('owners', 'agents', 'admins')
+        UNION ALL
+        SELECT format('DROP TRIGGER %I ON %s', t.tgname, t.tgrelid::regclass)
+        FROM pg_trigger t JOIN members m ON (m.classid, m.objid) = ('pg_proc'::regclass, t.tgfoid) WHERE m.is_private
+        -- A user's object may depend on a public view or function. So those stay, with empty bodies for now.
+        UNION ALL
+        SELECT format('CREATE OR REPLACE VIEW %s AS SELECT %s', m.identity, (
+            SELECT string_agg(format('NULL::%s %s AS %I', format_type(a.atttypid, a.atttypmod),
+                                     'COLLATE ' || nullif(a.attcollation, 0)::regcollation, a.attname), ', ' ORDER BY a.attnum)
+            FROM pg_attribute a WHERE a.attrelid = m.objid))
+        FROM members m WHERE m.type = 'view' AND NOT m.is_private
+        UNION ALL
+        SELECT format('CREATE OR REPLACE FUNCTION %s(%s) RETURNS %s LANGUAGE plpgsql AS %L',
+                      p.oid::regproc, pg_get_function_arguments(p.oid), pg_get_function_result(p.oid), 'BEGIN END')
+        FROM pg_proc p JOIN members m ON (m.classid, m.objid) = (p.tableoid, p.oid)
+        WHERE NOT m.is_private AND p.prosqlbody IS NOT NULL)
+    LOOP
+        EXECUTE _statement;
+    END LOOP;
+END $$;
+
+-- The private functions, views and row types go, each once nothing depends on it. CASCADE could take a user's object.
+DO $$
+DECLARE
+    _member record;
+    _has_dropped boolean;
+    _dependents text;
+BEGIN
+    LOOP
+        _has_dropped := false;
+        _dependents := NULL;
+        FOR _member IN SELECT * FROM members m
+                       WHERE m.is_private AND (m.type IN ('function', 'procedure', 'view') OR m.type = 'type' AND EXISTS (
+                           SELECT FROM pg_type t JOIN pg_class c ON c.oid = t.typrelid WHERE t.oid = m.objid AND c.relkind = 'c'))
+                       ORDER BY m.objid DESC LOOP
+            BEGIN
+                EXECUTE format('DROP %s %s', _member.type, _member.identity);
+                _has_dropped := true;
+            EXCEPTION WHEN dependent_objects_still_exist THEN
+                GET STACKED DIAGNOSTICS _dependents = PG_EXCEPTION_DETAIL;
+            END;
+        END LOOP;
+        EXIT WHEN _dependents IS NULL;
+        IF NOT _has_dropped THEN
+            RAISE USING ERRCODE = '55000', MESSAGE = 'an object of yours depends on a private part of @extension@',
+                DETAIL = _dependents, HINT = 'Nothing was changed. Drop that object, and update again.';
+        END IF;
+    END LOOP;
+END $$;
