@@ -52,7 +52,9 @@ BEGIN
                    SELECT r.agent_id FROM runs r WHERE r.agent_id = ANY ((b.run).waiters) AND r.ended_at IS NULL
                    ORDER BY array_position((b.run).waiters, r.agent_id) DESC LIMIT 1) END AS waiter_id,
                CASE WHEN b.kind <> 'loop'
-                    THEN spec_defaults() || b.spec || jsonb_build_object('mounts', mount_paths(b.agent_id)) END AS sandbox
+                    THEN spec_defaults() || b.spec || jsonb_build_object(
+                        'mounts', mount_paths(b.agent_id),
+                        'is_sealed', (SELECT a.seal_id IS NOT NULL FROM agents a WHERE a.id = b.agent_id)) END AS sandbox
         FROM begun b) ticket;
     RETURN _tickets;
 END $$;

@@ -58,7 +58,7 @@ pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
     let listener = listener
         .with_context(|| format!("could not listen on {}; pass another --listen", settings.listen))?;
     let dashboard = settings.dashboard.bind().await?;
-    let target = Target::parse(None)?.named("pg-agents");
+    let target = Target::of_worker(None)?;
     let worker = Arc::new(Worker::new(settings, &target, providers, secrets, tables.k8s_scopes).await?);
 
     tracing::info!("listening on {}", listener.local_addr()?);
@@ -135,9 +135,7 @@ impl Worker {
     ) -> anyhow::Result<Worker> {
         let pool = Pool::new(target, POOL_SIZE)?;
         let sessions = match &settings.session_database_url {
-            Some(url) => {
-                Target::parse(Some(url)).context("--session-database-url is wrong")?.named("pg-agents")
-            }
+            Some(url) => Target::of_worker(Some(url)).context("--session-database-url is wrong")?,
             None => target.clone(),
         };
         let sources = Arc::new(settings.images.sources(settings.outbound.hosts())?);

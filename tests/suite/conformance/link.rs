@@ -39,3 +39,32 @@ pub async fn a_drivers_cancel_request_reaches_the_server(backend: Backend) {
 
     assert_eq!(alice.completed(agent).await, json!({"text": "canceling statement due to user request"}));
 }
+
+pub async fn each_startup_setting_takes_effect_or_is_refused(backend: Backend) {
+    let db = Postgres::start().await;
+    let _worker = backend.worker(&db).start().await;
+    let alice = db.owner("alice").await;
+
+    let agent = spawn_script(&alice, include_str!("../../programs/startup_settings.sh"), json!({})).await;
+    let sealed =
+        alice.spawn(json!({"definition": "script", "prompt": "Go", "options": {"sealed": true}})).await;
+
+    let answers = async |agent| -> Vec<String> {
+        alice.completed(agent).await["text"].as_str().unwrap().lines().map(String::from).collect()
+    };
+    let expected = [
+        "mine",
+        "mine",
+        "LATIN1",
+        "Asia/Tokyo",
+        "\"café noir\",public",
+        "on",
+        "an agent may not set \"work_mem\"",
+        "an agent may not set \"geqo\"",
+        "invalid value for parameter \"DateStyle\": \"nonsense\"",
+        "an agent may not set \"post_auth_delay\"",
+        "write each of a sandbox's options as -c NAME=VALUE",
+    ];
+    assert_eq!(answers(agent).await, expected);
+    assert_eq!(answers(sealed).await[..2], ["pg-agents sandbox"; 2]);
+}

@@ -41,6 +41,7 @@ on_every_backend! {
     isolation::a_sandbox_dies_with_its_worker_and_the_next_one_removes_what_is_left,
     link::a_sandbox_logs_in_only_as_itself_even_when_the_server_trusts_everyone,
     link::a_drivers_cancel_request_reaches_the_server,
+    link::each_startup_setting_takes_effect_or_is_refused,
     network::a_sandbox_reaches_only_the_hosts_that_both_lists_allow_and_each_try_is_audited,
     programs::each_way_of_ending_gets_the_right_status,
     programs::logs_are_readable_during_the_run_bounded_and_cleaned_of_bytes_that_are_no_text,

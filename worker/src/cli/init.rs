@@ -1,15 +1,12 @@
 //! `init`: the extension, a login for the worker, and the roles that may use it. Running it again is harmless.
 
-use anyhow::{Context, ensure};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use anyhow::ensure;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 use super::database::Database;
 use super::terminal::{Stream, Style};
 use crate::db::{Target, params};
 use crate::secret::Secret;
-
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
 
 /// The path that a role starts with in this database: the most specific setting, or else the server's.
 const SEARCH_PATH: &str = "
@@ -65,7 +62,8 @@ pub async fn run(db: &Database, mut args: Args) -> anyhow::Result<()> {
     }
     let password = prepare_worker(db, &args).await?;
     let target = Target::parse(None)?;
-    let url = password.map(|password| worker_url(&target, &args.worker, &password)).transpose()?;
+    let url = password.map(|password| target.url_for(&args.worker, &password));
+    let has_tls: bool = db.value("SELECT current_setting('ssl')::bool", params![]).await?;
     db.script("COMMIT").await?;
 
     done.iter().for_each(|line| Stream::Err.say(line));
@@ -75,9 +73,13 @@ pub async fn run(db: &Database, mut args: Args) -> anyhow::Result<()> {
     } else {
         Stream::Err.say(format!("{} is the worker's login, and keeps its password.", args.worker));
     }
+    if target.is_remote() && !has_tls {
+        Stream::Err.say("The server has ssl = off. Turn it on, since the worker's URL requires TLS.");
+    }
     let database = escape_identifier(target.database());
+    let kind = if target.is_remote() { "hostssl" } else { "host" };
     Stream::Err.line(&[Style::Dim.of(format!(
-        "pg_hba.conf must let the worker and its agents in, with a line such as:\n  host {database} \
+        "pg_hba.conf must let the worker and its agents in, with a line such as:\n  {kind} {database} \
          {},+agents_agent WORKER_ADDRESS/32 scram-sha-256\nThen start `pg-agents worker` with that URL and a \
          provider's key, and run `pg-agents doctor`.",
         args.worker
@@ -133,21 +135,4 @@ async fn prepare_worker(db: &Database, args: &Args) -> anyhow::Result<Option<Sec
     let verifier = postgres_protocol::password::scram_sha_256(password.expose().as_bytes());
     db.script(&format!("ALTER ROLE {role} LOGIN PASSWORD {}", escape_literal(&verifier))).await?;
     Ok(Some(password))
-}
-
-/// A password is seldom enough on a unix socket, so the URL names loopback instead.
-fn worker_url(target: &Target, role: &str, password: &Secret) -> anyhow::Result<String> {
-    let (host, port) = target.first_server().context("the connection string names no host")?;
-    let host = match host {
-        socket if socket.starts_with(['/', '@']) => "127.0.0.1".to_owned(),
-        ipv6 if ipv6.contains(':') => format!("[{ipv6}]"),
-        name => name.to_owned(),
-    };
-    let encode = |text| utf8_percent_encode(text, RESERVED);
-    Ok(format!(
-        "postgres://{}:{}@{host}:{port}/{}",
-        encode(role),
-        password.expose(),
-        encode(target.database())
-    ))
 }

@@ -27,7 +27,7 @@ pub async fn connect(
         return Err(refused("the role or the password is empty, or holds NUL"));
     }
     // A server that asks for the password judges it, by whatever method it has: LDAP works too.
-    let greeting = Box::pin(target.open_session()).await.map_err(DbError::of_login)?.greeting;
+    let greeting = target.open_session(&[]).await.map_err(DbError::of_login)?.greeting;
     if greeting.starts_with(AUTHENTICATION_OK) {
         check_against_verifier(pool, role, password).await?;
     }

@@ -2,48 +2,138 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
+
+use super::service_file;
 
 pub type Settings = BTreeMap<String, String>;
 
-/// Each setting that is understood, and the variable that stands in for it.
-const KEYS: [(&str, &str); 15] = [
+/// Each of libpq 18's settings, and the variable that stands in for it, if there is one.
+const KEYS: [(&str, &str); 51] = [
     ("host", "PGHOST"),
+    ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),
+    ("dbname", "PGDATABASE"),
     ("user", "PGUSER"),
     ("password", "PGPASSWORD"),
-    ("dbname", "PGDATABASE"),
+    ("passfile", "PGPASSFILE"),
+    ("service", "PGSERVICE"),
     ("options", "PGOPTIONS"),
     ("application_name", "PGAPPNAME"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-    ("sslmode", "PGSSLMODE"),
-    ("sslrootcert", "PGSSLROOTCERT"),
-    ("sslcert", "PGSSLCERT"),
-    ("sslkey", "PGSSLKEY"),
-    ("channel_binding", "PGCHANNELBINDING"),
+    ("fallback_application_name", ""),
     ("target_session_attrs", "PGTARGETSESSIONATTRS"),
-    ("hostaddr", "PGHOSTADDR"),
+    ("load_balance_hosts", "PGLOADBALANCEHOSTS"),
+    ("connect_timeout", "PGCONNECT_TIMEOUT"),
+    ("keepalives", ""),
+    ("keepalives_idle", ""),
+    ("keepalives_interval", ""),
+    ("keepalives_count", ""),
+    ("tcp_user_timeout", ""),
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requirepeer", "PGREQUIREPEER"),
+    ("channel_binding", "PGCHANNELBINDING"),
+    ("sslmode", "PGSSLMODE"),
+    ("requiressl", "PGREQUIRESSL"),
+    ("sslnegotiation", "PGSSLNEGOTIATION"),
+    ("sslrootcert", "PGSSLROOTCERT"),
+    ("sslcrl", "PGSSLCRL"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("sslcert", "PGSSLCERT"),
+    ("sslcertmode", "PGSSLCERTMODE"),
+    ("sslkey", "PGSSLKEY"),
+    ("sslpassword", ""),
+    ("sslsni", "PGSSLSNI"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+    ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
+    // `LIMITED` has these.
+    ("gssencmode", "PGGSSENCMODE"),
+    ("replication", ""),
+    ("min_protocol_version", "PGMINPROTOCOLVERSION"),
+    ("scram_client_key", ""),
+    ("scram_server_key", ""),
+    ("oauth_issuer", ""),
+    ("oauth_client_id", ""),
+    ("oauth_client_secret", ""),
+    ("oauth_scope", ""),
+    // These change nothing for a client that speaks protocol 3.0 in UTF-8, without Kerberos.
+    ("client_encoding", ""),
+    ("max_protocol_version", ""),
+    ("sslcompression", ""),
+    ("sslkeylogfile", ""),
+    ("krbsrvname", ""),
+    ("gsslib", ""),
+    ("gssdelegation", ""),
 ];
 
-/// Reads `text`, and fills what it leaves out from the variables that `variable` looks up.
+/// The settings of which only these values can be honoured.
+const LIMITED: [(&str, &[&str]); 10] = [
+    ("gssencmode", &["disable", "prefer"]),
+    ("sslcertmode", &["disable", "allow"]),
+    ("replication", &["0", "false", "off", "no"]),
+    ("min_protocol_version", &["3.0"]),
+    ("scram_client_key", &[]),
+    ("scram_server_key", &[]),
+    ("oauth_issuer", &[]),
+    ("oauth_client_id", &[]),
+    ("oauth_client_secret", &[]),
+    ("oauth_scope", &[]),
+];
+
+/// Reads `text`. What it leaves out comes from its service, and then from the variables that `variable` looks up.
 pub fn parse(text: &str, variable: impl Fn(&str) -> Option<String>) -> anyhow::Result<Settings> {
+    let variable = |name: &str| (!name.is_empty()).then(|| variable(name))?.filter(|value| !value.is_empty());
     let text = text.trim();
-    let mut settings = match text.strip_prefix("postgresql://").or(text.strip_prefix("postgres://")) {
+    let mut settings = Settings::new();
+    let own = match text.strip_prefix("postgresql://").or(text.strip_prefix("postgres://")) {
         Some(rest) => parse_url(rest)?,
+        // A mistyped URL is not taken for a name, since the server's refusal would quote it.
+        None if !text.contains(['=', ':', '@']) => Settings::from([("dbname".to_owned(), text.to_owned())]),
         None => parse_pairs(text)?,
     };
-    if let Some(unknown) = settings.keys().find(|key| KEYS.iter().all(|(known, _)| known != key)) {
-        let is_a_word = unknown.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
-        let name = if is_a_word { unknown } else { "one of them" };
-        bail!("of its settings, {name} is not supported; use {}", KEYS.map(|(key, _)| key).join(", "));
+    fill_gaps(&mut settings, own)?;
+    if let Some(service) = settings.get("service").cloned().or_else(|| variable("PGSERVICE")) {
+        fill_gaps(&mut settings, service_file::read(&service, variable)?)
+            .with_context(|| format!("the service {service} is wrong"))?;
     }
-    settings.retain(|_, value| !value.is_empty());
-    for (key, name) in KEYS {
-        if let Some(value) = variable(name).filter(|value| !value.is_empty()) {
-            settings.entry(key.to_owned()).or_insert(value);
+    let variables = KEYS.iter().filter_map(|(key, name)| Some((key.to_string(), variable(name)?)));
+    fill_gaps(&mut settings, variables.collect())?;
+
+    for (key, honoured) in LIMITED {
+        if settings.get(key).is_some_and(|value| !honoured.contains(&value.as_str())) {
+            ensure!(!honoured.is_empty(), "pg-agents can't honour {key}; leave it out, and use a password");
+            bail!("pg-agents can honour {key} only as {}", honoured.join(" or "));
         }
     }
     Ok(settings)
+}
+
+fn fill_gaps(settings: &mut Settings, mut source: Settings) -> anyhow::Result<()> {
+    if let Some(unknown) = source.keys().find(|key| KEYS.iter().all(|(known, _)| known != key)) {
+        let is_a_word = unknown.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'_');
+        let name = if is_a_word { unknown } else { "one of them" };
+        bail!("of its settings, {name} is none that psql knows; check its spelling, or leave it out");
+    }
+    source.retain(|_, value| !value.is_empty());
+    if source.remove("requiressl").is_some_and(|value| value.starts_with('1')) {
+        source.entry("sslmode".to_owned()).or_insert("require".to_owned());
+    }
+    for (key, value) in source {
+        settings.entry(key).or_insert(value);
+    }
+    Ok(())
+}
+
+/// The meaning of a setting that is one of a few words. The first is its default.
+pub fn choice<T: Copy>(settings: &Settings, key: &str, choices: &[(&str, T)]) -> anyhow::Result<T> {
+    let chosen = choices.iter().find(|(word, _)| settings.get(key).is_none_or(|value| value == word));
+    let words = || choices.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", ");
+    chosen.map(|(_, meaning)| *meaning).with_context(|| format!("{key} must be one of {}", words()))
+}
+
+/// As in libpq, a negative number counts as 0.
+pub fn number(settings: &Settings, key: &str) -> anyhow::Result<Option<u32>> {
+    let parsed = settings.get(key).map(|text| text.trim().parse::<i32>()).transpose();
+    Ok(parsed.with_context(|| format!("{key} is not a whole number"))?.map(|it| it.try_into().unwrap_or(0)))
 }
 
 fn parse_url(url: &str) -> anyhow::Result<Settings> {
@@ -63,6 +153,8 @@ fn parse_url(url: &str) -> anyhow::Result<Settings> {
         ("dbname", database),
     ];
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        // JDBC's spelling, which libpq takes in a URL.
+        let pair = if pair == "ssl=true" { "sslmode=require" } else { pair };
         pairs.push(pair.split_once('=').context("a parameter after the ? has no =")?);
     }
     let decode = |text| {
@@ -121,7 +213,8 @@ mod tests {
 
     #[test]
     fn an_error_never_quotes_a_password() {
-        for text in ["mysql://a:hunter2@db", "mysql://a:hunter2@db?x=1", "password='hunter2"] {
+        for text in ["mysql://a:hunter2@db", "mysql://a:hunter2@db?x=1", "password='hunter2", "a:hunter2@db"]
+        {
             let error = parse(text, |_| None).expect_err("a refusal");
             assert!(!format!("{error:#}").contains("hunter2"), "{error:#}");
         }

@@ -1,18 +1,23 @@
 //! Connections to Postgres: where it is, how to reach it safely, and a pool for the worker's own calls.
 
+mod authentication;
 mod batcher;
 mod connection;
 mod conninfo;
 mod error;
+mod login;
 mod params;
+mod password_file;
 mod pool;
+mod service_file;
 mod target;
 mod tls;
 mod transport;
 
 pub use batcher::{Batched, Batcher, ListFunction, json_list};
-pub use connection::{Canceller, Connection, Session};
+pub use connection::{Canceller, Connection};
 pub use error::DbError;
+pub use login::Session;
 pub(crate) use params::params;
 pub use params::typed;
 pub use pool::Pool;

@@ -1,19 +1,31 @@
-//! `sslmode`, `sslrootcert`, `sslcert` and `sslkey`, with libpq's meanings.
+//! `sslmode` and the other `ssl*` settings, with libpq's meanings.
+//!
+//! This uses OpenSSL, as libpq does, so that both accept the same certificates. rustls refuses X.509 v1,
+//! which the recipe in Postgres's manual makes, and under `prefer` a refusal means plain text.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::pin::Pin;
 
 use anyhow::{Context, bail, ensure};
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use tokio_postgres_rustls::MakeRustlsConnect;
+use openssl::hash::MessageDigest;
+use openssl::nid::Nid;
+use openssl::pkey::PKey;
+use openssl::ssl::{
+    Ssl, SslContext, SslContextBuilder, SslFiletype, SslMethod, SslMode, SslOptions, SslRef, SslVerifyMode,
+    SslVersion,
+};
+use openssl::x509::store::X509Lookup;
+use openssl::x509::verify::X509VerifyFlags;
+use openssl::x509::{X509Ref, X509VerifyResult};
+use tokio::net::TcpStream;
+use tokio_openssl::SslStream;
+use tokio_postgres::tls::ChannelBinding;
 
-use super::conninfo::Settings;
+use super::conninfo::{Settings, choice};
+
+const ALPN: &[u8] = b"\x0apostgresql";
+const TLS_FAILED: &str = "TLS failed; check sslmode, sslrootcert and the server's certificate";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Encryption {
@@ -22,118 +34,231 @@ pub enum Encryption {
     Required,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Mode {
+    Disable,
+    Allow,
+    Prefer,
+    Require,
+    VerifyCa,
+    VerifyFull,
+}
+
+const MODES: [(&str, Mode); 6] = [
+    ("prefer", Mode::Prefer),
+    ("disable", Mode::Disable),
+    ("allow", Mode::Allow),
+    ("require", Mode::Require),
+    ("verify-ca", Mode::VerifyCa),
+    ("verify-full", Mode::VerifyFull),
+];
+
+#[derive(Debug, thiserror::Error)]
+#[error("{TLS_FAILED}: {0}")]
+pub struct HandshakeFailed(String);
+
 pub struct Tls {
-    pub first: Encryption,
-    /// What to try if the server turns the first away.
-    pub second: Option<Encryption>,
-    pub connector: MakeRustlsConnect,
+    mode: Mode,
+    /// The handshake begins at once, without asking the server whether it offers TLS.
+    pub is_direct: bool,
+    sends_name: bool,
+    /// `None` where TLS is never used.
+    context: Option<SslContext>,
 }
 
 impl Tls {
-    pub fn new(settings: &Settings) -> anyhow::Result<Tls> {
-        let root_file = settings.get("sslrootcert").map(String::as_str);
-        let default_mode = if root_file == Some("system") { "verify-full" } else { "prefer" };
-        let mode = settings.get("sslmode").map_or(default_mode, String::as_str);
-        let (first, second) = match mode {
-            "disable" => (Encryption::Off, None),
-            "allow" => (Encryption::Off, Some(Encryption::Required)),
-            "prefer" => (Encryption::IfOffered, Some(Encryption::Off)),
-            "require" | "verify-ca" | "verify-full" => (Encryption::Required, None),
-            _ => bail!("sslmode must be disable, allow, prefer, require, verify-ca or verify-full"),
+    /// As in libpq, a unix socket is never encrypted, whatever `sslmode` says.
+    pub fn new(settings: &Settings, has_only_sockets: bool) -> anyhow::Result<Tls> {
+        let trusts_system = settings.get("sslrootcert").is_some_and(|file| file == "system");
+        let mode = match trusts_system && !settings.contains_key("sslmode") {
+            true => Mode::VerifyFull,
+            false => choice(settings, "sslmode", &MODES)?,
         };
-        ensure!(root_file != Some("system") || mode == "verify-full", "sslrootcert=system needs verify-full");
-        let trusted = if mode == "disable" { Vec::new() } else { trusted_certificates(root_file)? };
+        ensure!(!trusts_system || mode == Mode::VerifyFull, "sslrootcert=system needs verify-full");
+        let is_direct = choice(settings, "sslnegotiation", &[("postgres", false), ("direct", true)])?;
         ensure!(
-            !trusted.is_empty() || !mode.starts_with("verify"),
-            "sslmode={mode} needs a certificate to trust; set sslrootcert to a PEM file, or to system"
+            !is_direct || mode >= Mode::Require,
+            "sslnegotiation=direct needs sslmode=require or stronger"
         );
+        let is_used = mode != Mode::Disable && !has_only_sockets;
+        Ok(Tls {
+            mode,
+            is_direct,
+            sends_name: settings.get("sslsni").is_none_or(|value| value.starts_with('1')),
+            context: is_used.then(|| context(settings, mode)).transpose()?,
+        })
+    }
 
-        let provider = pg_agents_runtime::link::tls::provider();
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(trusted.iter().cloned());
-        let algorithms = provider.signature_verification_algorithms;
-        let verifier = Verifier { trusted, roots, checks_name: mode == "verify-full", algorithms };
-        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-        let config = match (settings.get("sslcert"), settings.get("sslkey")) {
-            (None, None) => builder.with_no_client_auth(),
-            (Some(chain), Some(key)) => builder.with_client_auth_cert(
-                read_certificates(chain.into())?,
-                PrivateKeyDer::from_pem_file(key).with_context(|| format!("could not read sslkey {key}"))?,
-            )?,
-            _ => bail!("sslcert and sslkey go together"),
+    /// What to try first, and what to try if the server turns that away.
+    pub fn attempts(&self) -> (Encryption, Option<Encryption>) {
+        match self.mode {
+            Mode::Disable => (Encryption::Off, None),
+            Mode::Allow => (Encryption::Off, Some(Encryption::Required)),
+            Mode::Prefer => (Encryption::IfOffered, Some(Encryption::Off)),
+            _ => (Encryption::Required, None),
+        }
+    }
+
+    /// The `sslmode`, if it is one that never allows plain text.
+    pub fn required_mode(&self) -> Option<&'static str> {
+        MODES.iter().find(|(_, mode)| *mode == self.mode && *mode >= Mode::Require).map(|(name, _)| *name)
+    }
+
+    pub async fn handshake(&self, socket: TcpStream, host: &str) -> anyhow::Result<SslStream<TcpStream>> {
+        let mut ssl = Ssl::new(self.context.as_ref().context("TLS is turned off")?)?;
+        if self.sends_name && host.parse::<IpAddr>().is_err() {
+            ssl.set_hostname(host)?;
+        }
+        let mut stream = SslStream::new(ssl, socket)?;
+        if let Err(error) = Pin::new(&mut stream).connect().await {
+            let verdict = stream.ssl().verify_result();
+            let is_distrusted =
+                verdict != X509VerifyResult::OK && stream.ssl().verify_mode() != SslVerifyMode::NONE;
+            bail!(HandshakeFailed(if is_distrusted { verdict.to_string() } else { error.to_string() }));
+        }
+        let ssl = stream.ssl();
+        ensure!(
+            !self.is_direct || ssl.selected_alpn_protocol() == Some(&ALPN[1..]),
+            "the server does not take sslnegotiation=direct, which needs Postgres 17"
+        );
+        ensure!(
+            self.mode < Mode::VerifyFull || ssl.peer_certificate().is_some_and(|it| is_for_host(&it, host)),
+            "{TLS_FAILED}: the certificate is not for {host}"
+        );
+        Ok(stream)
+    }
+}
+
+fn context(settings: &Settings, mode: Mode) -> anyhow::Result<SslContext> {
+    let mut builder = SslContext::builder(SslMethod::tls_client())?;
+    builder.set_options(SslOptions::NO_COMPRESSION);
+    // A write that has to wait is repeated from a buffer that may have moved or grown.
+    builder.set_mode(
+        SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE | SslMode::RELEASE_BUFFERS,
+    );
+    builder.set_alpn_protos(ALPN)?;
+    builder
+        .set_min_proto_version(version(settings, "ssl_min_protocol_version")?.or(Some(SslVersion::TLS1_2)))?;
+    builder.set_max_proto_version(version(settings, "ssl_max_protocol_version")?)?;
+    trust(&mut builder, settings, mode)?;
+    if settings.get("sslcertmode").is_none_or(|value| value != "disable") {
+        identify(&mut builder, settings)?;
+    }
+    Ok(builder.build())
+}
+
+fn version(settings: &Settings, key: &str) -> anyhow::Result<Option<SslVersion>> {
+    let Some(name) = settings.get(key) else { return Ok(None) };
+    Ok(Some(match name.to_ascii_lowercase().as_str() {
+        "tlsv1" => SslVersion::TLS1,
+        "tlsv1.1" => SslVersion::TLS1_1,
+        "tlsv1.2" => SslVersion::TLS1_2,
+        "tlsv1.3" => SslVersion::TLS1_3,
+        _ => bail!("{key} must be one of TLSv1, TLSv1.1, TLSv1.2, TLSv1.3"),
+    }))
+}
+
+/// The file that a setting names, which then must exist, or else libpq's usual one if that does.
+fn file(settings: &Settings, key: &str, usual: &str) -> Option<PathBuf> {
+    let usual = || Some(std::env::home_dir()?.join(".postgresql").join(usual)).filter(|file| file.exists());
+    settings.get(key).map(PathBuf::from).or_else(usual)
+}
+
+/// Whenever there is a certificate to trust, the chain is checked, whatever the mode.
+fn trust(builder: &mut SslContextBuilder, settings: &Settings, mode: Mode) -> anyhow::Result<()> {
+    let Some(roots) = file(settings, "sslrootcert", "root.crt") else {
+        ensure!(
+            mode < Mode::VerifyCa && !settings.contains_key("sslcrl") && !settings.contains_key("sslcrldir"),
+            "checking the server needs a certificate to trust; set sslrootcert to a PEM file, or to system"
+        );
+        return Ok(());
+    };
+    let loaded = match roots.as_os_str() == "system" {
+        true => builder.set_default_verify_paths(),
+        false => builder.set_ca_file(&roots),
+    };
+    loaded.with_context(|| format!("could not read the PEM certificate {}", roots.display()))?;
+    builder.set_verify(SslVerifyMode::PEER);
+
+    let store = builder.cert_store_mut();
+    // The file may hold an intermediate authority, or the server's own certificate.
+    store.set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;
+    let folder = settings.get("sslcrldir");
+    let list =
+        file(settings, "sslcrl", "root.crl").filter(|_| folder.is_none() || settings.contains_key("sslcrl"));
+    if let Some(list) = &list {
+        let loaded = store.add_lookup(X509Lookup::file())?.load_crl_file(list, SslFiletype::PEM);
+        loaded.with_context(|| format!("could not read the revocation list {}", list.display()))?;
+    }
+    if let Some(folder) = folder {
+        store.add_lookup(X509Lookup::hash_dir())?.add_dir(folder, SslFiletype::PEM)?;
+    }
+    if list.is_some() || folder.is_some() {
+        store.set_flags(X509VerifyFlags::CRL_CHECK | X509VerifyFlags::CRL_CHECK_ALL)?;
+    }
+    Ok(())
+}
+
+fn identify(builder: &mut SslContextBuilder, settings: &Settings) -> anyhow::Result<()> {
+    let Some(chain) = file(settings, "sslcert", "postgresql.crt") else { return Ok(()) };
+    let loaded = builder.set_certificate_chain_file(&chain);
+    loaded.with_context(|| format!("could not read the PEM certificate {}", chain.display()))?;
+    let path = file(settings, "sslkey", "postgresql.key").context("sslcert needs its sslkey")?;
+    let bytes = std::fs::read(&path).with_context(|| format!("could not read sslkey {}", path.display()))?;
+    // Given no password at all, OpenSSL would ask for one on the terminal.
+    let password = settings.get("sslpassword").map_or(&[][..], String::as_bytes);
+    let key = PKey::private_key_from_pem_passphrase(&bytes, password).or(PKey::private_key_from_der(&bytes));
+    let key = key.ok().with_context(|| format!("{} is no key, or sslpassword is wrong", path.display()))?;
+    let paired = builder.set_private_key(&key).and_then(|()| builder.check_private_key());
+    paired.context("sslkey is not the key of sslcert")
+}
+
+/// libpq's rule: the common name counts unless there are alternative names of the host's kind.
+fn is_for_host(certificate: &X509Ref, host: &str) -> bool {
+    let address = host.parse().ok().map(|address| match address {
+        IpAddr::V4(address) => address.octets().to_vec(),
+        IpAddr::V6(address) => address.octets().to_vec(),
+    });
+    let alternatives = certificate.subject_alt_names();
+    let names: Vec<_> = alternatives.iter().flatten().filter_map(|it| it.dnsname()).collect();
+    let addresses: Vec<_> = alternatives.iter().flatten().filter_map(|it| it.ipaddress()).collect();
+    let has_alternatives = if address.is_some() { !addresses.is_empty() } else { !names.is_empty() };
+    let common_name = certificate.subject_name().entries_by_nid(Nid::COMMONNAME).next();
+    let common_name = common_name.and_then(|it| str::from_utf8(it.data().as_slice()).ok());
+
+    address.is_some_and(|address| addresses.contains(&&address[..]))
+        || names.into_iter().chain(common_name.filter(|_| !has_alternatives)).any(|name| covers(name, host))
+}
+
+/// A leading `*` stands for one label.
+fn covers(name: &str, host: &str) -> bool {
+    match (name.strip_prefix("*."), host.split_once('.')) {
+        (Some(parent), Some((label, rest))) => !label.is_empty() && parent.eq_ignore_ascii_case(rest),
+        _ => name.eq_ignore_ascii_case(host),
+    }
+}
+
+/// `tls-server-end-point`, of RFC 5929.
+pub fn channel_binding(ssl: &SslRef) -> ChannelBinding {
+    let hash = ssl.peer_certificate().and_then(|certificate| {
+        let digest = match certificate.signature_algorithm().object().nid().signature_algorithms()?.digest {
+            Nid::MD5 | Nid::SHA1 => MessageDigest::sha256(),
+            other => MessageDigest::from_nid(other)?,
         };
-        Ok(Tls { first, second, connector: MakeRustlsConnect::new(config) })
-    }
+        certificate.digest(digest).ok()
+    });
+    hash.map_or_else(ChannelBinding::none, |hash| ChannelBinding::tls_server_end_point(hash.to_vec()))
 }
 
-fn trusted_certificates(root_file: Option<&str>) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    match root_file {
-        Some("system") => Ok(rustls_native_certs::load_native_certs().certs),
-        Some(file) => read_certificates(file.into()),
-        None => {
-            let usual = std::env::home_dir().map(|home| home.join(".postgresql/root.crt"));
-            usual.filter(|file| file.exists()).map_or(Ok(Vec::new()), read_certificates)
+#[cfg(test)]
+mod tests {
+    use super::covers;
+
+    #[test]
+    fn a_wildcard_stands_for_exactly_one_label() {
+        assert!(covers("*.Example.com", "db.example.COM") && covers("DB", "db"));
+        for host in ["example.com", ".example.com", "a.db.example.com", "db.example.com.au"] {
+            assert!(!covers("*.example.com", host), "{host}");
         }
-    }
-}
-
-fn read_certificates(file: PathBuf) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let read = CertificateDer::pem_file_iter(&file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let certificates = read.with_context(|| format!("could not read the certificate {}", file.display()))?;
-    ensure!(!certificates.is_empty(), "{} holds no PEM certificate", file.display());
-    Ok(certificates)
-}
-
-/// Checks the chain if there is anything to trust, and the name only under `verify-full`.
-#[derive(Debug)]
-struct Verifier {
-    trusted: Vec<CertificateDer<'static>>,
-    roots: RootCertStore,
-    checks_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer,
-        intermediates: &[CertificateDer],
-        name: &ServerName,
-        _ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        // A self-signed server certificate that is its own sslrootcert has no chain to check.
-        if !self.trusted.is_empty() && !self.trusted.contains(certificate) {
-            let (parsed, all) = (ParsedCertificate::try_from(certificate)?, self.algorithms.all);
-            verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, all)?;
-        }
-        if self.checks_name {
-            verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
-        }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
     }
 }

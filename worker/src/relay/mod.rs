@@ -3,6 +3,7 @@
 //! The relay checks the key and logs in by itself, so a server that trusts everyone stays safe.
 
 mod protocol;
+mod settings;
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard};
@@ -25,21 +26,25 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
 const CANCEL_ATTEMPTS: usize = 3;
 
-/// What drivers send of their own accord, and what only changes how values are written. The rest is dropped.
-const HARMLESS_SETTINGS: [&str; 4] = ["DateStyle", "IntervalStyle", "TimeZone", "extra_float_digits"];
-
 pub struct Relay {
     target: Target,
     role: String,
     key: Secret,
+    is_sealed: bool,
     /// A cancel request reaches only this run's own connections.
     cancellers: Mutex<HashMap<CancelKey, Canceller>>,
 }
 
 impl Relay {
-    pub fn new(sessions: &Target, run: RunId, key: &Secret) -> Relay {
+    pub fn new(sessions: &Target, run: RunId, key: &Secret, is_sealed: bool) -> Relay {
         let role = run.role();
-        Relay { target: sessions.as_role(&role, key), role, key: key.clone(), cancellers: Mutex::default() }
+        Relay {
+            target: sessions.as_role(&role, key),
+            role,
+            key: key.clone(),
+            is_sealed,
+            cancellers: Mutex::default(),
+        }
     }
 
     /// Serves one client, until it or the server hangs up or `closing` is cancelled.
@@ -85,13 +90,20 @@ impl Relay {
                 return Ok(None);
             }
         };
-        let target = self.target_for(&parameters, &password)?;
+        self.check_login(&parameters, &password)?;
+        let settings = settings::for_server(&parameters, self.is_sealed)?;
         let slot = tokio::select! {
             slot = tenant.admit_sql() => slot.map_err(|error| Refusal::new("08004", format!("{error:#}")))?,
             // A client sends nothing while it waits to be let in, so this is its hanging up.
             _ = client.fill_buf() => return Ok(None),
         };
-        let session = target.open_session().await.map_err(|error| {
+        let session = self.target.open_session(&settings).await.map_err(|error| {
+            let refusal = error.downcast_ref().and_then(tokio_postgres::Error::as_db_error);
+            // These classes are a setting's own fault: its value, its name, its being fixed, or the right to it.
+            let is_for_client = |code: &str| ["22", "42", "55", "0A"].iter().any(|it| code.starts_with(it));
+            if let Some(refusal) = refusal.filter(|it| is_for_client(it.code().code())) {
+                return Refusal::of_server(refusal);
+            }
             // The server's address is not for the sandbox to know.
             tracing::warn!("{error:#}");
             Refusal::new("08006", format!("the worker could not log in for this run: {}", error.root_cause()))
@@ -99,8 +111,8 @@ impl Relay {
         Ok(Some((session, slot)))
     }
 
-    fn target_for(&self, parameters: &Parameters, password: &[u8]) -> Result<Target, Refusal> {
-        let given = |name: &str| parameters.get(&name.to_ascii_lowercase()).map(String::as_str);
+    fn check_login(&self, parameters: &Parameters, password: &[u8]) -> Result<(), Refusal> {
+        let given = |name: &str| parameters.get(name).map(String::as_str);
         if !self.key.matches(password) {
             return Err(Refusal::new("28P01", "password authentication failed; use the one in PGPASSWORD"));
         }
@@ -110,14 +122,7 @@ impl Relay {
         if given("replication").is_some_and(|value| !["0", "false", "off", "no"].contains(&value)) {
             return Err(Refusal::new("28000", "a sandbox may not open a replication connection"));
         }
-        // Every session can read the name, so a sandbox does not get to choose it.
-        let mut target = self.target.named("pg-agents sandbox");
-        for name in HARMLESS_SETTINGS {
-            if let Some(value) = given(name) {
-                target = target.with_setting(name, value);
-            }
-        }
-        Ok(target)
+        Ok(())
     }
 
     fn cancellers(&self) -> MutexGuard<'_, HashMap<CancelKey, Canceller>> {

@@ -25,18 +25,27 @@ pub enum Opening {
 }
 
 pub struct Refusal {
-    code: &'static str,
+    code: String,
     words: String,
+    hint: Option<String>,
 }
 
 impl Refusal {
-    pub fn new(code: &'static str, words: impl Into<String>) -> Refusal {
-        Refusal { code, words: words.into() }
+    pub fn new(code: &str, words: impl Into<String>) -> Refusal {
+        Refusal { code: code.to_owned(), words: words.into(), hint: None }
+    }
+
+    pub fn of_server(error: &tokio_postgres::error::DbError) -> Refusal {
+        Refusal {
+            hint: error.hint().map(str::to_owned),
+            ..Refusal::new(error.code().code(), error.message())
+        }
     }
 
     pub fn message(&self) -> Vec<u8> {
-        let (code, words) = (self.code, self.words.replace('\0', ""));
-        message(b'E', format!("SFATAL\0VFATAL\0C{code}\0M{words}\0\0").as_bytes())
+        let (code, words) = (&self.code, self.words.replace('\0', ""));
+        let hint = self.hint.as_ref().map(|hint| format!("H{hint}\0")).unwrap_or_default();
+        message(b'E', format!("SFATAL\0VFATAL\0C{code}\0M{words}\0{hint}\0").as_bytes())
     }
 }
 
@@ -79,7 +88,7 @@ async fn read_login(
     version: u32,
     pairs: &[u8],
 ) -> io::Result<Opening> {
-    let pairs = String::from_utf8_lossy(pairs);
+    let pairs = str::from_utf8(pairs).map_err(|_| io::Error::other("its settings are not in UTF-8"))?;
     let texts: Vec<_> = pairs.split('\0').collect();
     let pairs = texts.chunks_exact(2).filter(|pair| !pair[0].is_empty());
     let parameters: Parameters =

@@ -33,7 +33,7 @@ impl Sandboxes {
             let agent = Arc::new(Agent {
                 tenant: tenant.clone(),
                 head_start: Mutex::default(),
-                relay: Relay::new(&self.options.sessions, run, &spec.key),
+                relay: Relay::new(&self.options.sessions, run, &spec.key, spec.access.is_sealed),
                 volumes: Volumes {
                     pool: pool.clone(),
                     run,

@@ -41,6 +41,8 @@ pub struct Spec {
 pub struct Access {
     pub allow_hosts: Vec<String>,
     pub push_images: bool,
+    /// It may signal to no other session.
+    pub is_sealed: bool,
     /// The paths of its volumes.
     pub mounts: Vec<String>,
 }
