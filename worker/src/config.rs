@@ -71,6 +71,10 @@ pub struct Settings {
     /// The Docker volume that is mounted at STATE_DIR/link, when the worker is in a container
     #[arg(long, value_name = "NAME")]
     pub link_volume: Option<String>,
+    /// Run sandboxes, with a warning, where their limit on memory or on processes can't be enforced
+    #[arg(long, value_name = "BOOL", action = clap::ArgAction::Set, num_args = 0..=1)]
+    #[arg(default_value_t = false, default_missing_value = "true")]
+    pub allow_unenforced_limits: bool,
     /// The most memory_mb that a definition gets
     #[arg(long, value_name = "MB", default_value_t = 8192, value_parser = value_parser!(u64).range(8..))]
     pub max_memory_mb: u64,

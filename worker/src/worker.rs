@@ -163,6 +163,7 @@ impl Worker {
             sessions: sessions.clone(),
             pool: pool.clone(),
             max_workspace_bytes: settings.max_workspace_mb << 20,
+            allows_unenforced_limits: settings.allow_unenforced_limits,
             lease: settings.lease(),
             hosts: settings.outbound.hosts(),
             sources,

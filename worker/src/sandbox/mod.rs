@@ -53,6 +53,7 @@ pub struct Options {
     pub sessions: db::Target,
     pub pool: db::Pool,
     pub max_workspace_bytes: u64,
+    pub allows_unenforced_limits: bool,
     pub lease: Duration,
     /// What the operator lets sandboxes reach.
     pub hosts: Hosts,
