@@ -1,5 +1,6 @@
 //! All that the built-in loop asks of the world. The worker answers directly; a sandbox asks over its link.
 
+use pg_agents_wire::dialect::Dialect;
 use pg_agents_wire::{Api, ToolCall, ToolSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -55,7 +56,10 @@ pub enum ToolStyle {
 pub struct Briefing {
     pub model: String,
     pub api: Api,
+    pub dialect: Dialect,
     pub tool_style: ToolStyle,
+    /// The server can hold this model's reply to a JSON schema.
+    pub structured_output: bool,
     pub context_window: Option<u64>,
     pub model_params: Map<String, Value>,
     /// Equal across a tree, so that the provider routes forks to one cache.
@@ -107,7 +111,7 @@ pub enum Purpose {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ModelOutcome {
     Recorded(Event),
-    /// The request is too long for the model.
+    /// The request is too long for the model, or a summary came back empty or cut.
     Overflow(String),
     Failed(Failure),
 }
@@ -154,6 +158,7 @@ pub enum ErrorCode {
     StepLimit,
     ContextOverflow,
     ModelError,
+    Refused,
     OutOfMemory,
     StartFailed,
 }

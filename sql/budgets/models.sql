@@ -38,6 +38,9 @@ BEGIN
         'cached_input_usd_per_mtok', _price, 'cache_write_usd_per_mtok', _price,
         'context_window', _count, 'max_output_tokens', _count, 'image_tokens', _count,
         'tool_style', '{"enum": ["native", "json"]}'::jsonb,
+        'dialect', '{"enum": ["openai", "anthropic", "azure", "gemini", "xai", "groq", "mistral", "openrouter",
+                              "deepseek", "compatible"]}'::jsonb,
+        'structured_output', '{"type": "boolean"}'::jsonb,
         'default', '{"type": "boolean"}'::jsonb,
         'allow', jsonb_build_object('type', 'array', 'items', _name),
         'tiers', jsonb_build_object('type', 'array', 'items', jsonb_build_object(

@@ -1,10 +1,13 @@
 //! The model providers' wire formats: Responses, Chat Completions and Anthropic Messages.
 
+pub mod classify;
+pub mod dialect;
 pub mod errors;
 pub mod items;
 pub mod json;
 pub mod reply;
 pub mod stream;
+pub mod usage;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

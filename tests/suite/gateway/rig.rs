@@ -87,6 +87,8 @@ impl Rig {
         });
         if self.settings.is_some() {
             base["provider"] = json!("local");
+        } else {
+            base["dialect"] = json!(if api == Api::Messages { "anthropic" } else { "openai" });
         }
         let arguments: [&dyn Param; 5] =
             [&name, &api.name(), &rates.input, &rates.output, &merged(base, options)];

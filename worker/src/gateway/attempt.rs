@@ -6,9 +6,9 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use pg_agents_runtime::transcript::Entry;
 use pg_agents_wire::Api;
-use pg_agents_wire::errors::ProviderError;
+use pg_agents_wire::classify::{Billed, Class, classify};
 use pg_agents_wire::json::{Fields, quote};
-use pg_agents_wire::reply::{Reply, Stop};
+use pg_agents_wire::reply::Reply;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -16,7 +16,7 @@ use super::Gateway;
 use super::bidding::Reservation;
 use super::call::{Answer, Call, Outcome, Outlet};
 use super::ledger::{NewEvent, Settlement};
-use super::model::Usd;
+use super::model::{Model, Usd};
 use super::refusal::RefusalKind;
 use super::request::Request;
 use super::store::Hash;
@@ -47,46 +47,53 @@ impl Gateway {
         };
         drop((place, served));
 
-        let (was_streamed, refused_with) =
-            (received.assembly.is_some(), received.status.filter(|status| *status >= 300));
-        let text = received.take_text();
-        let text = if refused_with.is_some() { provider.without_key(&text) } else { text };
-        let reply = Reply::parse(call.api, &text).filter(|_| refused_with.is_none());
+        let was_streamed = received.assembly.is_some();
+        let (status, mut text) = (received.status.unwrap_or(200), received.take_text());
+        let mut classified = classify(call.api, status, &text);
+        if classified.error_status.is_some() {
+            // An error may quote the request's headers.
+            text = provider.without_key(&text);
+            received.body = provider.without_key(&String::from_utf8_lossy(&received.body)).as_str().into();
+            classified = classify(call.api, status, &text);
+        }
+        let broke = ended.err().filter(|_| status < 300);
+        let billed = match broke {
+            None => classified.billed,
+            Some(_) if received.is_unsent => Billed::Nothing,
+            // Some servers count as they go, so a stream that broke may have an early count.
+            Some(_) => Billed::Unknown,
+        };
+
         let latency_ms = began.elapsed().as_millis().try_into().ok();
         let mut settlement =
             Settlement { id: *id, status_code: received.status, latency_ms, ..Settlement::default() };
-        if received.is_unsent || refused_with.is_some() {
-            (settlement.input_usd, settlement.output_usd) = (Some(Usd::default()), Some(Usd::default()));
-        }
+        charge(&mut settlement, &reservation.model, billed);
+        let is_reply = broke.is_none() && classified.error_status.is_none();
         let mut entries = Vec::new();
-        match &reply {
-            Some(reply) => {
-                let is_whole = ended.is_ok() && reply.fields.get("error").is_none();
-                entries = call.account_for(request, reservation, reply, is_whole, &mut settlement);
+        match &classified.reply {
+            Some(reply) if classified.error_status.is_none() => {
+                let class = is_reply.then_some(classified.class);
+                entries = call.record_reply(request, reservation, reply, class, &mut settlement);
             }
-            None if text.is_empty() => {}
-            None => settlement.response = Some(stored_as_it_is(&text)),
+            _ if text.is_empty() => {}
+            _ => settlement.response = Some(stored_as_it_is(&text)),
         }
-        let mut answer = Some(match (refused_with, ended) {
-            (Some(status), _) => provider_error(&exchange, status, &text, &received),
-            (None, Err(refusal)) => Answer::Refused(refusal),
-            (None, Ok(())) if was_streamed || reply.is_some() => {
-                let body = received.body.freeze();
+        let mut answer = Some(match (broke, classified.error_status) {
+            (Some(refusal), _) => Answer::Refused(refusal),
+            (None, Some(status)) if !outlet.has_begun_stream() => {
+                exchange.error_answer(status, &classified, &text, &received)
+            }
+            // A stream that has begun ends with the provider's own last event, even if that is an error.
+            (None, _) => {
                 if was_streamed {
                     // There may have been only the last event, and the answer must still be a stream.
                     outlet.pass_on(Bytes::new());
                 }
-                Answer::Reply { body, entries }
-            }
-            // Some routers send their errors under a 200.
-            (None, Ok(())) if ProviderError::parse(&text).is_some() => {
-                provider_error(&exchange, 502, &text, &received)
-            }
-            (None, Ok(())) => {
-                Answer::Refused(exchange.failed(RefusalKind::BadUpstream, "sent something that is no reply"))
+                let (class, words) = (classified.class, classified.words);
+                Answer::Reply { body: received.body.freeze(), entries, class, words }
             }
         });
-        call.observe(reservation, &settlement, answer.as_ref());
+        call.observe(reservation, &settlement, is_reply);
 
         // The built-in loop's step is durable only once it is settled. A program needs only the reply.
         if call.witness.is_none()
@@ -106,37 +113,51 @@ impl Gateway {
     }
 }
 
+/// What is left as `None` is charged as it was reserved.
+fn charge(settlement: &mut Settlement, model: &Model, billed: Billed) {
+    let nothing = Some(Usd::default());
+    (settlement.input_usd, settlement.output_usd) = match billed {
+        Billed::Nothing => (nothing, nothing),
+        Billed::Input => (None, nothing),
+        Billed::Unknown => (None, None),
+        Billed::Usage(usage) => {
+            (settlement.input_tokens, settlement.output_tokens) = (Some(usage.input), Some(usage.output));
+            (settlement.cached_input_tokens, settlement.cache_write_tokens) =
+                (Some(usage.cache_read), Some(usage.cache_write));
+            let (input_usd, output_usd) = model.cost(usage);
+            (Some(input_usd), Some(output_usd))
+        }
+    };
+}
+
 impl Call {
-    /// Fills in a settlement from a reply, and returns what that adds to the transcript.
-    fn account_for(
+    /// Puts a reply in its settlement, and returns what it adds to the transcript. One that broke off has no `class`.
+    fn record_reply(
         &self,
         request: &Request,
         reservation: &Reservation,
         reply: &Reply,
-        is_whole: bool,
+        class: Option<Class>,
         settlement: &mut Settlement,
     ) -> Vec<Entry> {
-        let Reservation { shortfall, plan, model, .. } = reservation;
-        let ran_out = shortfall.is_some() && reply.stop == Stop::OutputCap;
+        let Reservation { shortfall, plan, .. } = reservation;
+        let ran_out = shortfall.is_some() && class == Some(Class::Cut);
         if ran_out {
             self.client.note_bid(shortfall.clone());
         }
         let prefix = plan.prefix.hex();
         let mut store = lock(&self.store);
-        // Some servers count as they go, so a stream that broke may have an early count.
-        if let Some(usage) = reply.usage.filter(|_| is_whole) {
-            let (input_usd, output_usd) = model.cost(usage);
-            (settlement.input_usd, settlement.output_usd) = (Some(input_usd), Some(output_usd));
-            (settlement.input_tokens, settlement.output_tokens) = (Some(usage.input), Some(usage.output));
-            (settlement.cached_input_tokens, settlement.cache_write_tokens) =
-                (Some(usage.cache_read), Some(usage.cache_write));
-            store.learn_prefix(&prefix, usage.input);
+        if let Some(tokens) = settlement.input_tokens {
+            store.learn_prefix(&prefix, tokens);
         }
-        let entries = match &self.witness {
-            _ if !is_whole => Vec::new(),
-            Some(witness) => witness(&Outcome { reply, ran_out, prefix }).into_iter().collect(),
-            None if self.client.pass.keeps_transcript => lock(&self.client.history).entries(request, reply),
-            None => Vec::new(),
+        let entries = match (&self.witness, class) {
+            (Some(witness), Some(class)) => {
+                witness(&Outcome { reply, class, ran_out, prefix }).into_iter().collect()
+            }
+            (None, Some(_)) if self.client.pass.keeps_transcript => {
+                lock(&self.client.history).entries(request, reply)
+            }
+            _ => Vec::new(),
         };
         for Entry { event_type, items, detail } in &entries {
             let ranges =
@@ -180,26 +201,4 @@ fn stored_as_it_is(text: &str) -> String {
         Ok(_) => text.to_owned(),
         Err(_) => quote(&text[..text.floor_char_boundary(64 << 10)]),
     }
-}
-
-fn provider_error(exchange: &Exchange, status: u16, text: &str, received: &Received) -> Answer {
-    let what = match status {
-        // Its own words may quote part of the key.
-        401 => {
-            format!("does not take its key. Check {} where the worker runs.", exchange.provider.key_source)
-        }
-        300..=399 => "answered with a redirect, which is never followed. Check its base URL.".to_owned(),
-        _ => {
-            let is_hopeless = ProviderError::parse(text)
-                .is_some_and(|error| error.is_out_of_credit() || error.is_overflow());
-            let may_retry = match received.header("x-should-retry") {
-                _ if is_hopeless => false,
-                Some(advice) => advice == "true",
-                None => matches!(status, 408 | 409 | 429 | 500..),
-            };
-            let body = exchange.error_body(status, text);
-            return Answer::Error { status, body, may_retry, retry_after: received.retry_after() };
-        }
-    };
-    Answer::Refused(exchange.failed(RefusalKind::Misconfigured, &what))
 }

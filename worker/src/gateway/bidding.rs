@@ -43,7 +43,7 @@ impl Gateway {
         let mut deadline = None;
         let mut line: Option<(Uuid, OwnedSemaphorePermit)> = None;
         loop {
-            let planned = request.plan(&model, &mut lock(&call.store));
+            let planned = request.plan(&model, self.providers.dialect_of(&model), &mut lock(&call.store));
             let (plan, provider) =
                 match planned.and_then(|plan| Ok((plan, self.providers.get(&model.provider)?))) {
                     Ok(planned) => planned,

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use pg_agents_runtime::transcript::Entry;
 use pg_agents_wire::Api;
+use pg_agents_wire::classify::Class;
 use pg_agents_wire::errors;
 use pg_agents_wire::reply::Reply;
 use reqwest::header::HeaderMap;
@@ -14,6 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::failure::ProviderFailure;
 use super::refusal::{Refusal, RefusalKind};
 use super::repeats::{Body, Previous};
 use super::request::Request;
@@ -33,6 +35,7 @@ pub type Witness = Box<dyn Fn(&Outcome) -> Option<Entry> + Send + Sync>;
 
 pub struct Outcome<'a> {
     pub reply: &'a Reply<'a>,
+    pub class: Class,
     /// The reply was cut short by a cap that the budget lowered.
     pub ran_out: bool,
     pub prefix: String,
@@ -51,19 +54,15 @@ pub struct Call {
 }
 
 pub enum Answer {
-    /// `entries` are what was added to the transcript.
+    /// `entries` are what was added to the transcript, and `words` the provider's reason for its `class`.
     Reply {
         body: Bytes,
         entries: Vec<Entry>,
+        class: Class,
+        words: String,
     },
     Stream(mpsc::UnboundedReceiver<Bytes>),
-    /// The provider's own refusal.
-    Error {
-        status: u16,
-        body: String,
-        may_retry: bool,
-        retry_after: Option<Duration>,
-    },
+    Error(ProviderFailure),
     Refused(Refusal),
 }
 
@@ -74,6 +73,10 @@ pub(super) struct Outlet {
 }
 
 impl Outlet {
+    pub(super) fn has_begun_stream(&self) -> bool {
+        self.stream.is_some()
+    }
+
     pub(super) fn finish(&mut self, api: Api, last: Answer) {
         match (self.answer.take(), last) {
             (Some(answer), last) => _ = answer.send(last),
@@ -171,7 +174,7 @@ impl Gateway {
                 .min(LONGEST_BACKOFF)
                 .mul_f64(rand::random_range(0.5..1.0));
             let pause = match &answer {
-                Answer::Error { may_retry: true, retry_after, .. } => Some(retry_after.unwrap_or(backoff)),
+                Answer::Error(error) if error.may_retry => Some(error.retry_after.unwrap_or(backoff)),
                 Answer::Refused(Refusal {
                     kind: RefusalKind::BadUpstream | RefusalKind::UpstreamSilent,
                     ..

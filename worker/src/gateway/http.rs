@@ -87,7 +87,7 @@ fn respond(api: Api, answer: Answer) -> Response {
             let headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache")];
             return (headers, Body::from_stream(events)).into_response();
         }
-        Answer::Error { status, body, may_retry, retry_after } => (status, body, may_retry, retry_after),
+        Answer::Error(error) => (error.status, error.body, error.may_retry, error.retry_after),
         Answer::Refused(refusal) => {
             let (status, code, may_retry) = refusal.kind.as_http();
             (status, errors::body(api, status, code, &refusal.message).to_string(), may_retry, None)

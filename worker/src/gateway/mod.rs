@@ -4,6 +4,7 @@ mod attempt;
 mod bidding;
 mod call;
 mod client;
+mod failure;
 mod http;
 mod ledger;
 mod model;
@@ -32,6 +33,7 @@ use crate::locking::lock;
 use crate::secret::Secret;
 pub use call::{Answer, Call, Outcome, Witness};
 pub use client::{Client, Pass};
+pub use failure::ProviderFailure;
 use ledger::Ledger;
 pub use model::Model;
 pub use provider::{ProviderSettings, Providers};
@@ -42,7 +44,7 @@ pub use store::Store;
 pub struct Gateway {
     pool: Pool,
     ledger: Ledger,
-    providers: Providers,
+    pub providers: Providers,
     calls_per_run: usize,
     /// A bid names the revision that it was priced at, so a stale entry is found out before it is used.
     models: Mutex<HashMap<String, Arc<Model>>>,

@@ -2,7 +2,8 @@
 
 use pg_agents_runtime::host::ToolStyle;
 use pg_agents_wire::Api;
-use pg_agents_wire::reply::Usage;
+use pg_agents_wire::dialect::Dialect;
+use pg_agents_wire::usage::Usage;
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,9 @@ pub struct Model {
     pub provider: String,
     pub upstream_model: String,
     pub tool_style: ToolStyle,
+    /// As an admin gave it. `Providers::dialect_of` has the one in use.
+    pub(super) dialect: Option<Dialect>,
+    pub structured_output: Option<bool>,
     #[serde(default, deserialize_with = "count")]
     pub context_window: Option<u64>,
     #[serde(default, deserialize_with = "count")]
@@ -66,7 +70,8 @@ impl Model {
     /// For a run that calls none, and needs only a form for its transcript.
     pub fn none() -> Model {
         let (name, provider, upstream_model, allow, tiers) = Default::default();
-        let (context_window, max_output_tokens, image_tokens) = Default::default();
+        let (context_window, max_output_tokens, image_tokens, dialect, structured_output) =
+            Default::default();
         let (revision, api, tool_style) = (0, Api::Chat, ToolStyle::Native);
         Model {
             name,
@@ -75,6 +80,8 @@ impl Model {
             provider,
             upstream_model,
             tool_style,
+            dialect,
+            structured_output,
             context_window,
             max_output_tokens,
             image_tokens,
@@ -143,7 +150,8 @@ mod tests {
             let input = random.random_range(0..=bound);
             let cache_read = random.random_range(0..=input);
             let cache_write = random.random_range(0..=input - cache_read);
-            let usage = Usage { input, cache_read, cache_write, output: random.random_range(0..=cap) };
+            let output = random.random_range(0..=cap);
+            let usage = Usage { input, cache_read, cache_write, output, reasoning_outside: 0 };
 
             let (cost, worst) = (model.cost(usage), model.worst_case(bound));
             assert!(

@@ -8,12 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use pg_agents_wire::Api;
+use pg_agents_wire::dialect::Dialect;
 use reqwest::header::HeaderValue;
 use reqwest::{RequestBuilder, Url};
 use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
+use super::model::Model;
 use super::refusal::{Refusal, RefusalKind};
 use crate::locking::Lanes;
 use crate::secret::Secret;
@@ -84,6 +86,14 @@ impl Providers {
     pub fn with_keys(&self) -> impl Iterator<Item = &'static str> {
         let has_key = |name: &&str| self.0.get(*name).is_some_and(|provider| provider.key.is_some());
         WELL_KNOWN.into_iter().map(|(name, ..)| name).filter(has_key)
+    }
+
+    /// What the model's server takes.
+    pub fn dialect_of(&self, model: &Model) -> Dialect {
+        let host = self.0.get(&model.provider).and_then(|provider| provider.endpoints[0].host_str());
+        model
+            .dialect
+            .unwrap_or_else(|| Dialect::of(host.unwrap_or_default(), &model.provider, &model.upstream_model))
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<Provider>, Refusal> {
@@ -197,7 +207,6 @@ impl Provider {
         post.headers(headers.clone()).body(body)
     }
 
-    /// An error page may quote the request's headers.
     pub fn without_key(&self, text: &str) -> String {
         match &self.key {
             Some(key) if key.expose().len() >= 8 => text.replace(key.expose(), "[key]"),

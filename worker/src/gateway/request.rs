@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use pg_agents_wire::Api;
+use pg_agents_wire::dialect::Dialect;
 use pg_agents_wire::json::{Fields, elements, enclosed_in, parse_unambiguous, quote};
 use serde_json::{Value, json};
 
@@ -114,8 +115,8 @@ impl<'a> Request<'a> {
         self.findings.note(name);
     }
 
-    pub fn plan(&self, model: &Model, store: &mut Store) -> Result<Plan<'_>, Refusal> {
-        let fields = self.forwarded_fields(model);
+    pub fn plan(&self, model: &Model, dialect: Dialect, store: &mut Store) -> Result<Plan<'_>, Refusal> {
+        let fields = self.forwarded_fields(model, dialect);
         let bound = |bytes: usize, found: &Findings| {
             (bytes as u64).saturating_sub(found.image_bytes) + found.images * model.image_tokens()
         };
@@ -143,17 +144,17 @@ impl<'a> Request<'a> {
             )));
         }
 
-        // Some compatible servers refuse a request whose input and cap together pass the window.
-        let is_hosted = ["openai", "anthropic"].contains(&model.provider.as_str());
         let default_cap = model
             .context_window
-            .filter(|_| !is_hosted)
+            .filter(|_| dialect.counts_cap_against_context())
             .map_or(DEFAULT_CAP, |window| (window / 5).clamp(LEAST_CAP, DEFAULT_CAP));
         let wanted_cap = self.cap.map_or(default_cap + self.thinking_budget, |(_, tokens)| tokens);
         let wanted_cap = wanted_cap.min(model.max_output_tokens.unwrap_or(u64::MAX));
-        // Some compatible servers pass over max_completion_tokens in silence.
         let cap_field = match self.cap {
-            _ if self.api == Api::Chat && !is_hosted && !model.allows("max_completion_tokens") => {
+            _ if self.api == Api::Chat
+                && !dialect.needs_max_completion_tokens(&model.upstream_model)
+                && !model.allows("max_completion_tokens") =>
+            {
                 "max_tokens"
             }
             Some((name, _)) => name,
@@ -163,7 +164,7 @@ impl<'a> Request<'a> {
         Ok(Plan { fields, cap_field, wanted_cap, least_cap, input_tokens: tokens + HIDDEN_TOKENS, prefix })
     }
 
-    fn forwarded_fields(&self, model: &Model) -> Vec<(&str, Cow<'_, str>)> {
+    fn forwarded_fields(&self, model: &Model, dialect: Dialect) -> Vec<(&str, Cow<'_, str>)> {
         let mut fields = vec![("model", quote(&model.upstream_model).into())];
         fields.extend(self.fields.0.iter().map(|(name, value)| (name.as_str(), Cow::from(*value))));
         let mut set =
@@ -178,12 +179,14 @@ impl<'a> Request<'a> {
             let mut include: Vec<String> = self.fields.read("include").unwrap_or_default();
             include.retain(|name| name != ENCRYPTED_REASONING);
             include.push(ENCRYPTED_REASONING.into());
-            set("include", json!(include));
+            if dialect.takes_include() {
+                set("include", json!(include));
+            }
         }
-        if self.api != Api::Messages && model.provider == "openai" && is_pinned("service_tier") {
+        if self.api != Api::Messages && dialect == Dialect::OpenAi && is_pinned("service_tier") {
             set("service_tier", json!("default"));
         }
-        if self.api == Api::Chat && self.is_streamed {
+        if self.api == Api::Chat && self.is_streamed && dialect.takes_stream_options() {
             let mut options: serde_json::Map<_, _> = self.fields.read("stream_options").unwrap_or_default();
             options.insert("include_usage".into(), true.into());
             set("stream_options", options.into());

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use pg_agents_wire::Api;
-use pg_agents_wire::errors::{self, ProviderError};
 use pg_agents_wire::json::clean;
 use pg_agents_wire::stream::{Assembly, Piece, event_length};
 use reqwest::header::HeaderMap;
@@ -57,7 +56,7 @@ impl Exchange<'_> {
             && received
                 .headers
                 .get("content-type")
-                .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
+                .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"text/event-stream"));
         let mut total = 0;
         let Some(mut pass_on) = pass_on.filter(|_| is_stream) else {
             while let Some(chunk) = self.next_chunk(&mut response, &mut total).await? {
@@ -119,16 +118,6 @@ impl Exchange<'_> {
             if error.is_connect() { "cannot be reached; check its base URL" } else { "broke off its answer" };
         let cause = anyhow::Error::from(error.without_url()).root_cause().to_string();
         self.failed(RefusalKind::BadUpstream, &format!("{what}: {cause}"))
-    }
-
-    /// A provider's refusal, in the API's own shape whatever it came as.
-    pub fn error_body(&self, status: u16, text: &str) -> String {
-        if ProviderError::parse(text).is_some() {
-            return text.to_owned();
-        }
-        let start: String = text.chars().take(300).collect();
-        let message = format!("the provider {:?} answered {status}: {start}", self.provider.name);
-        errors::body(self.api, status, "provider_error", &message).to_string()
     }
 }
 

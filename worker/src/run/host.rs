@@ -229,14 +229,16 @@ impl Host for Run {
             is_done: false,
             watch: ToolWatch::new(self.id()),
         });
+        let dialect = self.worker.gateway.providers.dialect_of(&model);
         Ok(Briefing {
             model: model.name.clone(),
             api: model.api,
+            dialect,
             tool_style: model.tool_style,
+            structured_output: model.structured_output.unwrap_or(dialect.has_structured_output(model.api)),
             context_window: model.context_window,
             model_params: setup.model_params.clone(),
-            // Some compatible servers refuse a field that they do not know.
-            cache_key: (model.provider == "openai").then(|| ticket.root_id.to_string()),
+            cache_key: dialect.takes_cache_key().then(|| ticket.root_id.to_string()),
             instructions: setup.instructions.clone(),
             output_schema: ticket.output_schema.clone(),
             tools: setup.tools.iter().cloned().chain(added).collect(),

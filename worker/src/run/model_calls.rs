@@ -3,14 +3,13 @@
 use pg_agents_runtime::agent_loop::json_style;
 use pg_agents_runtime::host::{Ending, ErrorCode, Failure, ModelCall, ModelOutcome, Purpose, Stopped};
 use pg_agents_runtime::transcript::{Detail, Entry, Event, EventType};
-use pg_agents_wire::errors::ProviderError;
+use pg_agents_wire::classify::Class;
 use pg_agents_wire::items::{self, Said};
-use pg_agents_wire::reply::{Reply, Stop};
 
 use super::Run;
 use super::host::{Desk, stopped};
 use crate::db::params;
-use crate::gateway::{Answer, Call, Outcome, RefusalKind, Witness};
+use crate::gateway::{Answer, Call, Outcome, ProviderFailure, RefusalKind, Witness};
 
 impl Run {
     pub(super) async fn ask_model(
@@ -28,46 +27,39 @@ impl Run {
             unwanted: self.worker.draining.clone(),
         };
         let failed = |code, message: String| Ok(ModelOutcome::Failed(Failure::new(code, message)));
-        let (status, body) = match self.worker.gateway.call(call, None).await {
-            Answer::Reply { mut entries, body } => {
-                if let Some(entry) = entries.pop() {
+        let refused =
+            |words: &str| failed(ErrorCode::Refused, format!("the provider refused to answer: {words}"));
+        match self.worker.gateway.call(call, None).await {
+            Answer::Reply { mut entries, class, words, .. } => match (entries.pop(), class) {
+                (Some(entry), _) => {
                     desk.steps += u32::from(entry.event_type == EventType::Assistant);
                     desk.next_seq += 1;
                     desk.watch.note_calls([&entry]);
-                    return Ok(ModelOutcome::Recorded(Event { seq: desk.next_seq - 1, entry }));
+                    Ok(ModelOutcome::Recorded(Event { seq: desk.next_seq - 1, entry }))
                 }
-                let body = String::from_utf8_lossy(&body).into_owned();
-                match Reply::parse(desk.api, &body).map(|reply| reply.stop) {
-                    Some(Stop::ContextFull) => {
-                        return Ok(ModelOutcome::Overflow("it filled up during the reply".into()));
-                    }
-                    _ if let Some(whose) = self.client.spent_budget() => {
-                        return failed(ErrorCode::BudgetExceeded, whose);
-                    }
-                    _ => (200, body),
+                (None, Class::Refused) => refused(&words),
+                (None, Class::Overflow) => Ok(ModelOutcome::Overflow(words)),
+                _ if let Some(whose) = self.client.spent_budget() => failed(ErrorCode::BudgetExceeded, whose),
+                (None, Class::Cut) => Ok(ModelOutcome::Overflow("its summary hit the output limit".into())),
+                (None, _) => Ok(ModelOutcome::Overflow("its summary was empty".into())),
+            },
+            Answer::Error(ProviderFailure { class, status, words, broke_reply, .. }) => match class {
+                Class::Overflow => Ok(ModelOutcome::Overflow(words)),
+                Class::Refused => refused(&words),
+                Class::Retry if broke_reply => {
+                    failed(ErrorCode::Refused, format!("the provider broke off its reply: {words}"))
                 }
-            }
-            Answer::Error { status, body, .. } => (status, body),
-            Answer::Stream(_) => return Err(stopped("the built-in loop does not stream")),
-            Answer::Refused(refusal) => {
-                return match refusal.kind {
-                    RefusalKind::BudgetExceeded => failed(ErrorCode::BudgetExceeded, refusal.message),
-                    RefusalKind::Unavailable if self.worker.draining.is_cancelled() => {
-                        Err(self.cut_off(Ending::Moved))
-                    }
-                    RefusalKind::Unavailable | RefusalKind::DeadKey => Err(stopped(refusal)),
-                    _ => failed(ErrorCode::ModelError, refusal.message),
-                };
-            }
-        };
-        match ProviderError::parse(&body) {
-            Some(error) if error.is_overflow() => Ok(ModelOutcome::Overflow(error.message)),
-            Some(error) => {
-                failed(ErrorCode::ModelError, format!("the provider answered {status}: {}", error.message))
-            }
-            None => {
-                failed(ErrorCode::ModelError, format!("the provider answered {status}; see llm_requests"))
-            }
+                _ => failed(ErrorCode::ModelError, format!("the provider answered {status}: {words}")),
+            },
+            Answer::Stream(_) => Err(stopped("the built-in loop does not stream")),
+            Answer::Refused(refusal) => match refusal.kind {
+                RefusalKind::BudgetExceeded => failed(ErrorCode::BudgetExceeded, refusal.message),
+                RefusalKind::Unavailable if self.worker.draining.is_cancelled() => {
+                    Err(self.cut_off(Ending::Moved))
+                }
+                RefusalKind::Unavailable | RefusalKind::DeadKey => Err(stopped(refusal)),
+                _ => failed(ErrorCode::ModelError, refusal.message),
+            },
         }
     }
 
@@ -79,9 +71,9 @@ impl Run {
             open_tasks = self.worker.pool.call_patiently(sql, params![self.id().0]).await.map_err(stopped)?;
         }
         let (api, setup, seq) = (desk.api, desk.mark.clone(), desk.next_seq);
-        Ok(Box::new(move |Outcome { reply, ran_out, prefix }| {
-            // What is cut short for want of money or room is asked for again, and not built on.
-            if reply.stop == Stop::ContextFull || *ran_out {
+        Ok(Box::new(move |Outcome { reply, class, ran_out, prefix }| {
+            // What is refused, or cut short for want of money or room, is never built on.
+            if !matches!(class, Class::Reply | Class::Cut) || *ran_out {
                 return None;
             }
             let items = reply.items();
@@ -93,6 +85,9 @@ impl Run {
                 }
                 Purpose::Summary { keeps_from } => {
                     let (summary, tasks) = (text(), open_tasks.join("\n\n"));
+                    if *class == Class::Cut || summary.trim().is_empty() {
+                        return None;
+                    }
                     let text = format!(
                         "A summary of the conversation so far:\n{summary}\n\nYour open tasks:\n{tasks}"
                     );
@@ -110,7 +105,7 @@ impl Run {
                 setup: Some(setup.clone()),
                 tokens: reply.usage.map(|usage| usage.input + usage.output),
                 prefix: Some(prefix.clone()),
-                is_cut_short: reply.stop == Stop::OutputCap,
+                is_cut_short: *class == Class::Cut,
                 ..Detail::default()
             };
             Some(Entry { event_type: EventType::Assistant, items, detail })

@@ -9,7 +9,7 @@ mod watches;
 
 use std::time::Duration;
 
-use pg_agents_wire::reply::Usage;
+use pg_agents_wire::usage::Usage;
 use rust_decimal::Decimal;
 
 use crate::ids::{AgentId, RunId};
