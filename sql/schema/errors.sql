@@ -29,7 +29,8 @@ CREATE FUNCTION no_such_agent() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM not_allowed('no such agent, resource or token, or no right to use it this way',
-        'Check the id. An agent needs a grant or a live token, and an owner sees only its own trees.');
+        'Check the id. An agent needs a grant or a live token. An owner sees only its own trees, '
+        'and an end user''s only with agents.user_id or agents.all_users set.');
 END $$;
 
 CREATE FUNCTION unknown_name(_what text, _name text, _known text[], _advice text = NULL) RETURNS void
