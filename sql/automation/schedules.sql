@@ -4,7 +4,7 @@ CREATE FUNCTION utc_offset(_time timestamptz, _zone text) RETURNS interval
 LANGUAGE sql STABLE RETURN (_time AT TIME ZONE _zone) - (_time AT TIME ZONE 'UTC');
 
 -- A time that the clocks skip fires an hour later. One that they repeat fires once, unless the line is for every hour.
-CREATE FUNCTION next_fire(_cron text, _zone text, _after timestamptz) RETURNS timestamptz
+CREATE FUNCTION next_time_of_line(_cron text, _zone text, _after timestamptz) RETURNS timestamptz
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _wall timestamp := next_cron_time(_cron, _after AT TIME ZONE _zone);
@@ -22,6 +22,19 @@ BEGIN
         RETURN least(_next, CASE WHEN _repeated AT TIME ZONE _zone = _wall THEN _repeated END);
     END IF;
     RETURN _next;
+END $$;
+
+-- Besides a line, _cron may be an interval as pg_cron writes it. That counts from the last time, and knows no zone.
+CREATE FUNCTION next_fire(_cron text, _zone text, _after timestamptz) RETURNS timestamptz
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _seconds int := substring(lower(_cron) FROM '^\s*(\d{1,2})\s*seconds?\s*$');
+BEGIN
+    IF _seconds BETWEEN 1 AND 59 THEN
+        -- Whole seconds, so that a worker's delays don't add up.
+        RETURN date_trunc('second', _after, 'UTC') + make_interval(secs => _seconds);
+    END IF;
+    RETURN next_time_of_line(_cron, _zone, _after);
 END $$;
 
 CREATE FUNCTION check_zone(_zone text) RETURNS void

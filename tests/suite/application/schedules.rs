@@ -26,6 +26,8 @@ async fn a_time_that_the_clocks_skip_or_repeat_fires_once_and_an_hourly_line_kee
     for (cron, options, words) in [
         ("61 * * * *", json!({}), "cron line"),
         ("every day", json!({}), "five fields"),
+        ("60 seconds", json!({}), "'59 seconds'"),
+        ("0 seconds", json!({}), "'1 second'"),
         ("0 0 31 2 *", json!({}), "no next time"),
         ("0 9 * * *", json!({"time_zone": "Europe/Pariss"}), "Did you mean \"Europe/Paris\""),
         ("0 9 * * *", json!({"timezone": "UTC"}), "Did you mean \"time_zone\""),
@@ -33,6 +35,30 @@ async fn a_time_that_the_clocks_skip_or_repeat_fires_once_and_an_hourly_line_kee
         alice.refused(creation, &[&cron, &options]).await.is("22023").mentions(words);
     }
     assert_eq!(alice.value("SELECT count(*) FROM agents", &[]).await, 0);
+}
+
+#[tokio::test]
+async fn days_follow_vixies_rule_and_pg_crons_spellings_are_taken() {
+    let db = Postgres::start().await;
+    let alice = db.owner("alice").await;
+    let times =
+        "SELECT to_char(t AT TIME ZONE 'UTC', $2) FROM cron_times($1, 'UTC', '2028-01-01 00:00Z', 3) t";
+    // 3 January 2028 is a Monday.
+    for (cron, shown, expected) in [
+        ("0 0 4 * MON", "MM-DD", ["01-03", "01-04", "01-10"]),
+        ("0 0 */2 * MON", "MM-DD", ["01-03", "01-17", "01-31"]),
+        ("0 0 0 */2 * mon", "MM-DD", ["01-03", "01-17", "01-31"]),
+        ("0 0 1-31/2 * MON", "MM-DD", ["01-03", "01-05", "01-07"]),
+        ("0 0 1-7 * */7", "MM-DD", ["01-02", "02-06", "03-05"]),
+        ("0 0 * * 6-7", "MM-DD", ["01-02", "01-08", "01-09"]),
+        ("0 12 $ * *", "MM-DD", ["01-31", "02-29", "03-31"]),
+        ("0 12 15,$ * *", "MM-DD", ["01-15", "01-31", "02-15"]),
+        ("*/60 */24 * * *", "DD HH24:MI", ["02 00:00", "03 00:00", "04 00:00"]),
+        ("45 seconds", "MI:SS", ["00:45", "01:30", "02:15"]),
+        (" 1 Second ", "MI:SS", ["00:01", "00:02", "00:03"]),
+    ] {
+        assert_eq!(alice.column(times, &[&cron, &shown]).await, json!(expected), "{cron}");
+    }
 }
 
 #[tokio::test]
@@ -53,7 +79,7 @@ async fn two_workers_fire_each_time_once_and_missed_and_overlapping_times_follow
     team.db.superuser().await.execute(rewind).await;
     let _workers = tokio::join!(team.worker().start(), team.worker().start());
     let busy = create("busy", "* * * * * *", "Hang", json!({})).await;
-    let steady = create("steady", "* * * * * *", "Hang", json!({"overlap": "allow"})).await;
+    let steady = create("steady", "1 second", "Hang", json!({"overlap": "allow"})).await;
 
     let fired = "SELECT count(*) FROM agents WHERE parent_id = $1";
     alice.until(&format!("SELECT ({fired}) >= 4"), &[&steady]).await;
