@@ -259,6 +259,9 @@ BEGIN
     IF _caller.agent_id IS NOT NULL AND _definition.ref = _parent.definition_ref THEN
         _agent.model := _parent.model;
     END IF;
+    IF _output_schema IS NOT NULL THEN
+        _output_schema := accept_schema('output_schema', _output_schema);
+    END IF;
     _agent := apply_definition(_caller, _agent, _definition, _model, _output_schema, _timeout_seconds);
     IF _caller.agent_id IS NOT NULL AND _agent.on_complete IS NOT NULL THEN
         -- The owner's function trusts the input and the schema. An agent's helpers work for the agent.

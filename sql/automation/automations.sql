@@ -49,6 +49,9 @@ BEGIN
         "model": {"type": "string"}, "output_schema": {"type": ["object", "boolean", "string"]},
         "labels": {"type": "object"}, "type_config": true, "priority": true, "resources": true, "on_complete": true}',
         _automation.options);
+    IF _options ? 'output_schema' THEN
+        _automation.options := _options || jsonb_build_object('output_schema', accept_schema('output_schema', _options -> 'output_schema'));
+    END IF;
     -- Every agent's options are tried once here, so that a mistake shows now.
     _agent := automated_agent(_caller, _automation, definition_for(_caller, _caller.role, _definition), NULL);
     PERFORM resource_for(_caller, as_id(r), NULL, 'use') FROM unnest(texts(_options -> 'resources')) r

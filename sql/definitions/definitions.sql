@@ -194,6 +194,18 @@ BEGIN
     RETURN hash_of(_spec);
 END $$;
 
+-- Turns what was pasted from other tools into our own forms. _stored is the spec that this one replaces.
+CREATE FUNCTION normalize_spec(_spec jsonb, _stored jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF jsonb_typeof(_spec) IS DISTINCT FROM 'object' THEN
+        RETURN _spec;
+    END IF;
+    RETURN _spec || (
+        SELECT coalesce(jsonb_object_agg(k, accept_schema(k, _spec -> k, _stored -> k)), '{}')
+        FROM unnest(ARRAY['input_schema', 'output_schema']) k WHERE _spec ? k);
+END $$;
+
 CREATE FUNCTION define_agent(_caller caller, _name text, _spec jsonb) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -202,6 +214,8 @@ DECLARE
     _owner text := coalesce(nullif(_own.owner, ''), _caller.owners[1]);
     _child text;
 BEGIN
+    _spec := normalize_spec(_spec, (SELECT d.spec FROM definition_names n JOIN definitions d ON d.ref = n.ref
+                                    WHERE (n.owner, n.name) = (_owner, _name) AND _caller.agent_id IS NULL));
     PERFORM check_spec(_caller, _owner, _spec);
     -- JSON Schema takes 5.0 for an integer.
     SELECT coalesce(jsonb_object_agg(e.key, CASE jsonb_typeof(e.value)

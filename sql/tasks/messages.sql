@@ -1,5 +1,13 @@
 -- Typed, immutable messages, and the registry of their schemas.
 
+-- With _is_new, check_schema also refuses one that constrains less than it was meant to.
+CREATE FUNCTION check_schema(_what text, _schema text, _is_new boolean) RETURNS void
+LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'check_schema_wrapper';
+
+-- As schema_violation, with the common formats enforced.
+CREATE FUNCTION result_violation(_schema text, _json text) RETURNS text
+LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'result_violation_wrapper';
+
 CREATE FUNCTION find_schema(_owners text[], _name text) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -27,6 +35,23 @@ BEGIN
     RETURN _given;
 END $$;
 
+-- Every schema that a caller gives passes through here once. Returns it without a provider's wrapper, and refuses one
+-- that constrains less than it was meant to. A schema's name, or a repeat of _stored, is returned as it is.
+CREATE FUNCTION accept_schema(_what text, _given jsonb, _stored jsonb = NULL) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    -- Chat Completions' response_format has a second wrapper around the first.
+    _wrapper jsonb := CASE WHEN _given ->> 'type' = 'json_schema' THEN coalesce(_given -> 'json_schema', _given - 'type') ELSE _given END;
+BEGIN
+    IF jsonb_typeof(_given) IS DISTINCT FROM 'object' OR _given = _stored THEN
+        RETURN _given;
+    ELSIF jsonb_typeof(_wrapper -> 'schema') = 'object' THEN
+        _given := CASE WHEN _wrapper - '{name,description,strict,schema}'::text[] = '{}' THEN _wrapper -> 'schema' ELSE _given END;
+    END IF;
+    PERFORM check_schema(_what, _given::text, _is_new => true);
+    RETURN _given;
+END $$;
+
 -- The schema_type of the messages that fit what resolve_schema was given.
 CREATE FUNCTION schema_type_of(_given jsonb) RETURNS text
 LANGUAGE sql IMMUTABLE RETURN CASE WHEN jsonb_typeof(_given) = 'string' THEN _given #>> '{}' ELSE 'json' END;
@@ -39,9 +64,10 @@ DECLARE
 BEGIN
     PERFORM require_owner(_caller, 'register a message schema');
     PERFORM check_name('the schema''s name', _name), require_argument('json_schema', _schema IS NOT NULL);
-    PERFORM check_schema('json_schema', _schema::text);
     SELECT s.json_schema INTO _old FROM message_schemas s
     WHERE s.owner IN (_caller.role, '') AND s.name = _name ORDER BY s.owner DESC LIMIT 1;
+    _schema := accept_schema('json_schema', _schema, _old);
+    PERFORM check_schema('json_schema', _schema::text);
     IF _old <> _schema AND (
         _name IN ('plaintext', 'json', 'task')
         OR EXISTS (SELECT FROM messages m WHERE m.owner = _caller.role AND m.schema_type = _name)

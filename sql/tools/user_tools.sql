@@ -30,7 +30,7 @@ BEGIN
         WHEN _type.typtype = 'd' THEN schema_of_type(_type.typbasetype)
         WHEN _type.typtype = 'e' THEN jsonb_build_object('type', 'string', 'enum',
             ARRAY(SELECT e.enumlabel FROM pg_enum e WHERE e.enumtypid = _oid ORDER BY e.enumsortorder))
-        WHEN _type.typtype = 'c' THEN jsonb_build_object('type', 'object', 'properties', (
+        WHEN _type.typtype = 'c' THEN jsonb_build_object('type', 'object', 'additionalProperties', false, 'properties', (
             SELECT coalesce(jsonb_object_agg(a.attname, schema_of_type(a.atttypid)), '{}') FROM pg_attribute a
             WHERE a.attrelid = _type.typrelid AND a.attnum > 0 AND NOT a.attisdropped))
         WHEN _type.typcategory = 'A' THEN jsonb_build_object('type', 'array', 'items', schema_of_type(_type.typelem))
@@ -98,23 +98,68 @@ BEGIN
         FROM argument a);
 END $$;
 
+-- A value as jsonb_to_record must have it for this type. That would drop a field that the type lacks, and refuse
+-- 3.0, which JSON Schema takes for an integer.
+CREATE FUNCTION value_for_type(_oid oid, _value jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _type pg_type := (SELECT t FROM pg_type t WHERE t.oid = _oid);
+    _types oid[];
+    _names text[];
+BEGIN
+    IF _type.typtype = 'd' THEN
+        RETURN value_for_type(_type.typbasetype, _value);
+    ELSIF _oid = ANY ('{int2,int4,int8}'::regtype[]) AND jsonb_typeof(_value) = 'number' THEN
+        RETURN to_jsonb(trim_scale(_value::numeric));
+    ELSIF _type.typcategory = 'A' AND jsonb_typeof(_value) = 'array' THEN
+        RETURN to_jsonb(ARRAY(SELECT value_for_type(_type.typelem, e.value)
+                              FROM jsonb_array_elements(_value) WITH ORDINALITY e ORDER BY e.ordinality));
+    ELSIF _type.typtype = 'c' AND jsonb_typeof(_value) = 'object' THEN
+        SELECT array_agg(a.atttypid), coalesce(array_agg(a.attname::text), '{}') INTO _types, _names
+        FROM pg_attribute a WHERE a.attrelid = _type.typrelid AND a.attnum > 0 AND NOT a.attisdropped;
+        PERFORM unknown_name('field', k, _names) FROM jsonb_object_keys(_value) k WHERE k <> ALL (_names);
+        RETURN (SELECT coalesce(jsonb_object_agg(e.key, value_for_type(_types[array_position(_names, e.key)], e.value)), '{}')
+                FROM jsonb_each(_value) e);
+    END IF;
+    RETURN _value;
+END $$;
+
+-- The default of a function's argument, as SQL. _place counts only those that a caller passes.
+CREATE FUNCTION default_argument(_function pg_proc, _place bigint) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _default text := pg_get_function_arg_default(_function.oid, coalesce((
+        SELECT m.n FROM unnest(_function.proargmodes) WITH ORDINALITY m(mode, n) WHERE m.mode IN ('i', 'b', 'v')
+        ORDER BY m.n OFFSET _place - 1 LIMIT 1), _place)::int);
+BEGIN
+    IF _default IS NULL THEN
+        PERFORM bad_input(format('argument %s of %s has no default any more', _place, _function.oid::regprocedure), 'Give it a value.');
+    END IF;
+    RETURN format('(%s)::%s', _default, format_type(_function.proargtypes[_place - 1], -1));
+END $$;
+
 -- A query for the text of a function tool's result. The arguments are one literal, and so stay data.
 CREATE FUNCTION function_query(_tool tools, _arguments jsonb) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    _oid oid := to_regprocedure(_tool.spec ->> 'signature');
+    _function pg_proc := (SELECT p FROM pg_proc p WHERE p.oid = _oid);
     _is_by_name boolean := _tool.spec -> 'is_by_name';
     _call text;
     _source text;
 BEGIN
-    IF to_regprocedure(_tool.spec ->> 'signature') IS NULL THEN
+    IF _oid IS NULL THEN
         PERFORM wrong_state(format('the function %s no longer exists', _tool.spec ->> 'signature'),
             'Its owner must create it again, or define the tool anew.');
     END IF;
+    -- A call by position can't skip an argument, so it spells that one's default out.
     SELECT format('%s(%s)', _tool.spec ->> 'function', string_agg(
                CASE WHEN _is_by_name THEN format('%I => ', a.name) WHEN a.is_variadic THEN 'VARIADIC ' ELSE '' END
-               || format('given.%I', a.name), ', ' ORDER BY a.place)),
-           coalesce(format('pg_catalog.jsonb_to_record(%L) given(', _arguments)
-                    || string_agg(format('%I %s', a.name, a.type), ', ') || ')', '(SELECT) given')
+               || CASE WHEN _arguments ? a.name THEN format('given.%I', a.name) ELSE default_argument(_function, a.place) END,
+               ', ' ORDER BY a.place)),
+           coalesce(format('pg_catalog.jsonb_to_record(%L) given(',
+                           jsonb_object_agg(a.name, value_for_type(_function.proargtypes[a.place - 1], _arguments -> a.name)))
+                    || string_agg(format('%I %s', a.name, a.type), ', ') FILTER (WHERE _arguments ? a.name) || ')', '(SELECT) given')
     INTO _call, _source
     FROM (SELECT a.*, bool_or(_arguments ? a.name) OVER (ORDER BY a.place DESC) AS is_before_a_given_one
           FROM ROWS FROM (jsonb_to_recordset(_tool.spec -> 'arguments') AS (name text, type text, is_variadic boolean))
@@ -146,13 +191,13 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION checked_http_tool(_spec jsonb) RETURNS jsonb
+CREATE FUNCTION checked_http_tool(_spec jsonb, _stored jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-    _parameters jsonb := '{"type": "object", "properties": {}}' || coalesce(_spec -> 'parameters', '{}');
+    _parameters jsonb := '{"type": "object", "properties": {}}'
+                         || accept_schema('parameters', coalesce(_spec -> 'parameters', '{}'), _stored -> 'parameters');
     _http jsonb := '{"method": "GET", "timeout_seconds": 30}' || (_spec -> 'http');
 BEGIN
-    PERFORM check_schema('parameters', _parameters::text);
     PERFORM check_fits('parameters', '{"properties": {"type": {"const": "object"}, "properties": {"type": "object"}}}', _parameters);
     _http := _http || jsonb_build_object('method', upper(_http ->> 'method'));
     PERFORM check_settings('http', '{
@@ -192,7 +237,7 @@ BEGIN
         _spec := jsonb_build_object('description', coalesce(obj_description(_function.oid, 'pg_proc'), _name))
                  || _spec || describe_function(_function);
     ELSE
-        _spec := jsonb_build_object('description', _name) || _spec || checked_http_tool(_spec);
+        _spec := jsonb_build_object('description', _name) || _spec || checked_http_tool(_spec, (user_tool(_caller.role, _name)).spec);
     END IF;
     INSERT INTO tools (owner, name, spec, schemas) VALUES (_caller.role, _name, _spec, _caller.schemas)
     ON CONFLICT (name, owner) DO UPDATE SET spec = _spec, schemas = _caller.schemas;

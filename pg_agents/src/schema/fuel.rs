@@ -2,8 +2,11 @@
 //!
 //! It bounds the validator's time, stack and memory from above. A unit of fuel is some 10 ns at worst.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
+use super::formats;
 use super::outline::{Node, Outline, Target, size_of};
 
 const FUEL: u64 = 100_000_000;
@@ -15,6 +18,9 @@ const DIVISION: u64 = 500;
 const MOST_LEVELS: usize = 400;
 /// A failed `anyOf` or `oneOf` keeps each error of each branch, with a copy of the part that it is about.
 const MOST_KEPT: u64 = 1_000_000;
+/// The keys that our own matcher picks out are compiled into a pattern.
+const MOST_KEY_BYTES: u64 = 20_000;
+const COMPILED_BYTE: u64 = 500;
 
 /// Whether the validator can say if the value fits.
 pub fn can_check(outline: &Outline, value: &Value) -> bool {
@@ -24,6 +30,14 @@ pub fn can_check(outline: &Outline, value: &Value) -> bool {
 /// Whether it can also say why not.
 pub fn can_explain(outline: &Outline, value: &Value) -> bool {
     DryRun { outline, fuel: FUEL, kept: Some(0) }.visit(0, value, Position::TOP).is_some()
+}
+
+/// Whether our own matcher can try its `patternProperties` on all these keys.
+pub fn can_match_keys(outline: &Outline, keys: &BTreeSet<&str>) -> bool {
+    let bytes: u64 = keys.iter().map(|key| key.len() as u64 + 1).sum();
+    let work_per_byte: u64 =
+        outline.own_key_steps.iter().map(|steps| steps * PATTERN_STEP + COMPILED_BYTE).sum();
+    bytes <= MOST_KEY_BYTES && bytes * work_per_byte <= FUEL
 }
 
 struct DryRun<'a> {
@@ -119,7 +133,7 @@ fn own_work(node: &Node, value: &Value) -> u64 {
     let scan =
         |text: &str, steps: u64| (text.len() as u64 + 1) * steps * PATTERN_STEP + text.len() as u64 / 32;
     let by_type = match value {
-        Value::String(text) => scan(text, node.string_steps),
+        Value::String(text) => scan(text, node.string_steps + u64::from(node.has_format) * formats::STEPS),
         Value::Number(_) if node.divides => DIVISION,
         Value::Array(_) if node.compares_items => VISIT * size_of(value),
         Value::Object(members) => members.keys().map(|key| 2 + scan(key, node.key_steps)).sum(),

@@ -4,21 +4,28 @@
 //! measured before it is compiled (`outline`, `expansion`, `pattern`), and a value before it is checked (`fuel`).
 
 mod expansion;
+mod formats;
 mod fuel;
+mod matcher;
+mod mistakes;
 mod outline;
 mod pattern;
+mod rewriting;
+mod syntax;
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use jsonschema::{PatternOptions, ValidationError, Validator};
+use jsonschema::error::ValidationErrorKind;
+use jsonschema::{ValidationError, Validator};
 use pgrx::pg_extern;
 use serde_json::Value;
 
 use crate::json::{self, Limits};
 use crate::refusal::{OrRaise, Refusal, excerpt};
 use outline::Outline;
+use rewriting::{Formats, Rewriter};
 
 const SIMPLIFY: &str = "Simplify the schema, or split the data into several messages with a schema each.";
 const LIMITS: Limits = Limits { bytes: 64 << 10, depth: 32, hint: SIMPLIFY };
@@ -29,24 +36,48 @@ thread_local! {
     static CACHE: RefCell<VecDeque<Rc<Schema>>> = const { RefCell::new(VecDeque::new()) };
 }
 
+/// A third argument, if true, also refuses the mistakes that a stored schema must keep working with. It is no function
+/// of its own, since a session that was open during an upgrade keeps the old library, and must still spawn.
 #[pg_extern]
-fn check_schema(what: &str, schema: &str) {
-    Schema::cached(what, schema).or_raise();
+#[allow(unsafe_code)]
+fn check_schema(what: &str, schema: &str, call: pgrx::pg_sys::FunctionCallInfo) {
+    // SAFETY: Postgres passed `call`, and the SQL declares a third argument only as a boolean.
+    let is_new = unsafe { (*call).nargs > 2 && pgrx::pg_getarg::<bool>(call, 2) == Some(true) };
+    let schema = Schema::cached(what, schema).or_raise();
+    let mut mistakes =
+        schema.outline.nodes.iter().filter_map(|node| Some((&node.path, node.mistake.as_ref()?)));
+    if is_new && let Some((path, mistake)) = mistakes.next() {
+        Refusal::bad_input(format!("{what} has a mistake {}: {}", at(path), mistake.problem), &mistake.hint)
+            .raise();
+    }
 }
 
 #[pg_extern]
 fn schema_violation(what: &str, schema: &str, json: &str) -> Option<String> {
-    let value = json::MESSAGE.parse(what, json).or_raise();
+    violation(what, schema, json, Formats::Ignored).or_raise()
+}
+
+#[pg_extern]
+fn result_violation(schema: &str, json: &str) -> Option<String> {
+    violation("the result", schema, json, Formats::Enforced).or_raise()
+}
+
+fn violation(what: &str, schema: &str, json: &str, formats: Formats) -> Result<Option<String>, Refusal> {
+    let value = json::MESSAGE.parse(what, json)?;
     if schema == "true" {
-        return None;
+        return Ok(None);
     }
-    Schema::cached(&format!("the schema of {what}"), schema).or_raise().violation(what, &value).or_raise()
+    Schema::cached(&format!("the schema of {what}"), schema)?.violation(what, &value, formats)
 }
 
 struct Schema {
     text: String,
+    /// Boxed, since the outline holds the addresses of its parts.
+    document: Box<Value>,
     outline: Outline,
     validator: Validator,
+    /// `None` if it has no format to enforce.
+    validator_with_formats: Option<Validator>,
 }
 
 impl Schema {
@@ -65,42 +96,61 @@ impl Schema {
     }
 
     fn compile(what: &str, text: &str) -> Result<Schema, Refusal> {
-        let mut document = LIMITS.parse(what, text)?;
-        // Without a name of its own, "#" can only mean this document, and never a built-in one.
-        if let Some(root) = document.as_object_mut() {
-            root.retain(|keyword, value| !outline::is_identifier(keyword, value));
-        }
+        let document = Box::new(LIMITS.parse(what, text)?);
         let outline = Outline::of(what, &document)?;
         expansion::check(what, &outline)?;
-        let validator = jsonschema::options()
-            .offline()
-            // As in the current draft. The older ones' "regex" format would compile the value.
-            .should_validate_formats(false)
-            .with_pattern_options(PatternOptions::regex().size_limit(4 << 20).dfa_size_limit(256 << 10))
-            .build(&document)
-            .map_err(|error| {
+        let build = |formats| {
+            Rewriter { outline: &outline, formats, keys: &BTreeSet::new() }.build(&document).map_err(|error| {
                 Refusal::bad_input(
                     format!("{what} is not a valid JSON Schema {}", describe(&error)),
                     "Correct the schema at that path. Drafts 4, 6, 7, 2019-09 and 2020-12 are understood.",
                 )
-            })?;
-        Ok(Schema { text: text.to_owned(), outline, validator })
+            })
+        };
+        let validator = build(Formats::Ignored)?;
+        let has_formats = outline.nodes.iter().any(|node| node.has_format);
+        let validator_with_formats = has_formats.then(|| build(Formats::Enforced)).transpose()?;
+        Ok(Schema { text: text.to_owned(), document, outline, validator, validator_with_formats })
     }
 
-    fn violation(&self, what: &str, value: &Value) -> Result<Option<String>, Refusal> {
-        if !fuel::can_check(&self.outline, value) {
-            return Err(Refusal::past_limit(
+    fn violation(&self, what: &str, value: &Value, formats: Formats) -> Result<Option<String>, Refusal> {
+        let too_much_work = || {
+            Refusal::past_limit(
                 format!("{what} would take too much work to check against its schema"),
                 "Make the value smaller or shallower, or give the schema fewer alternatives and simpler patterns.",
-            ));
+            )
+        };
+        if !fuel::can_check(&self.outline, value) {
+            return Err(too_much_work());
         }
-        if self.validator.is_valid(value) {
+        let validator = match &self.validator_with_formats {
+            _ if !self.outline.own_key_steps.is_empty() => {
+                &self.validator_for_keys_of(value, formats).ok_or_else(too_much_work)?
+            }
+            Some(validator) if formats == Formats::Enforced => validator,
+            _ => &self.validator,
+        };
+        if validator.is_valid(value) {
             return Ok(None);
         }
         if !fuel::can_explain(&self.outline, value) {
             return Ok(Some("at /: the value is invalid, and too large to say where".to_owned()));
         }
-        Ok(self.validator.validate(value).err().map(|error| describe(&error)))
+        Ok(validator.validate(value).err().map(|error| describe(&error)))
+    }
+
+    /// `None` if the value has too many.
+    fn validator_for_keys_of(&self, value: &Value, formats: Formats) -> Option<Validator> {
+        let (mut keys, mut parts) = (BTreeSet::new(), vec![value]);
+        while let Some(part) = parts.pop() {
+            parts.extend(part.as_array().into_iter().flatten());
+            for (key, member) in part.as_object().into_iter().flatten() {
+                keys.insert(key.as_str());
+                parts.push(member);
+            }
+        }
+        let rewriter = Rewriter { outline: &self.outline, formats, keys: &keys };
+        fuel::can_match_keys(&self.outline, &keys).then(|| rewriter.build(&self.document).ok())?
     }
 }
 
@@ -111,7 +161,13 @@ fn describe(error: &ValidationError) -> String {
         _ => true,
     };
     let problem = if is_short { error.to_string() } else { error.masked_with("the value").to_string() };
-    format!("{}: {}", at(error.instance_path().as_str()), excerpt(&problem))
+    let example = match error.kind() {
+        ValidationErrorKind::Format { format } => {
+            formats::example(format).map(|it| format!(", such as \"{it}\""))
+        }
+        _ => None,
+    };
+    format!("{}: {}{}", at(error.instance_path().as_str()), excerpt(&problem), example.unwrap_or_default())
 }
 
 /// Names a place by its JSON Pointer.

@@ -1,16 +1,24 @@
 //! A schema as a graph: its subschemas, and the part of a value that each is applied to.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::at;
+use super::matcher::Matcher;
+use super::mistakes::{self, Mistake};
 use super::pattern::Patterns;
+use super::{at, formats};
 use crate::refusal::{Refusal, excerpt};
 
-/// The root is the first node.
 pub struct Outline {
+    /// The root is the first.
     pub nodes: Vec<Node>,
+    /// Each subschema's node, by its address in the document.
+    places: HashMap<*const Value, usize>,
+    pub matchers: BTreeMap<String, Arc<Matcher>>,
+    /// For each use of one of those in `patternProperties`, the most steps that it takes for a byte of a key.
+    pub own_key_steps: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -22,6 +30,9 @@ pub struct Node {
     /// The most steps that its patterns take for a byte of a string, and of a key.
     pub string_steps: u64,
     pub key_steps: u64,
+    /// It has a `format` that results must keep to.
+    pub has_format: bool,
+    pub mistake: Option<Mistake>,
     pub divides: bool,
     pub compares_items: bool,
     /// It has an `unevaluated*` keyword, and so goes over its subschemas again.
@@ -48,21 +59,21 @@ impl Target {
 
 impl Outline {
     pub fn of(what: &str, root: &Value) -> Result<Outline, Refusal> {
-        let mut reader =
-            Reader { what, root, found: Vec::new(), places: HashMap::new(), patterns: Patterns::default() };
+        let (found, places, patterns) = Default::default();
+        let mut reader = Reader { what, root, found, places, patterns, own_key_steps: Vec::new() };
         reader.place_of(String::new(), root);
         let mut nodes = Vec::new();
         while let Some((path, schema)) = reader.found.get(nodes.len()).cloned() {
             nodes.push(reader.read(path, schema)?);
         }
         reader.check_identifiers()?;
-        Ok(Outline { nodes })
+        let Reader { places, patterns, own_key_steps, .. } = reader;
+        Ok(Outline { nodes, places, matchers: patterns.matchers, own_key_steps })
     }
-}
 
-/// `id` is draft 4's spelling.
-pub fn is_identifier(keyword: &str, value: &Value) -> bool {
-    matches!(keyword, "$id" | "id") && value.is_string()
+    pub fn has_subschema(&self, part: &Value) -> bool {
+        self.places.contains_key(&std::ptr::from_ref(part))
+    }
 }
 
 /// The values and keys in a value, where a long string counts as several.
@@ -83,6 +94,7 @@ struct Reader<'a> {
     found: Vec<(String, &'a Value)>,
     places: HashMap<*const Value, usize>,
     patterns: Patterns,
+    own_key_steps: Vec<u64>,
 }
 
 impl<'a> Reader<'a> {
@@ -95,7 +107,8 @@ impl<'a> Reader<'a> {
     }
 
     fn read(&mut self, path: String, schema: &'a Value) -> Result<Node, Refusal> {
-        let mut node = Node::default();
+        let mistake = schema.as_object().and_then(|keywords| mistakes::find(keywords, path.is_empty()));
+        let mut node = Node { mistake, ..Node::default() };
         for (keyword, value) in schema.as_object().into_iter().flatten() {
             let here = format!("{path}/{keyword}");
             for (target, step, child) in subschemas(keyword, value) {
@@ -114,13 +127,17 @@ impl<'a> Reader<'a> {
                 }
                 ("patternProperties", Value::Object(patterns)) => {
                     for pattern in patterns.keys() {
-                        node.key_steps += self.patterns.add(self.what, &here, pattern)?;
+                        let steps = self.patterns.add(self.what, &here, pattern)?;
+                        node.key_steps += steps;
+                        self.own_key_steps
+                            .extend(self.patterns.matchers.contains_key(pattern).then_some(steps));
                     }
                 }
                 ("contentEncoding" | "contentMediaType", _) => node.string_steps += 2,
                 ("const" | "enum" | "required" | "dependentRequired" | "dependencies", _) => {
                     node.size += size_of(value)
                 }
+                ("format", Value::String(name)) => node.has_format = formats::example(name).is_some(),
                 ("multipleOf", _) => node.divides = true,
                 ("uniqueItems", _) => node.compares_items = true,
                 ("unevaluatedItems" | "unevaluatedProperties", _) => node.revisits = true,
@@ -145,11 +162,9 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Under an inner `$id`, the validator would resolve a `$ref` to something other than what was measured.
+    /// Every `$ref` is read from the root, though under an inner `$id` it would mean something else.
     fn check_identifiers(&self) -> Result<(), Refusal> {
-        let named = self.found.iter().find(|(_, schema)| {
-            schema.as_object().into_iter().flatten().any(|(keyword, value)| is_identifier(keyword, value))
-        });
+        let named = self.found.iter().skip(1).find(|(_, schema)| schema["$id"].is_string());
         match named {
             Some((path, _)) if self.found.iter().any(|(_, schema)| schema.get("$ref").is_some()) => Err(self
                 .invalid(path, "a schema that uses $ref may have an id only at its root", "Remove that id.")),

@@ -1,22 +1,31 @@
 //! What a schema's regular expressions cost to compile and to match.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
-use regex_syntax::ast::{self, Ast};
-use regex_syntax::hir::{self, Class, Hir, HirKind};
+use regex_syntax::ast::{self, Ast, ClassSetItem};
+use regex_syntax::hir::translate::Translator;
+use regex_syntax::hir::{Class, Hir, HirKind};
 
-use super::at;
+use super::matcher::Matcher;
+use super::{at, syntax};
 use crate::refusal::Refusal;
 
 const MOST_PATTERNS: usize = 64;
 const MOST_BYTES: usize = 2_000;
 /// Character ranges in all the patterns, with each counted repetition written out.
 const MOST_RANGES: u64 = 200_000;
+/// Ignoring case in a wide class, such as `\p{L}`, takes milliseconds each time.
+const MOST_WIDE_FOLDS: u64 = 64;
+const NARROW_RANGE: u32 = 256;
 
 #[derive(Default)]
 pub struct Patterns {
     steps: HashMap<String, u64>,
     ranges: u64,
+    wide_folds: u64,
+    /// For the patterns that the validator's own engine does not take.
+    pub matchers: BTreeMap<String, Arc<Matcher>>,
 }
 
 impl Patterns {
@@ -37,12 +46,26 @@ impl Patterns {
         if pattern.len() > MOST_BYTES {
             return Err(refuse(&format!("it is longer than {MOST_BYTES} bytes"), "Shorten it, or use enum."));
         }
-        let parsed = parse(pattern).map_err(|problem| {
+        let malformed = |problem: String| {
             refuse(
                 &problem,
-                "Patterns must match in linear time: no backreferences, look-around or inline flags.",
+                "Write a JavaScript or Python pattern with no backreference, which can take exponential time.",
             )
-        })?;
+        };
+        let rewritten = syntax::rewrite(pattern);
+        let (text, tree) = parse(&rewritten.text).map_err(malformed)?;
+        if rewritten.ignores_case {
+            let Ok(folds) = ast::visit(&tree, WideFolds::default());
+            self.wide_folds += folds;
+        }
+        if self.wide_folds > MOST_WIDE_FOLDS {
+            return Err(refuse(
+                "it ignores case in too many wide classes",
+                "Put (?i:...) around the letters alone.",
+            ));
+        }
+        let parsed =
+            Translator::new().translate(&text, &tree).map_err(|error| malformed(error.kind().to_string()))?;
         self.ranges = self.ranges.saturating_add(measure(&parsed, ranges_in));
         if self.ranges > MOST_RANGES {
             return Err(refuse(
@@ -50,40 +73,70 @@ impl Patterns {
                 "Use * or + with maxLength, in place of a large count.",
             ));
         }
+        if rewritten.has_flags || rewritten.text != pattern {
+            let matcher =
+                Matcher::new(&parsed).ok_or_else(|| malformed("it has an unknown anchor".to_owned()))?;
+            self.matchers.insert(pattern.to_owned(), Arc::new(matcher));
+        }
         let steps = measure(&parsed, |_| 1);
         self.steps.insert(pattern.to_owned(), steps);
         Ok(steps)
     }
 }
 
-fn parse(pattern: &str) -> Result<Hir, String> {
+/// For a pattern in our own source.
+pub fn own_matcher(pattern: &str) -> Matcher {
+    let (text, tree) = parse(&syntax::rewrite(pattern).text).expect("it is well formed");
+    Translator::new().translate(&text, &tree).ok().as_ref().and_then(Matcher::new).expect("it is supported")
+}
+
+/// Returns the pattern with JavaScript's meanings of `\d`, `\w`, `\s` and `.` written out, and its tree.
+fn parse(pattern: &str) -> Result<(String, Ast), String> {
     let translated = jsonschema_regex::to_rust_regex(pattern).unwrap_or(pattern.into());
     let mut parser = ast::parse::ParserBuilder::new().nest_limit(50).build();
     let tree = parser.parse(&translated).map_err(|error| {
         // The translation disguises a backreference, so the original has the better message.
         ast::parse::Parser::new().parse(pattern).err().unwrap_or(error).kind().to_string()
     })?;
-    ast::visit(&tree, NoFlags)?;
-    hir::translate::Translator::new().translate(&translated, &tree).map_err(|error| error.kind().to_string())
+    Ok((translated.into_owned(), tree))
 }
 
-/// JSON Schema has no inline flags, and ignoring case in a wide class takes milliseconds each time.
-struct NoFlags;
+/// Counts how often case would be folded in a wide class: once by itself, and once for each bracket around it.
+#[derive(Default)]
+struct WideFolds {
+    count: u64,
+    inner_brackets: u64,
+}
 
-impl ast::Visitor for NoFlags {
-    type Output = ();
-    type Err = String;
+impl ast::Visitor for WideFolds {
+    type Output = u64;
+    type Err = std::convert::Infallible;
 
-    fn visit_pre(&mut self, tree: &Ast) -> Result<(), String> {
-        let has_flags = match tree {
-            Ast::Group(group) => group.flags().is_some_and(|flags| !flags.items.is_empty()),
-            other => matches!(other, Ast::Flags(_)),
-        };
-        if has_flags { Err("inline flags are not supported".to_owned()) } else { Ok(()) }
+    fn visit_pre(&mut self, tree: &Ast) -> Result<(), Self::Err> {
+        self.count += u64::from(matches!(tree, Ast::ClassUnicode(_)));
+        Ok(())
     }
 
-    fn finish(self) -> Result<(), String> {
+    fn visit_class_set_item_pre(&mut self, item: &ClassSetItem) -> Result<(), Self::Err> {
+        let is_wide = match item {
+            ClassSetItem::Range(range) => u32::from(range.end.c) - u32::from(range.start.c) > NARROW_RANGE,
+            ClassSetItem::Bracketed(class) => class.negated,
+            ClassSetItem::Ascii(class) => class.negated,
+            ClassSetItem::Unicode(_) | ClassSetItem::Perl(_) => true,
+            _ => false,
+        };
+        self.count += u64::from(is_wide) * (1 + self.inner_brackets);
+        self.inner_brackets += u64::from(matches!(item, ClassSetItem::Bracketed(_)));
         Ok(())
+    }
+
+    fn visit_class_set_item_post(&mut self, item: &ClassSetItem) -> Result<(), Self::Err> {
+        self.inner_brackets -= u64::from(matches!(item, ClassSetItem::Bracketed(_)));
+        Ok(())
+    }
+
+    fn finish(self) -> Result<u64, Self::Err> {
+        Ok(self.count)
     }
 }
 

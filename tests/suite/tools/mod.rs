@@ -3,3 +3,5 @@
 mod functions;
 mod http;
 mod mcp;
+mod schemas;
+mod signatures;

@@ -1,0 +1,235 @@
+//! Schemas as generators write them and as people paste them.
+
+use std::process::Command;
+
+use pg_agents_tests::{Postgres, Session, tool};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Value, json};
+
+fn python(program: &str, arguments: &[String]) -> Value {
+    let output =
+        Command::new(tool("test-python") + "/python").args(["-c", program]).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+async fn judge(db: &Postgres) -> Session {
+    let alice = db.owner("alice").await;
+    alice
+        .execute(
+            "CREATE FUNCTION fits(schema jsonb, value jsonb) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN
+                       PERFORM register_message_schema(md5(schema::text), schema);
+                       BEGIN PERFORM upsert_message(md5(schema::text), value);
+                       EXCEPTION WHEN invalid_parameter_value THEN RETURN false; END;
+                       RETURN true;
+                   END $$",
+        )
+        .await;
+    alice
+}
+
+async fn fits(judge: &Session, schema: &Value, value: Value) -> bool {
+    judge.value("SELECT fits($1, $2)", &[schema, &value]).await == true
+}
+
+#[tokio::test]
+async fn patterns_mean_what_they_mean_in_javascript_and_python() {
+    let db = Postgres::start().await;
+    let alice = judge(&db).await;
+    for (pattern, good, bad) in [
+        // What Pydantic 2.12 prints for a Decimal of 5 digits and 2 places.
+        (r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)", "-12.50", "-."),
+        (r"^(?!\.)(?!.*\.\.)[\w.]+@[a-z.]+$", "a.b@example.com", "a..b@example.com"),
+        (r"^(?=.{1,9}$)([a-z]{1,63}\.)+[a-z]+$", "a.example", "ab.example"),
+        (r"(?<![€$])\b\d+$", "é 12", "é€12"),
+        (r"(?i)^straße \p{L}$", "STRAßE É", "STRASSE É"),
+        (r"^a(?i:b)c$", "aBc", "aBC"),
+        (r"^(?s:a.)b.$", "a\nbc", "a\nb\n"),
+        (r"(?m)^b$", "a\nb\nc", "ab"),
+        ("(?x) ^ \\d+  # digits (at least one\n $", "12", "1 2"),
+        (r"^[\w-.]+[+-\d]$", "a-b.c-", "a,b-"),
+        (r"^{[^]*}$", "{\n}", "{\n"),
+        (r"^[^]]+\Z", "a[", "a]"),
+        (r"^(?<year>\d{4})\/$", "2027/", "٢٠٢٧/"),
+    ] {
+        for draft in
+            ["https://json-schema.org/draft/2020-12/schema", "http://json-schema.org/draft-07/schema#"]
+        {
+            let of_text =
+                json!({"$schema": draft, "type": "array", "items": {"type": "string", "pattern": pattern}});
+            let of_names = json!({"$schema": draft, "propertyNames": {"pattern": pattern}});
+            let of_keys = json!({"$schema": draft, "patternProperties": {pattern: true}, "additionalProperties": false});
+            for (text, verdict) in [(good, true), (bad, false)] {
+                assert_eq!(fits(&alice, &of_text, json!([text])).await, verdict, "{pattern} on {text:?}");
+                assert_eq!(
+                    fits(&alice, &of_names, json!({text: 1})).await,
+                    verdict,
+                    "{pattern} on the name {text:?}"
+                );
+                assert_eq!(
+                    fits(&alice, &of_keys, json!({text: 1})).await,
+                    verdict,
+                    "{pattern} on the key {text:?}"
+                );
+            }
+        }
+    }
+
+    // Zod leaves a registered schema's id in its definition.
+    let with_ids =
+        json!({"items": {"$ref": "#/$defs/Age"}, "$defs": {"Age": {"id": "Age", "type": "integer"}}});
+    assert!(fits(&alice, &with_ids, json!([1])).await && !fits(&alice, &with_ids, json!(["one"])).await);
+}
+
+fn random_pattern(random: &mut StdRng, depth: u32) -> String {
+    let kind = if depth == 0 { 0 } else { random.random_range(0..7) };
+    let mut inner = || random_pattern(random, depth - 1);
+    match kind {
+        0 => ["a", "b", "é", "ab", ".", "[ab]", "[^a]", "^", "$"].choose(random).unwrap().to_string(),
+        1 | 2 => inner() + &inner() + &inner(),
+        3 => format!("(?:{}|{})", inner(), inner()),
+        4 => {
+            format!("({}){}", inner(), ["*", "+", "?", "{2}", "{1,2}", "{2,}", "*?"].choose(random).unwrap())
+        }
+        5 => format!("(?{1}{0})", inner(), ["=", "!"].choose(random).unwrap()),
+        // Python's look-behind has a fixed width.
+        _ => format!(
+            "(?<{}{})",
+            ["=", "!"].choose(random).unwrap(),
+            ["a", "ab", "^.", "é(?=b)"].choose(random).unwrap()
+        ),
+    }
+}
+
+#[tokio::test]
+async fn random_patterns_with_look_around_match_what_python_matches() {
+    let db = Postgres::start().await;
+    let alice = judge(&db).await;
+    let mut random = StdRng::seed_from_u64(7);
+    let patterns: Vec<_> = (0..200).map(|_| format!("(?=){}", random_pattern(&mut random, 3))).collect();
+    let texts = ["", "a", "b", "ab", "ba", "aab", "éb", "abab", "aébba", "bbéaaab"];
+    let oracle = "import json, re, sys; patterns, texts = json.loads(sys.argv[1])
+print(json.dumps([[bool(re.search(p, t)) for t in texts] for p in patterns]))";
+    let expected = python(oracle, &[json!([patterns, texts]).to_string()]);
+
+    let verdicts = "SELECT fits($1, t.value) FROM jsonb_array_elements($2) t";
+    for (pattern, expected) in patterns.iter().zip(expected.as_array().unwrap()) {
+        assert_eq!(
+            &alice.column(verdicts, &[&json!({"pattern": pattern}), &json!(texts)]).await,
+            expected,
+            "{pattern}"
+        );
+    }
+    let matches = expected.to_string().matches("true").count();
+    assert!((400..1600).contains(&matches), "{matches} of 2000 match");
+}
+
+#[tokio::test]
+async fn look_around_takes_linear_time_and_a_costly_pattern_is_refused() {
+    let db = Postgres::start().await;
+    let alice = judge(&db).await;
+    // With backtracking, or with a scan from each position, these would outlast the test.
+    for pattern in [r"^(?=(a+)+$)", r"^(?:(?=.*(?!.*b)!)a)*$", r"(?<=(a|aa)+b)"] {
+        assert!(!fits(&alice, &json!({"pattern": pattern}), json!("a".repeat(200_000) + "!")).await);
+    }
+
+    let check = "SELECT fits($1, $2)";
+    let many_keys: Value = (0..10_000).map(|number| (format!("key{number}"), json!(1))).collect();
+    for (schema, value, code) in [
+        (json!({"pattern": "(?=.{1,1000}x)"}), json!("a".repeat(500_000)), "54000"),
+        (json!({"patternProperties": {"^(?!_)": true}}), many_keys, "54000"),
+        (json!({"pattern": "(?=(.{999}){999})"}), json!(""), "22023"),
+        (json!({"pattern": format!("(?i){}", r"[\s\S]".repeat(300))}), json!(""), "22023"),
+        (json!({"pattern": r"(?=(a))\1"}), json!(""), "22023"),
+    ] {
+        alice.refused(check, &[&schema, &value]).await.is(code);
+    }
+}
+
+const TAKERS: [&str; 6] = [
+    "register_message_schema('s', $1)",
+    "spawn_agent(output_schema => $1)",
+    "define_agent('a', jsonb_build_object('output_schema', $1::jsonb))",
+    "define_agent('b', jsonb_build_object('input_schema', $1::jsonb))",
+    "create_schedule(md5($1::jsonb::text), '@daily', 'basic', 'Hi', jsonb_build_object('output_schema', $1::jsonb))",
+    r#"define_tool('t', '{"http": {"url": "https://example.com"}}' || jsonb_build_object('parameters', $1::jsonb))"#,
+];
+
+#[tokio::test]
+async fn a_providers_wrapper_is_taken_off_wherever_a_schema_is_given() {
+    let db = Postgres::start().await;
+    crate::scripted::register_model(&db, "chat").await;
+    let alice = db.owner("alice").await;
+    let city =
+        json!({"type": "object", "properties": {"schema": {"type": "string"}}, "required": ["schema"]});
+    let kept = "SELECT DISTINCT * FROM (
+        SELECT json_schema FROM message_schemas WHERE name = 's' UNION ALL SELECT output_schema FROM agents WHERE name IS NULL
+        UNION ALL SELECT coalesce(spec -> 'output_schema', spec -> 'input_schema') FROM agent_definitions WHERE name IN ('a', 'b')
+        UNION ALL SELECT options -> 'output_schema' FROM automations) kept";
+
+    for wrapped in [
+        json!({"name": "city", "strict": true, "schema": city}),
+        json!({"type": "json_schema", "json_schema": {"name": "city", "description": "A city", "schema": city}}),
+        json!({"type": "json_schema", "name": "city", "schema": city}),
+        city.clone(),
+    ] {
+        for call in TAKERS {
+            alice.rows(&format!("SELECT {call}"), &[&wrapped]).await;
+        }
+        assert_eq!(alice.column(kept, &[]).await, json!([city]), "{wrapped}");
+    }
+}
+
+#[tokio::test]
+async fn a_new_schema_that_constrains_nothing_by_mistake_is_refused_and_a_stored_one_goes_on() {
+    let db = Postgres::start().await;
+    crate::scripted::register_model(&db, "chat").await;
+    let alice = db.owner("alice").await;
+    for (schema, words) in [
+        (json!({"city": "string"}), "\"city\" is not a keyword"),
+        (json!({"city": {"type": "string"}}), "\"properties\""),
+        (json!({"id": "integer", "title": "string"}), "any value"),
+        (json!({"type": "object", "city": {"type": "string"}}), "\"city\""),
+        (json!({"properties": {"home": {"city": "string"}}}), "at /properties/home"),
+        (json!({"name": "f", "parameters": {"type": "object"}}), "not a keyword"),
+        (json!({"name": "f", "schema": {"city": "string"}}), "\"city\""),
+        (json!({"type": "object", "propertes": {}}), "Did you mean \"properties\""),
+        (json!({"properties": {"a": {"type": "string", "max_length": 3}}}), "Did you mean \"maxLength\""),
+        (json!({"$defs": {"City": {"type": "string"}}}), "$ref"),
+    ] {
+        for call in TAKERS {
+            alice.refused(&format!("SELECT {call}"), &[&schema]).await.is("22023").mentions(words);
+        }
+    }
+    for schema in [
+        json!({}),
+        json!(true),
+        json!({"description": "Anything"}),
+        json!({"type": "string", "note": "x", "x-a": 1}),
+    ] {
+        alice.rows("SELECT spawn_agent(output_schema => $1)", &[&schema]).await;
+    }
+
+    // As an earlier version stored them.
+    let old = json!({"city": "string"});
+    alice.define("a", json!({"output_schema": {}})).await;
+    alice.execute("SELECT register_message_schema('s', '{}')").await;
+    db.superuser()
+        .await
+        .execute(&format!(
+            "UPDATE agents_private.message_schemas SET json_schema = '{old}' WHERE name = 's';
+         UPDATE agents_private.definitions SET spec = '{}' WHERE spec -> 'output_schema' = '{{}}'",
+            json!({"output_schema": old})
+        ))
+        .await;
+    alice
+        .execute(
+            r#"SELECT spawn_agent('Hi', 'a'), spawn_agent(output_schema => '"s"'), upsert_message('s', '1')"#,
+        )
+        .await;
+    for call in [TAKERS[0], TAKERS[2]] {
+        alice.rows(&format!("SELECT {call}"), &[&old]).await;
+    }
+}
