@@ -80,7 +80,11 @@ CREATE TYPE bid AS (
     wanted_cap int,
     least_cap int,
     -- It takes a lower cap rather than wait for other calls' reservations.
-    is_impatient boolean
+    is_impatient boolean,
+    -- The server_epoch in which the caller stored the items that the outline names.
+    epoch bigint,
+    -- For the built-in loop, the index that the reply is to take.
+    seq int
 );
 
 -- The largest cap, up to the wanted one, that _usd pays for; -1 if it does not pay for the input.
@@ -91,7 +95,7 @@ RETURN CASE WHEN _usd IS NULL OR _input_usd + _price * _wanted <= greatest(_usd,
             ELSE div(_usd - _input_usd, _price)::int END;
 
 -- Answers each bid with {"granted": [cap, why it is lower]}, {"blocked": account}, {"refused": why},
--- "stale" or "ended".
+-- {"restarted": [epoch, a new block of item ids]}, "stale" or "ended".
 CREATE FUNCTION reserve(_worker_id uuid, _list jsonb) RETURNS jsonb[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -100,6 +104,7 @@ DECLARE
     _left numeric[];
     _free numeric[];
     _revisions bigint[];
+    _epoch bigint := server_epoch();
     _bid record;
     _id uuid;
     _at int;
@@ -118,7 +123,10 @@ BEGIN
 
     FOR _bid IN
         SELECT b.account_ids, b.revision, b.input_usd, b.usd_per_output_token AS price, b.wanted_cap, b.least_cap,
-               b.is_impatient, (SELECT true FROM live_runs r WHERE r.id = b.run_id) AS is_live,
+               b.is_impatient, b.epoch,
+               (SELECT true FROM live_runs r WHERE r.id = b.run_id AND has_events(r.agent_id, b.seq)) AS is_live,
+               -- A duplicate of the bid has arrived after its settlement.
+               (SELECT true FROM ledger l WHERE l.id = b.id) AS is_settled,
                -- The bid is being posted again, because the answer was lost.
                (SELECT r.cap FROM reservations r WHERE r.id = b.id) AS held_cap
         FROM unnest(_bids) b
@@ -141,8 +149,10 @@ BEGIN
         IF _bid.held_cap IS NOT NULL THEN
             _answers := _answers || jsonb_build_object('granted', jsonb_build_array(_bid.held_cap,
                 CASE WHEN _bid.held_cap < _bid.wanted_cap THEN describe_spent_budget(_ids[_poorest]) END));
-        ELSIF _bid.is_live IS NULL THEN
+        ELSIF _bid.is_live IS NULL OR _bid.is_settled THEN
             _answers := _answers || '"ended"'::jsonb;
+        ELSIF _bid.epoch <> _epoch THEN
+            _answers := _answers || jsonb_build_object('restarted', jsonb_build_array(_epoch, nextval('item_blocks')));
         ELSIF _bid.revision <> ALL (_revisions) THEN
             _answers := _answers || '"stale"'::jsonb;
         ELSIF _cap >= _bid.least_cap AND (_bid.is_impatient OR _cap = _affordable) THEN
@@ -202,7 +212,7 @@ END $$;
 CREATE FUNCTION agents_worker.post_ledger(
     _worker_id uuid, _owner_accounts uuid[], _settlements jsonb, _bids jsonb,
     _item_calls uuid[], _item_ids bigint[], _item_bodies text[]) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '1s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _answers json := '[]';
@@ -222,19 +232,22 @@ BEGIN
 END $$;
 
 -- Nobody knows what a dead worker's calls used, so each is charged its reservation.
-CREATE FUNCTION charge_abandoned_calls() RETURNS void
+CREATE FUNCTION charge_abandoned_calls(_owner_account uuid) RETURNS void
 LANGUAGE plpgsql AS $$
-DECLARE
-    _owner_accounts uuid[];
-    _settlements jsonb;
 BEGIN
-    SELECT array_agg(r.account_ids[1]), jsonb_agg(jsonb_build_object('id', r.id))
-    INTO _owner_accounts, _settlements
-    FROM reservations r WHERE NOT EXISTS (SELECT FROM workers w WHERE w.id = r.worker_id);
-    IF _settlements IS NOT NULL THEN
-        PERFORM lock_owners(_owner_accounts);
-        PERFORM settle(_settlements);
-    END IF;
+    PERFORM lock_owners(ARRAY[_owner_account]);
+    PERFORM settle(jsonb_agg(jsonb_build_object('id', r.id))) FROM reservations r
+    WHERE r.account_ids[1] = _owner_account AND NOT EXISTS (SELECT FROM workers w WHERE w.id = r.worker_id)
+    HAVING count(*) > 0;
+END $$;
+
+-- A worker's older reservations, each with its owner's account. It settles those that no call of its own is using.
+CREATE FUNCTION agents_worker.open_reservations(_worker_id uuid) RETURNS json
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT coalesce(json_object_agg(r.id, r.account_ids[1]), '{}') FROM reservations r
+            WHERE r.worker_id = _worker_id AND r.created_at NOT BETWEEN now() - interval '1 second' AND clock_timestamp());
 END $$;
 
 -- What the gateway needs to serve a run's key.
@@ -245,13 +258,14 @@ CREATE TYPE gateway_pass AS (
     extra_models jsonb,
     item_block bigint,
     keeps_transcript boolean,
-    has_transcript boolean
+    has_transcript boolean,
+    epoch bigint
 );
 
 CREATE FUNCTION gateway_pass(_run runs, _kind text, _spec jsonb, _has_transcript boolean) RETURNS gateway_pass
 LANGUAGE sql
 RETURN ((_run).id, account_ids((_run).owner, (_run).user_id, (_run).path), (_run).model, coalesce(_spec -> 'extra_models', '[]'),
-        nextval('item_blocks'), _kind NOT LIKE '%loop', _has_transcript)::gateway_pass;
+        nextval('item_blocks'), _kind NOT LIKE '%loop', _has_transcript, server_epoch())::gateway_pass;
 
 CREATE FUNCTION agents_worker.find_run(_key_hash bytea) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'

@@ -129,14 +129,19 @@ DECLARE
 BEGIN
     FOR _untidy IN SELECT * FROM untidy_resources u WHERE u.not_before <= now()
                    ORDER BY u.not_before LIMIT 20 FOR UPDATE SKIP LOCKED LOOP
-        IF EXISTS (SELECT FROM resources r WHERE r.id = _untidy.resource_id AND
-                   NOT EXISTS (SELECT FROM live_resources l WHERE l.id = r.id)) THEN
-            _is_done := (SELECT try_to_delete(r) FROM resources r WHERE r.id = _untidy.resource_id);
-        ELSIF EXISTS (SELECT FROM volumes v WHERE v.id = _untidy.resource_id) THEN
-            _is_done := tidy_volume(_untidy.resource_id);
-        ELSE
-            _is_done := tidy_server(_untidy.resource_id);
-        END IF;
+        BEGIN
+            IF EXISTS (SELECT FROM resources r WHERE r.id = _untidy.resource_id AND
+                       NOT EXISTS (SELECT FROM live_resources l WHERE l.id = r.id)) THEN
+                _is_done := (SELECT try_to_delete(r) FROM resources r WHERE r.id = _untidy.resource_id);
+            ELSIF EXISTS (SELECT FROM volumes v WHERE v.id = _untidy.resource_id) THEN
+                _is_done := tidy_volume(_untidy.resource_id);
+            ELSE
+                _is_done := tidy_server(_untidy.resource_id);
+            END IF;
+        EXCEPTION WHEN OTHERS THEN
+            PERFORM log_skipped('tidy resource', _untidy.resource_id::text, SQLERRM);
+            _is_done := false;
+        END;
         DELETE FROM untidy_resources u WHERE u.id = _untidy.id AND _is_done;
         UPDATE untidy_resources u SET not_before = now() + interval '5 seconds' WHERE u.id = _untidy.id;
         EXIT WHEN clock_timestamp() > now() + interval '100 ms';

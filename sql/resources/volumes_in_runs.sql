@@ -46,6 +46,9 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET 
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM target_for(caller_of_run(_run_id), _volume_id, 'use');
+    IF volume_version(_volume_id) < _since THEN
+        PERFORM refuse_lost_state('changes to a volume');
+    END IF;
     RETURN (SELECT json_build_array(coalesce(max(f.version), _since),
                                     coalesce(json_agg(json_build_object('path', f.path, 'entry', f.entry)), '[]'))
             FROM volume_files f WHERE f.volume_id = _volume_id AND f.version > _since);

@@ -1,9 +1,14 @@
 -- Workspaces: the newest change to each path, with content in chunks that a tree shares.
 -- The worker has checked each change, and each chunk's hash, before it comes here.
 
-CREATE FUNCTION append_file_changes(_workspace_id uuid, _changes jsonb) RETURNS void
+-- The chunks came in earlier calls, which a failover may have lost.
+CREATE FUNCTION append_file_changes(_workspace_id uuid, _root_id uuid, _changes jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
+    IF EXISTS (SELECT FROM jsonb_array_elements(_changes) c, unnest(chunks_of(c -> 'entry')) h
+               WHERE (SELECT true FROM chunks k WHERE k.root_id = _root_id AND k.hash = h) IS NULL) THEN
+        PERFORM refuse_lost_state('the content of files');
+    END IF;
     INSERT INTO file_changes (agent_id, path, entry)
     SELECT _workspace_id, c.change ->> 'path', nullif(c.change -> 'entry', 'null')
     FROM jsonb_array_elements(_changes) WITH ORDINALITY c(change, n) ORDER BY c.n;
@@ -12,7 +17,7 @@ END $$;
 CREATE FUNCTION save_files(_run runs, _changes jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM append_file_changes(_run.agent_id, _changes);
+    PERFORM append_file_changes(_run.agent_id, _run.path[1], _changes);
 END $$;
 
 -- The agent or the server whose sandbox this is. A server's chunks are kept under its own id.
@@ -105,6 +110,6 @@ CREATE FUNCTION agents_worker.save_workspace(_run_id uuid, _changes jsonb) RETUR
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    PERFORM append_file_changes((occupant_of(_run_id)).id, _changes);
+    PERFORM append_file_changes(o.id, o.root_id, _changes) FROM occupant_of(_run_id) o;
     RETURN true;
 END $$;

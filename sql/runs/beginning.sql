@@ -67,7 +67,11 @@ BEGIN
         SELECT max(lending_problem(_definition.owner, r)) INTO _problem FROM unnest(texts(_definition.spec -> 'db_roles')) r;
     END IF;
     IF _problem IS NULL AND _definition.spec ? 'require_approval' THEN
-        _problem := approval_problem(_definition.owner, _definition.spec);
+        BEGIN
+            _problem := approval_problem(_definition.owner, _definition.spec);
+        EXCEPTION WHEN syntax_error_or_access_rule_violation OR invalid_schema_name THEN
+            _problem := format('a tool that needs approval no longer matches its function: %s. Define the tool again.', SQLERRM);
+        END;
     END IF;
     IF _problem IS NULL AND _definition.kind LIKE '%loop' AND NOT _definition.spec ? 'tool'
        AND coalesce(_agent.model, default_model()) IS NULL THEN
@@ -153,4 +157,50 @@ BEGIN
         _runs := _runs || _run;
     END LOOP;
     RETURN _runs;
+END $$;
+
+-- An entry whose claim has failed is tried again later. An error that is no lock fails its tasks the third time.
+CREATE FUNCTION postpone_entry(_entry_id bigint, _sqlstate text, _error text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _is_locked boolean := _sqlstate IN ('55P03', '40P01');
+    _agent_id uuid;
+BEGIN
+    UPDATE queue q SET not_before = clock_timestamp() + CASE WHEN _is_locked THEN 1 ELSE 5 END * interval '1 second'
+    WHERE q.id = _entry_id RETURNING q.agent_id INTO _agent_id;
+    IF NOT _is_locked THEN
+        PERFORM log_skipped('claim agent', _agent_id::text, _error);
+        BEGIN
+            UPDATE tasks t SET lost_runs = t.lost_runs + 1 WHERE t.agent_id = _agent_id AND t.closed_at IS NULL;
+            PERFORM close_task(t.id, 'failed', NULL, 'start_failed', format('the agent could not be claimed: %s', _error))
+            FROM tasks t WHERE t.agent_id = _agent_id AND t.closed_at IS NULL AND t.lost_runs >= 3;
+        EXCEPTION WHEN OTHERS THEN
+            PERFORM log_skipped('fail the tasks of agent', _agent_id::text, SQLERRM);
+        END;
+    END IF;
+END $$;
+
+-- Claims each entry by itself and rolls that back, and returns those that had no error. A subtransaction for each
+-- agent is slow, so a worker asks for this only after a claim has failed.
+CREATE FUNCTION claimable_entries(_worker_id uuid, _entry_ids bigint[], _limits owner_limits) RETURNS bigint[]
+LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
+DECLARE
+    _id bigint;
+    _claimable bigint[] := '{}';
+BEGIN
+    FOREACH _id IN ARRAY _entry_ids LOOP
+        BEGIN
+            PERFORM issue_tickets(take_entries(_worker_id, ARRAY[_id], _limits));
+            RAISE SQLSTATE 'PA000';
+        EXCEPTION
+            WHEN SQLSTATE 'PA000' THEN
+                _claimable := _claimable || _id;
+            -- These are the server's faults, and no agent's.
+            WHEN insufficient_resources OR system_error OR read_only_sql_transaction THEN
+                RAISE;
+            WHEN OTHERS THEN
+                PERFORM postpone_entry(_id, SQLSTATE, SQLERRM);
+        END;
+    END LOOP;
+    RETURN _claimable;
 END $$;

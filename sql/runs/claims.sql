@@ -23,21 +23,40 @@ LANGUAGE sql STABLE
 RETURN CASE WHEN (_wait).waiting_for <> 'agents' THEN (_wait).until
             ELSE least((_wait).until, now() + greatest(now() - (_wait).since, interval '1 second')) END;
 
-CREATE FUNCTION wake_sleepers() RETURNS void
+CREATE FUNCTION wake_if_over(_wait waits) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _is_over boolean := is_wait_over(_wait);
+BEGIN
+    PERFORM enqueue(a, (current_task(a.id)).sender_agent_id) FROM agents a WHERE a.id = _wait.agent_id AND _is_over;
+    UPDATE waits w SET check_at = CASE WHEN NOT _is_over THEN look_again(_wait) END
+    WHERE (w.agent_id, w.call_id) = (_wait.agent_id, _wait.call_id);
+END $$;
+
+CREATE FUNCTION wake_sleepers(_isolates_errors boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _wait waits;
-    _is_over boolean;
 BEGIN
     -- A new id puts it above every worker's floor.
     UPDATE queue q SET not_before = NULL, id = nextval('ticks')
     WHERE q.id = ANY (ARRAY(SELECT due.id FROM queue due WHERE due.not_before <= now()
                             ORDER BY due.not_before LIMIT 1000 FOR UPDATE SKIP LOCKED));
     FOR _wait IN SELECT * FROM waits w WHERE w.check_at <= now() ORDER BY w.check_at LIMIT 200 FOR UPDATE SKIP LOCKED LOOP
-        _is_over := is_wait_over(_wait);
-        PERFORM enqueue(a, (current_task(a.id)).sender_agent_id) FROM agents a WHERE a.id = _wait.agent_id AND _is_over;
-        UPDATE waits w SET check_at = CASE WHEN NOT _is_over THEN look_again(_wait) END
-        WHERE (w.agent_id, w.call_id) = (_wait.agent_id, _wait.call_id);
+        IF NOT _isolates_errors THEN
+            PERFORM wake_if_over(_wait);
+            CONTINUE;
+        END IF;
+        BEGIN
+            PERFORM wake_if_over(_wait);
+        EXCEPTION
+            WHEN lock_not_available THEN
+                EXIT;
+            WHEN OTHERS THEN
+                PERFORM log_skipped('wake agent', _wait.agent_id::text, SQLERRM);
+                UPDATE waits w SET check_at = now() + interval '5 seconds'
+                WHERE (w.agent_id, w.call_id) = (_wait.agent_id, _wait.call_id);
+        END;
     END LOOP;
 END $$;
 
@@ -107,7 +126,7 @@ BEGIN
 END $$;
 
 -- A running agent may be blocked on a descendant, so it may always have one running, past every limit.
-CREATE FUNCTION claim_for_blocked(_worker_id uuid) RETURNS runs[]
+CREATE FUNCTION claim_for_blocked(_worker_id uuid, _isolates_errors boolean) RETURNS runs[]
 LANGUAGE plpgsql AS $$
 DECLARE
     _alone uuid[];
@@ -129,6 +148,7 @@ BEGIN
         ORDER BY q.priority DESC, q.id + 0 LIMIT 1 FOR UPDATE SKIP LOCKED;
         EXIT WHEN NOT FOUND;
         _limits := limits_of(_entry.owner);
+        CONTINUE WHEN _isolates_errors AND claimable_entries(_worker_id, ARRAY[_entry.id], _limits) = '{}';
         _taken := CASE WHEN _limits.max_running IS DISTINCT FROM 0 THEN take_entries(_worker_id, ARRAY[_entry.id], _limits) END;
         IF _taken IS DISTINCT FROM '{}' THEN
             _alone := ARRAY(SELECT unnest(_alone) EXCEPT SELECT unnest(_entry.waiters));
@@ -139,8 +159,9 @@ BEGIN
 END $$;
 
 -- Begins up to _slots runs, of which up to _sandboxes need one. Owners get equal shares.
-CREATE FUNCTION agents_worker.claim(_worker_id uuid, _slots int, _sandboxes int, _floor bigint, _may_seek_floor boolean)
-RETURNS json
+-- With _isolates_errors, an agent that can't be claimed is set aside, and the others begin.
+CREATE FUNCTION agents_worker.claim(_worker_id uuid, _slots int, _sandboxes int, _floor bigint, _may_seek_floor boolean,
+                                    _isolates_errors boolean = false) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -162,7 +183,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN '{"tickets": [], "has_backlog": false, "again_in": 1}';
     ELSIF _next_due <= now() THEN
-        PERFORM wake_sleepers();
+        PERFORM wake_sleepers(_isolates_errors);
     END IF;
     _looked_at := clock_timestamp();
     _owners := owners_in_turn(_floor);
@@ -186,10 +207,13 @@ BEGIN
         _may_have_left_some := _may_have_left_some OR cardinality(_ids) = _share OR _sandboxed = _sandbox_share;
         _slots := _slots - cardinality(_ids);
         _sandboxes := _sandboxes - _sandboxed;
+        IF _isolates_errors THEN
+            _ids := claimable_entries(_worker_id, _ids, _limits);
+        END IF;
         _runs := _runs || take_entries(_worker_id, _ids, _limits);
     END LOOP;
     IF _owners <> '{}' THEN
-        _runs := _runs || claim_for_blocked(_worker_id);
+        _runs := _runs || claim_for_blocked(_worker_id, _isolates_errors);
     END IF;
     RETURN json_build_object('tickets', issue_tickets(_runs), 'has_backlog', _owners <> '{}',
         'sought_floor', _sought_floor, 'floor', _new_floor,

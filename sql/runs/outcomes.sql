@@ -3,6 +3,20 @@
 -- Here and in the files that follow, a batch finds its rows by "= ANY" or by a fenced lateral
 -- subquery, and joins on nothing but ctid: a plan that is cached while a table is tiny would scan it whole.
 
+-- Changes with each restart, crash and failover, after which commits that a worker saw may be gone.
+-- A backend's crash leaves the postmaster running, but resets the statistics.
+CREATE FUNCTION server_epoch() RETURNS bigint
+LANGUAGE sql STABLE
+RETURN (extract(epoch FROM greatest(pg_postmaster_start_time(), pg_stat_get_bgwriter_stat_reset_time())) * 1000000)::bigint;
+
+-- Ends the run. Its agent starts again from what is stored.
+CREATE FUNCTION refuse_lost_state(_what text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM wrong_state(format('the database lacks %s that this run has stored', _what),
+        'A failover or a crash has lost the latest commits.');
+END $$;
+
 CREATE FUNCTION lock_live_run(_run_id uuid) RETURNS runs
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -11,6 +25,8 @@ BEGIN
     SELECT * INTO _run FROM live_runs r WHERE r.id = _run_id FOR NO KEY UPDATE;
     IF NOT FOUND THEN
         PERFORM caller_of_run(NULL);
+    ELSIF has_lost_role(_run) THEN
+        PERFORM wrong_state('this run''s role is gone', 'The run is lost, and the next one gets a new role.');
     END IF;
     RETURN _run;
 END $$;
@@ -185,8 +201,27 @@ CREATE TYPE run_end AS (
     error text,
     exit_code int,
     stdout text,
-    stderr text
+    stderr text,
+    -- For the built-in loop, the server_epoch in which the run began.
+    epoch bigint
 );
+
+-- How a run has ended, given its worker's word. Without its role it can't have done its work. After a crash or a
+-- failover, a loop may have ended on steps that are no longer stored, so it goes on from those that are, at no cost.
+CREATE FUNCTION checked_end(_run runs, _end run_end) RETURNS run_end
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF _end.status NOT IN ('completed', 'failed', 'lost') THEN
+        RETURN _end;
+    ELSIF _end.epoch <> server_epoch() THEN
+        _end.status := 'moved';
+        _end.error := NULL;
+    ELSIF has_lost_role(_run) THEN
+        _end.error := concat_ws('; ', CASE _end.status WHEN 'lost' THEN _end.error END, 'its role was dropped or renamed');
+        _end.status := 'lost';
+    END IF;
+    RETURN _end;
+END $$;
 
 -- Returns the status of each.
 CREATE FUNCTION end_runs(_ends run_end[]) RETURNS text[]
@@ -207,6 +242,10 @@ BEGIN
     LOOP
         _run := _row.run;
         _end := _ends[array_position(_ids, _run.id)];
+        IF _row.has_tasks THEN
+            _end := checked_end(_run, _end);
+            _ends[array_position(_ids, _run.id)] := _end;
+        END IF;
         -- An agent that waits for work under it must not be woken by its own going to sleep.
         _paths := _paths || CASE WHEN _end.status <> 'waiting' THEN _run.path END;
         IF _run.role_oid IS NOT NULL THEN
@@ -239,7 +278,7 @@ END $$;
 
 CREATE FUNCTION end_run(_run_id uuid, _status text, _error_code text = NULL, _error text = NULL, _exit_code int = NULL)
 RETURNS text[]
-LANGUAGE sql RETURN end_runs(ARRAY[(_run_id, _status, _error_code, _error, _exit_code, NULL, NULL)::run_end]);
+LANGUAGE sql RETURN end_runs(ARRAY[(_run_id, _status, _error_code, _error, _exit_code, NULL, NULL, NULL)::run_end]);
 
 CREATE FUNCTION agents_worker.end_runs(_ends jsonb) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'

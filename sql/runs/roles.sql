@@ -3,30 +3,46 @@
 CREATE FUNCTION new_secret() RETURNS text
 LANGUAGE sql RETURN 'pga_' || replace(gen_random_uuid()::text || gen_random_uuid()::text, '-', '');
 
--- Returns {key, recorder}, of which only hashes are kept. They replace any whose answer was lost.
-CREATE FUNCTION issue_keys(_run_id uuid) RETURNS json
+-- Returns {key, recorder, hashes}. The hashes are a row of run_keys, and are all that is ever stored.
+CREATE FUNCTION new_keys(_run_id uuid) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
     _key text := new_secret();
     _recorder text := new_secret();
 BEGIN
-    INSERT INTO run_keys
-    VALUES (_run_id, sha256(convert_to(_key, 'UTF8')), scram_verifier(_key), sha256(convert_to(_recorder, 'UTF8')))
-    ON CONFLICT (run_id) DO UPDATE
-    SET key_hash = excluded.key_hash, verifier = excluded.verifier, recorder_hash = excluded.recorder_hash;
-    RETURN json_build_object('key', _key, 'recorder', _recorder);
+    RETURN json_build_object('key', _key, 'recorder', _recorder, 'hashes',
+        (_run_id, sha256(convert_to(_key, 'UTF8')), scram_verifier(_key), sha256(convert_to(_recorder, 'UTF8')))::run_keys);
 END $$;
 
--- For a run without a sandbox, just before its role is made.
+-- A run's keys never change once they are stored.
+CREATE FUNCTION store_keys(_hashes json) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO run_keys SELECT * FROM json_populate_record(NULL::run_keys, _hashes) ON CONFLICT (run_id) DO NOTHING;
+END $$;
+
+CREATE FUNCTION issue_keys(_run_id uuid) RETURNS json
+LANGUAGE plpgsql AS $$
+DECLARE
+    _keys json := new_keys(_run_id);
+BEGIN
+    PERFORM store_keys(_keys -> 'hashes');
+    RETURN _keys;
+END $$;
+
+-- For a run without a sandbox. It stores nothing, so a duplicate that arrives late can't replace the keys that the
+-- worker has. The worker passes their hashes to make_role.
 CREATE FUNCTION agents_worker.issue_keys(_run_id uuid) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    IF (lock_live_run(_run_id)).role_oid IS NOT NULL THEN
-        PERFORM wrong_state('this run has its keys', 'They last until it ends.');
-    END IF;
-    RETURN issue_keys(_run_id);
+    RETURN new_keys(_run_id);
 END $$;
+
+-- Somebody has dropped or renamed it, so the run's SQL can't work.
+CREATE FUNCTION has_lost_role(_run runs) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN (_run).role_oid IS NOT NULL AND (_run).role_oid IS DISTINCT FROM role_oid(role_name((_run).id));
 
 CREATE FUNCTION make_role(_run runs) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -58,14 +74,20 @@ BEGIN
     UPDATE runs r SET role_oid = role_oid(_role) WHERE r.id = _run.id;
 END $$;
 
-CREATE FUNCTION agents_worker.make_role(_run_id uuid) RETURNS boolean
+-- Does nothing if the role is there, so the worker calls it again in case a failover has lost it.
+CREATE FUNCTION agents_worker.make_role(_run_id uuid, _hashes jsonb) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    _run runs := lock_live_run(_run_id);
+    _run runs;
 BEGIN
-    IF _run.role_oid IS NULL THEN
-        PERFORM make_role(_run);
+    -- Locking the run would cost each of a program's logins a commit.
+    IF NOT EXISTS (SELECT FROM runs r WHERE r.id = _run_id AND r.role_oid = role_oid(role_name(r.id))) THEN
+        _run := lock_live_run(_run_id);
+        IF _run.role_oid IS NULL THEN
+            PERFORM store_keys(_hashes::json);
+            PERFORM make_role(_run);
+        END IF;
     END IF;
     RETURN true;
 END $$;
@@ -86,12 +108,12 @@ BEGIN
         EXECUTE format('DROP OWNED BY %I', _role);
     END IF;
     EXECUTE format('DROP ROLE IF EXISTS %I', _role);
-EXCEPTION WHEN dependent_objects_still_exist OR lock_not_available THEN
+EXCEPTION WHEN OTHERS THEN
     BEGIN
         IF (SELECT r.rolcanlogin FROM pg_roles r WHERE r.oid = _oid) THEN
             EXECUTE format('ALTER ROLE %I NOLOGIN', _role);
         END IF;
-    EXCEPTION WHEN lock_not_available THEN
+    EXCEPTION WHEN OTHERS THEN
         NULL;
     END;
 END $$;
@@ -123,14 +145,14 @@ DECLARE
     _found int[] := '{}';
 BEGIN
     FOR _session IN
-        SELECT s.pid, s.usesysid, s.backend_xid, s.datid, s.query, run_of_role(a.rolname::text) AS run_id,
+        SELECT s.pid, s.usesysid, s.backend_xid, s.datid, s.query, s.wait_event, run_of_role(a.rolname::text) AS run_id,
                a.oid IS NULL AS is_orphan
         FROM pg_stat_get_activity(NULL) s
         LEFT JOIN LATERAL (SELECT a.oid, a.rolname FROM pg_authid a WHERE a.oid = s.usesysid OFFSET 0) a ON true
         WHERE s.backend_type = 'client backend'
           AND (a.oid IS NULL OR s.state <> 'idle' AND s.state_change < now() - make_interval(secs => _seconds))
     LOOP
-        CONTINUE WHEN NOT CASE
+        CONTINUE WHEN (CASE
             -- It may have logged in just as its role was dropped. Most are only on their way out.
             WHEN _session.is_orphan THEN CASE WHEN _session.pid <> ALL (_suspects) THEN true
                 ELSE EXISTS (SELECT FROM runs r WHERE r.role_oid = _session.usesysid) END
@@ -140,9 +162,11 @@ BEGIN
                     SELECT FROM pg_locks l
                     WHERE l.pid = _session.pid AND l.locktype = 'object'
                       AND l.classid = 'pg_extension'::regclass AND l.objid = 0))
-            ELSE _session.query LIKE 'SELECT agents\_worker.call\_back\_%'
+            -- A worker's own call holds its locks for as long as nobody reads its answer.
+            ELSE (_session.query LIKE 'SELECT agents\_worker.call\_back\_%'
+                  OR _session.query LIKE 'SELECT agents\_worker.%' AND _session.wait_event = 'ClientWrite')
                 AND _session.datid = (SELECT d.oid FROM pg_database d WHERE d.datname = current_database())
-            END;
+            END) IS NOT TRUE;
         IF _session.pid = ANY (_suspects) THEN
             PERFORM pg_terminate_backend(_session.pid);
         ELSE
@@ -150,4 +174,14 @@ BEGIN
         END IF;
     END LOOP;
     RETURN _found;
+END $$;
+
+-- False while the worker waits for a statement of this run's means that its connection has gone silent.
+CREATE FUNCTION agents_worker.is_running_sql(_run_id uuid) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    _role_oid oid := role_oid(role_name(_run_id));
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_stat_get_activity(NULL) s WHERE s.usesysid = _role_oid AND s.state NOT LIKE 'idle%');
 END $$;

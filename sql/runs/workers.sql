@@ -1,4 +1,4 @@
--- Workers' leases, and the chores that any worker does for all: recovery, and carrying out stop requests.
+-- Workers' leases, and the chores that any worker does for all. A row that fails is skipped until the next time.
 
 CREATE FUNCTION agents_worker.register(_id uuid, _host text, _version text, _max_running int, _lease_seconds float8,
                                        _allowed_hosts text[], _k8s_scopes jsonb) RETURNS text
@@ -22,33 +22,62 @@ BEGIN
     RETURN CASE WHEN FOUND THEN (SELECT e.extversion FROM pg_extension e WHERE e.extname = 'pg_agents') END;
 END $$;
 
+-- For an exception handler that goes on to the next row. The warning reaches the server's log.
+CREATE FUNCTION log_skipped(_what text, _id text, _error text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE WARNING 'pg_agents could not % %, and will retry: %', _what, _id, _error;
+END $$;
+
+-- No worker can renew its lease while the server is down, full or locked. So a lease counts only the time since
+-- the WAL writer started, and since the caller's own renewals were last interrupted (NULL if they never were).
+CREATE FUNCTION expire_leases(_steady_for interval) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM workers w WHERE w.id = ANY (ARRAY(
+        SELECT dead.id FROM workers dead
+        WHERE CASE WHEN dead.last_seen_at + dead.lease < now() THEN dead.lease < least(_steady_for, now() - (
+            SELECT coalesce(max(s.backend_start), pg_postmaster_start_time()) FROM pg_stat_get_activity(NULL) s
+            WHERE s.backend_type = 'walwriter')) END
+        FOR UPDATE SKIP LOCKED));
+END $$;
+
+-- Charges the reservations of dead workers and ends their runs, and ends the external runs that are overdue.
 CREATE FUNCTION recover() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _run runs;
+    _owner record;
+    _run_id uuid;
+    _deadline timestamptz := clock_timestamp() + interval '2 seconds';
 BEGIN
-    -- No worker could renew its lease while the server was down. The WAL writer starts when it is back.
-    DELETE FROM workers w WHERE w.id = ANY (ARRAY(
-        SELECT dead.id FROM workers dead
-        WHERE CASE WHEN dead.last_seen_at + dead.lease < now() THEN dead.lease < now() - (
-            SELECT coalesce(max(s.backend_start), pg_postmaster_start_time()) FROM pg_stat_get_activity(NULL) s
-            WHERE s.backend_type = 'walwriter') END
-        FOR UPDATE SKIP LOCKED));
-    PERFORM charge_abandoned_calls();
-    FOR _run IN
-        SELECT * FROM runs r
-        WHERE r.ended_at IS NULL AND CASE WHEN r.worker_id IS NULL
-            THEN r.deadline < now() OR EXISTS (SELECT FROM stops_of(r.path, r.tick))
-            ELSE NOT EXISTS (SELECT FROM workers w WHERE w.id = r.worker_id) END
-        ORDER BY r.owner FOR NO KEY UPDATE SKIP LOCKED
+    -- By account, which is the order in which the ledger locks them.
+    FOR _owner IN
+        SELECT owner_account(w.owner) AS account_id, array_remove(array_agg(w.run_id), NULL) AS run_ids
+        FROM (SELECT r.owner, r.id AS run_id FROM runs r
+              WHERE r.ended_at IS NULL AND CASE WHEN r.worker_id IS NULL
+                  THEN r.deadline < now() OR EXISTS (SELECT FROM stops_of(r.path, r.tick))
+                  ELSE NOT EXISTS (SELECT FROM workers w WHERE w.id = r.worker_id) END
+              UNION
+              SELECT r.owner, NULL FROM reservations r WHERE NOT EXISTS (SELECT FROM workers w WHERE w.id = r.worker_id)) w
+        GROUP BY 1 ORDER BY 1
     LOOP
-        IF _run.worker_id IS NULL THEN
-            PERFORM end_run(_run.id, 'timed_out', NULL, 'the run passed its timeout_seconds');
-        ELSE
-            -- Waits out a settlement of that worker's that is under way, so that the next run sees its events.
-            PERFORM lock_owners(ARRAY[owner_account(_run.owner)]);
-            PERFORM end_run(_run.id, 'lost', NULL, 'its worker died or lost its lease');
-        END IF;
+        BEGIN
+            -- This also waits out a settlement that is under way, so that the next run sees its events.
+            PERFORM charge_abandoned_calls(_owner.account_id);
+        EXCEPTION WHEN OTHERS THEN
+            PERFORM log_skipped('charge abandoned calls to account', _owner.account_id::text, SQLERRM);
+            CONTINUE;
+        END;
+        FOREACH _run_id IN ARRAY _owner.run_ids LOOP
+            EXIT WHEN clock_timestamp() > _deadline;
+            BEGIN
+                PERFORM CASE WHEN r.worker_id IS NULL THEN end_run(r.id, 'timed_out', NULL, 'the run passed its timeout_seconds')
+                             ELSE end_run(r.id, 'lost', NULL, 'its worker died or lost its lease') END
+                FROM (SELECT r.* FROM runs r WHERE r.id = _run_id AND r.status = 'running' FOR NO KEY UPDATE SKIP LOCKED) r;
+            EXCEPTION WHEN OTHERS THEN
+                PERFORM log_skipped('end run', _run_id::text, SQLERRM);
+            END;
+        END LOOP;
     END LOOP;
 END $$;
 
@@ -102,24 +131,35 @@ BEGIN
     RETURN true;
 END $$;
 
--- Does the chores, and returns this worker's runs, each with whether it may go on.
-CREATE FUNCTION agents_worker.tend(_worker_id uuid) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
-SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+-- The worker claims nothing meanwhile, so this stops after 100 ms of progress, or 2 seconds in all.
+CREATE FUNCTION carry_out_stops() RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
     _stop stop_requests;
+    _began timestamptz := clock_timestamp();
+    _since timestamptz := _began;
 BEGIN
-    PERFORM recover(), sweep_roles(), tidy_resources();
     FOR _stop IN SELECT * FROM stop_requests s WHERE NOT s.is_handled ORDER BY s.id LIMIT 200 FOR UPDATE SKIP LOCKED LOOP
-        EXIT WHEN NOT carry_out(_stop);
-        UPDATE stop_requests s SET is_handled = true WHERE s.id = _stop.id;
-        -- The worker claims nothing meanwhile.
-        EXIT WHEN clock_timestamp() > now() + interval '100 ms';
+        BEGIN
+            PERFORM pg_notify('agents_stop', '');
+            EXIT WHEN NOT carry_out(_stop);
+            UPDATE stop_requests s SET is_handled = true WHERE s.id = _stop.id;
+        EXCEPTION WHEN OTHERS THEN
+            PERFORM log_skipped('stop agent', _stop.agent_id::text, SQLERRM);
+            _since := clock_timestamp();
+        END;
+        EXIT WHEN clock_timestamp() > least(_since + interval '100 ms', _began + interval '2 seconds');
     END LOOP;
-    IF _stop.id IS NOT NULL THEN
-        PERFORM pg_notify('agents_stop', '');
-    END IF;
-    RETURN (SELECT coalesce(jsonb_object_agg(r.id, NOT EXISTS (SELECT FROM stops_of(r.path, r.tick))), '{}')
+END $$;
+
+-- Does the chores, and returns this worker's runs, each with whether it may go on.
+CREATE FUNCTION agents_worker.tend(_worker_id uuid, _steady_seconds float8) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '250ms'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    PERFORM expire_leases(make_interval(secs => _steady_seconds));
+    PERFORM recover(), sweep_roles(), tidy_resources(), carry_out_stops();
+    RETURN (SELECT coalesce(jsonb_object_agg(r.id, NOT has_lost_role(r) AND NOT EXISTS (SELECT FROM stops_of(r.path, r.tick))), '{}')
             FROM runs r WHERE r.ended_at IS NULL AND r.worker_id = _worker_id);
 END $$;
 

@@ -1,5 +1,5 @@
 -- The built-in loop's tasks coming in and its results going out, for many runs at once. Both
--- functions answer a list of requests in order, with null for a run that has ended.
+-- functions answer a list of requests in order, with null for a run that has ended or is ahead of the database.
 
 CREATE TYPE inbox_request AS (
     run_id uuid,
@@ -97,7 +97,8 @@ BEGIN
                    FILTER (WHERE cardinality(shown.events) = 0 AND inbox.has_news)
         INTO _inboxes, _answered, _uninformed
         FROM jsonb_populate_recordset(NULL::inbox_request, _requests) WITH ORDINALITY q
-        LEFT JOIN LATERAL (SELECT r.agent_id FROM live_runs r WHERE r.id = q.run_id OFFSET 0) r ON true
+        LEFT JOIN LATERAL (SELECT r.agent_id FROM live_runs r
+                           WHERE r.id = q.run_id AND has_events(r.agent_id, q.seq) OFFSET 0) r ON true
         CROSS JOIN LATERAL inbox_of(r.agent_id, q.run_id) inbox
         CROSS JOIN LATERAL (
             SELECT ARRAY(SELECT event_json(e, ARRAY[i.body]) FROM events e,
@@ -143,8 +144,9 @@ BEGIN
     FOR _request IN
         SELECT q.*, r.run, open.*, (SELECT as_run_knows(a, r.run) FROM agents a WHERE a.id = (r.run).agent_id) AS agent,
                (SELECT true FROM events e WHERE e.agent_id = (r.run).agent_id AND e.seq = (q.slot -> 'seq')::int) AS is_recorded
-        FROM jsonb_to_recordset(_requests) q(run_id uuid, task_id bigint, result text, slot jsonb, may_end boolean)
+        FROM jsonb_to_recordset(_requests) q(run_id uuid, seq int, task_id bigint, result text, slot jsonb, may_end boolean)
         LEFT JOIN LATERAL (SELECT r AS run FROM runs r WHERE r.id = q.run_id AND r.status = 'running'
+                             AND has_events(r.agent_id, q.seq) AND NOT has_lost_role(r)
                              AND (SELECT true FROM stops_of(r.path, r.tick) LIMIT 1) IS NULL FOR NO KEY UPDATE) r ON true
         CROSS JOIN LATERAL (
             SELECT count(*), (array_agg(t ORDER BY t.id) FILTER (
@@ -155,7 +157,8 @@ BEGIN
               AND (SELECT true FROM stops_of(t.path, t.id) LIMIT 1) IS NULL) open
     LOOP
         _task := _request.oldest;
-        IF (_request.run).id IS NULL THEN
+        -- An older task is open again if a failover has lost its result.
+        IF (_request.run).id IS NULL OR _task.id < _request.task_id THEN
             _outcomes := _outcomes || NULL::json;
             CONTINUE;
         ELSIF _request.is_recorded OR _request.slot IS NULL AND (_task.id = coalesce(_request.task_id, _task.id)) IS NOT TRUE THEN
@@ -179,7 +182,7 @@ BEGIN
         IF _request.may_end AND _request.count = 1 THEN
             _outcomes := _outcomes || NULL::json;
             _places := _places || cardinality(_outcomes);
-            _ends := _ends || (_request.run_id, 'completed', NULL, NULL, NULL, NULL, NULL)::run_end;
+            _ends := _ends || (_request.run_id, 'completed', NULL, NULL, NULL, NULL, NULL, NULL)::run_end;
             CONTINUE;
         END IF;
         _outcomes := _outcomes || json_build_object('was_last', _request.count = 1, 'events', CASE WHEN _request.slot IS NOT NULL

@@ -1,5 +1,6 @@
 -- What the worker does for the built-in loop. Each write names the index that it expects to take,
--- so one that is sent again after a lost answer finds its event there, and does nothing twice.
+-- so one that is sent again after a lost answer finds its event there, and does nothing twice. One that finds
+-- the transcript shorter than it expects, as after a failover, is refused.
 
 CREATE FUNCTION event_count(_agent_id uuid) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
@@ -8,18 +9,32 @@ BEGIN
                     (SELECT max(f.event_count) FROM forks f WHERE f.agent_id = _agent_id), 0);
 END $$;
 
+-- Whether all the events before this index are stored. NULL expects none.
+CREATE FUNCTION has_events(_agent_id uuid, _seq int) RETURNS boolean
+LANGUAGE sql STABLE RETURN _seq IS NULL OR _seq <= event_count(_agent_id);
+
 CREATE FUNCTION event_json(_event events, _items text[], _quiet_task_id bigint = NULL) RETURNS json
 LANGUAGE sql STABLE
 RETURN json_build_object('seq', (_event).seq, 'event_type', (_event).event_type, 'detail', (_event).detail,
                          'item_ranges', (_event).item_ranges, 'items', _items, 'quiet_task_id', _quiet_task_id);
 
-CREATE FUNCTION events_from(_agent_id uuid, _seq int) RETURNS json
+CREATE FUNCTION stored_events(_agent_id uuid, _seq int) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN to_json(ARRAY(SELECT event_json(e, i.items)
                          FROM transcript(_agent_id, _seq) e,
                               LATERAL (SELECT ARRAY(SELECT * FROM item_bodies(e.item_ranges)) OFFSET 0) i(items)
                          ORDER BY e.seq));
+END $$;
+
+-- What a write answers that finds the transcript at another index than it expects.
+CREATE FUNCTION events_from(_agent_id uuid, _seq int) RETURNS json
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT has_events(_agent_id, _seq) THEN
+        PERFORM refuse_lost_state('steps');
+    END IF;
+    RETURN stored_events(_agent_id, _seq);
 END $$;
 
 -- Returns the event, in a list of one.
@@ -29,6 +44,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _event events;
 BEGIN
+    IF NOT has_events(_run.agent_id, _seq) THEN
+        PERFORM refuse_lost_state('steps');
+    END IF;
     WITH stored AS (INSERT INTO items VALUES (_item_id, _run.owner, _run.user_id, _run.agent_id, _item))
     INSERT INTO events (agent_id, seq, owner, user_id, event_type, item_ranges, detail)
     VALUES (_run.agent_id, _seq, _run.owner, _run.user_id, _event_type, _item_id || '-' || _item_id, _detail)
@@ -95,7 +113,7 @@ DECLARE
 BEGIN
     SELECT * INTO _last FROM events e WHERE e.agent_id = _agent_id ORDER BY e.seq DESC LIMIT 1;
     RETURN json_build_object(
-        'events', events_from(_agent_id, coalesce(
+        'events', stored_events(_agent_id, coalesce(
             (SELECT s.context_from FROM automation_states s WHERE s.id = _agent_id),
             (SELECT (e.detail -> 'keeps_from')::int FROM transcript(_agent_id, 0) e
              WHERE e.event_type = 'compaction' ORDER BY e.seq DESC LIMIT 1), 0)),

@@ -12,14 +12,18 @@ use tokio_util::task::TaskTracker;
 
 use crate::db::{DbError, Pool, Target, params};
 use crate::locking::{Lanes, lock};
+use crate::vital;
 
 const CONNECTIONS: usize = 6;
 const CONNECTIONS_AN_OWNER: usize = 2;
 const POLL: Duration = Duration::from_secs(1);
+/// Time for `end_overstaying` to end a call that has passed `--sql-timeout-seconds`.
+const GRACE: Duration = Duration::from_secs(5);
 
 pub struct Callbacks {
     pool: Pool,
     theirs: Pool,
+    limit: Duration,
     lanes: Lanes<String>,
     /// The owners whose `on_complete` calls are being worked through.
     busy: Mutex<HashSet<String>>,
@@ -29,10 +33,11 @@ pub struct Callbacks {
 }
 
 impl Callbacks {
-    pub fn new(pool: Pool, target: &Target) -> anyhow::Result<Callbacks> {
+    pub fn new(pool: Pool, target: &Target, sql_timeout: Duration) -> anyhow::Result<Callbacks> {
         Ok(Callbacks {
             pool,
             theirs: Pool::new(target, CONNECTIONS)?,
+            limit: sql_timeout + GRACE,
             lanes: Lanes::of_width(CONNECTIONS_AN_OWNER),
             busy: Mutex::default(),
             news: Notify::new(),
@@ -49,7 +54,7 @@ impl Callbacks {
         params: &[(&(dyn ToSql + Sync), Type)],
     ) -> Result<T, DbError> {
         let _lane = self.lanes.enter(owner.to_owned()).await;
-        self.theirs.call(sql, params).await
+        self.theirs.call_within(self.limit, sql, params).await
     }
 
     /// An `on_complete` may be due.
@@ -63,11 +68,9 @@ impl Callbacks {
             let due: HashMap<String, Vec<i64>> = due.map(|due: Json<_>| due.0).unwrap_or_default();
             for (owner, tasks) in due {
                 if lock(&self.busy).insert(owner.clone()) {
-                    self.tasks.spawn(
-                        self.abandoned
-                            .clone()
-                            .run_until_cancelled_owned(self.clone().work_through(owner, tasks)),
-                    );
+                    let calls =
+                        vital::watch("the calling of callbacks", self.clone().work_through(owner, tasks));
+                    self.tasks.spawn(self.abandoned.clone().run_until_cancelled_owned(calls));
                 }
             }
             let _ = timeout(POLL, self.news.notified()).await;

@@ -1,9 +1,45 @@
-//! A run's clock. It stands still while the run only queues for a model, or its sql tool for a connection.
+//! A run's clock. It stands still while the run only queues for a model or a connection, and while Postgres is away.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
+
+/// A call of the worker's own that takes longer than this is waiting for Postgres to come back.
+const SLOW_CALL: Duration = Duration::from_millis(500);
+
+/// How many `AllStopped` there are.
+static OUTAGES: LazyLock<watch::Sender<usize>> = LazyLock::new(watch::Sender::default);
+
+/// Every run's clock stands still until this is dropped.
+pub struct AllStopped(());
+
+pub fn stop_all() -> AllStopped {
+    OUTAGES.send_if_modified(|count| {
+        *count += 1;
+        *count == 1
+    });
+    AllStopped(())
+}
+
+impl Drop for AllStopped {
+    fn drop(&mut self) {
+        OUTAGES.send_if_modified(|count| {
+            *count -= 1;
+            *count == 0
+        });
+    }
+}
+
+pub async fn stop_all_if_slow<T>(call: impl Future<Output = T>) -> T {
+    let mut call = Box::pin(call);
+    if let Ok(outcome) = timeout(SLOW_CALL, &mut call).await {
+        return outcome;
+    }
+    let _stopped = stop_all();
+    call.await
+}
 
 #[derive(Default)]
 pub struct Clock(watch::Sender<State>);
@@ -51,14 +87,18 @@ impl Clock {
     }
 
     pub async fn run_out(&self, mut left: Duration) {
-        let mut state = self.0.subscribe();
+        let (mut state, mut outages) = (self.0.subscribe(), OUTAGES.subscribe());
         loop {
-            let _ = state.wait_for(State::is_ticking).await;
+            let is_ticking = state.borrow_and_update().is_ticking() & (*outages.borrow_and_update() == 0);
             let since = Instant::now();
-            if timeout(left, state.wait_for(|state| !state.is_ticking())).await.is_err() {
-                return;
+            tokio::select! {
+                () = sleep(left), if is_ticking => return,
+                _ = state.changed() => {}
+                _ = outages.changed() => {}
             }
-            left = left.saturating_sub(since.elapsed());
+            if is_ticking {
+                left = left.saturating_sub(since.elapsed());
+            }
         }
     }
 }

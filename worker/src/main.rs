@@ -26,6 +26,7 @@ mod scheduler;
 mod secret;
 mod servers;
 mod telemetry;
+mod vital;
 mod volumes;
 mod worker;
 

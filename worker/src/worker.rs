@@ -22,9 +22,9 @@ use crate::mcp::{self, Callers};
 use crate::outbound::Secrets;
 use crate::run::Runs;
 use crate::sandbox::{self, Sandboxes};
-use crate::scheduler::{self, Lease};
+use crate::scheduler::{self, LastClaim, Lease};
 use crate::servers::{self, Servers};
-use crate::telemetry;
+use crate::{telemetry, vital};
 
 const POOL_SIZE: usize = 6;
 /// How long stopped runs get to be written down, before they are left to another worker's recovery.
@@ -36,6 +36,7 @@ pub struct Worker {
     /// Reaches the server directly, and never through a pooler.
     pub sessions: Target,
     pub lease: Lease,
+    pub last_claim: LastClaim,
     pub gateway: Arc<Gateway>,
     link_routes: OnceLock<axum::Router>,
     pub sandboxes: Arc<Sandboxes>,
@@ -69,17 +70,24 @@ pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
     if let Some(listener) = dashboard {
         crate::dashboard::start(listener, &worker.sessions, &worker.pool)?;
     }
-    tokio::spawn(axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes).into_future());
-    tokio::spawn(worker.callbacks.clone().serve());
+    let server = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes);
+    tokio::spawn(vital::watch("the HTTP server", server.into_future()));
+    tokio::spawn(vital::watch("the search for callbacks", worker.callbacks.clone().serve()));
     let mut lease = tokio::spawn({
         let worker = worker.clone();
         async move { worker.lease.keep().await }
     });
-    let scheduler = tokio::spawn(scheduler::run(worker.clone(), Pool::new(&target, 1)?));
+    let scheduler =
+        tokio::spawn(vital::watch("the scheduler", scheduler::run(worker.clone(), Pool::new(&target, 1)?)));
 
     let outcome = tokio::select! {
         () = signalled() => Ok(()),
         error = &mut lease => Err(error?),
+        error = vital::death() => {
+            // What is left of the worker may never finish a drain.
+            worker.stopping.cancel();
+            Err(error)
+        }
     };
     tracing::info!("draining; a second signal stops at once");
     worker.draining.cancel();
@@ -90,7 +98,7 @@ pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
     });
     tokio::select! {
         () = &mut drained => {}
-        _ = timeout(worker.settings.drain(), signalled()) => {
+        _ = timeout(worker.settings.drain(), worker.stopping.run_until_cancelled(signalled())) => {
             worker.stopping.cancel();
             worker.gateway.abandon_calls();
             worker.callbacks.abandon();
@@ -111,6 +119,8 @@ async fn health(
         (StatusCode::SERVICE_UNAVAILABLE, "the worker is draining\n")
     } else if !worker.lease.is_held() {
         (StatusCode::SERVICE_UNAVAILABLE, "the worker cannot renew its lease; see its log\n")
+    } else if !worker.last_claim.is_recent() {
+        (StatusCode::SERVICE_UNAVAILABLE, "the worker cannot claim agents; see its log\n")
     } else {
         (StatusCode::OK, "ok\n")
     }
@@ -198,7 +208,7 @@ impl Worker {
             scopes: Scopes::new(cluster, scopes),
             link_routes: OnceLock::new(),
             runs: Runs::new(&pool, settings.max_agent_connections.into()),
-            callbacks: Arc::new(Callbacks::new(pool.clone(), target)?),
+            callbacks: Arc::new(Callbacks::new(pool.clone(), target, settings.sql_timeout())?),
             secrets,
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
@@ -206,6 +216,7 @@ impl Worker {
             pool,
             sessions,
             lease,
+            last_claim: LastClaim::default(),
             gateway,
             sandboxes,
         })

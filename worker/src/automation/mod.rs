@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use crate::db::{DbError, params};
 use crate::scheduler::report;
+use crate::vital;
 use crate::worker::Worker;
 use webhooks::Webhook;
 
@@ -47,7 +48,7 @@ enum Done {
 
 #[derive(Default)]
 struct Automation {
-    tasks: JoinSet<Done>,
+    tasks: JoinSet<Option<Done>>,
     /// A slow receiver holds up only its own deliveries.
     sending: HashSet<Uuid>,
     /// `None` while the daemon's view is being read.
@@ -64,7 +65,7 @@ pub async fn serve(worker: Arc<Worker>, hint: Arc<Notify>) {
             tokio::select! {
                 () = &mut pause => break,
                 () = hint.notified() => break,
-                Some(Ok(done)) = automation.tasks.join_next() => match done {
+                Some(Ok(Some(done))) = automation.tasks.join_next() => match done {
                     Done::Looked(daemon, next) => _ = automation.next_looks.insert(daemon, Some(next)),
                     Done::Sent(webhook) => {
                         automation.sending.remove(&webhook);
@@ -84,19 +85,22 @@ impl Automation {
             worker.pool.call("SELECT agents_worker.due_automation($1)", params![sending]).await?;
         for webhook in due.webhooks.into_iter().filter(Webhook::has_deliveries) {
             self.sending.insert(webhook.id);
-            self.tasks.spawn(send(worker.clone(), webhook));
+            self.tasks.spawn(vital::watch("the sending of webhooks", send(worker.clone(), webhook)));
         }
         let known: HashSet<_> = due.daemons.iter().map(|daemon| daemon.id).collect();
         self.next_looks.retain(|id, _| known.contains(id));
         for daemon in due.daemons {
             let next = self.next_looks.entry(daemon.id).or_insert(Some(began));
             if next.take_if(|next| *next <= began || daemon.is_woken).is_some() {
-                self.tasks.spawn(look(worker.clone(), daemon, began));
+                self.tasks.spawn(vital::watch("the waking of daemons", look(worker.clone(), daemon, began)));
             }
         }
         let mut pause = due.again_in.map_or(POLL, |seconds| POLL.min(Duration::from_secs_f64(seconds)));
         for schedule in due.schedules {
             let fired = worker.pool.call("SELECT agents_worker.fire_schedule($1)", params![schedule]).await;
+            if let Err(refused @ DbError::Refused { .. }) = &fired {
+                note_error(worker, schedule, refused).await;
+            }
             if report("firing a schedule", fired) == Some(true) {
                 pause = Duration::ZERO;
             }
@@ -108,7 +112,11 @@ impl Automation {
 async fn send(worker: Arc<Worker>, webhook: Webhook) -> Done {
     let outcomes = webhook.send(&worker.settings.outbound.hosts()).await;
     let sql = "SELECT agents_worker.record_deliveries($1, $2)";
-    report("logging deliveries", worker.pool.call::<bool>(sql, params![webhook.id, Json(outcomes)]).await);
+    let outcomes = Json(outcomes);
+    report(
+        "logging deliveries",
+        worker.pool.call_patiently::<bool>(sql, params![webhook.id, outcomes]).await,
+    );
     Done::Sent(webhook.id)
 }
 
@@ -116,8 +124,7 @@ async fn look(worker: Arc<Worker>, daemon: Daemon, since: Instant) -> Done {
     let (sql, began) = ("SELECT agents_worker.call_back_daemon($1)", Instant::now());
     let looked = worker.callbacks.call::<bool>(&daemon.owner, sql, params![daemon.id]).await;
     if let Err(error) = &looked {
-        let (sql, words) = ("SELECT agents_worker.note_automation_error($1, $2)", error.to_string());
-        report("noting a daemon's error", worker.pool.call::<bool>(sql, params![daemon.id, words]).await);
+        note_error(&worker, daemon.id, error).await;
     }
     let rest = (began.elapsed() * IDLE_PARTS).min(Duration::from_secs(60));
     let pause = match looked {
@@ -125,4 +132,10 @@ async fn look(worker: Arc<Worker>, daemon: Daemon, since: Instant) -> Done {
         _ => rest.max(Duration::from_secs_f64(daemon.poll_seconds)),
     };
     Done::Looked(daemon.id, since + pause)
+}
+
+/// Shows the error to the owner, in `agents.automations`.
+async fn note_error(worker: &Worker, automation: Uuid, error: &DbError) {
+    let (sql, words) = ("SELECT agents_worker.note_automation_error($1, $2)", error.to_string());
+    report("noting an automation's error", worker.pool.call::<bool>(sql, params![automation, words]).await);
 }

@@ -50,7 +50,7 @@ pub async fn log_in(
     let session = Session::new(&role[..role.floor_char_boundary(LONGEST_ROLE)], password);
     // As a task of its own, so that hanging up does not cut the pause short.
     let attempt = tokio::spawn(attempt(dashboard.clone(), session.clone())).await;
-    match attempt.unwrap_or_else(|error| Err(DbError::Unavailable(error.to_string()))) {
+    match attempt.unwrap_or_else(|error| Err(DbError::unavailable(error))) {
         Ok(()) => {
             tracing::info!(role = ?session.role, "logged in to the dashboard");
             let cookie = dashboard.sessions.open(session, &request);

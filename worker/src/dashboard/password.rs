@@ -60,7 +60,7 @@ async fn check_against_verifier(pool: &Pool, role: &str, password: &Secret) -> R
         }
     })
     .await
-    .map_err(|error| DbError::Unavailable(error.to_string()))?;
+    .map_err(DbError::unavailable)?;
     answered.map_err(|error| refused(&format!("the role's password can't be checked: {error}")))?;
 
     let answer = String::from_utf8_lossy(client.message());

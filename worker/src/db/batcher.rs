@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
 use tokio_postgres::types::Json;
 
-use super::pool::patiently;
 use super::{DbError, Pool, params};
+use crate::{clock, vital};
 
 const MOST_REQUESTS: usize = 256;
 /// A batch of this many shows that the worker is busy.
@@ -44,10 +44,16 @@ type Queued<B> = ((<B as Batched>::Label, String), Waiter<B>);
 
 pub struct Batcher<B: Batched>(mpsc::UnboundedSender<Queued<B>>);
 
+impl<B: Batched> Clone for Batcher<B> {
+    fn clone(&self) -> Self {
+        Batcher(self.0.clone())
+    }
+}
+
 impl<B: Batched> Batcher<B> {
     pub fn start(work: B) -> Batcher<B> {
         let (requests, queue) = mpsc::unbounded_channel();
-        tokio::spawn(serve(Arc::new(work), queue));
+        tokio::spawn(vital::watch("a batcher", serve(Arc::new(work), queue)));
         Batcher(requests)
     }
 
@@ -57,10 +63,10 @@ impl<B: Batched> Batcher<B> {
         label: B::Label,
         request: &(impl Serialize + Sync),
     ) -> Result<B::Answer, DbError> {
-        let json = serde_json::to_string(request).map_err(|error| DbError::Unavailable(error.to_string()))?;
+        let json = serde_json::to_string(request).map_err(DbError::unavailable)?;
         let (waiter, answer) = oneshot::channel();
         let _ = self.0.send(((label, json), waiter));
-        answer.await.unwrap_or_else(|_| Err(DbError::Unavailable("the request got no answer".into())))
+        answer.await.unwrap_or_else(|_| Err(DbError::unavailable("the request got no answer")))
     }
 }
 
@@ -77,7 +83,7 @@ async fn serve<B: Batched>(work: Arc<B>, mut queue: mpsc::UnboundedReceiver<Queu
         }
         let is_busy = batch.len() >= MANY_REQUESTS;
         let (requests, waiters): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        match work.commit(&requests).await {
+        match clock::stop_all_if_slow(work.commit(&requests)).await {
             Ok(answers) => {
                 waiters.into_iter().zip(answers).for_each(|(waiter, answer)| _ = waiter.send(Ok(answer)))
             }
@@ -96,9 +102,8 @@ async fn serve<B: Batched>(work: Arc<B>, mut queue: mpsc::UnboundedReceiver<Queu
 
 async fn alone<B: Batched>(work: Arc<B>, request: (B::Label, String), waiter: Waiter<B>) {
     let requests = [request];
-    if let Some(answer) =
-        patiently(|| work.commit(&requests)).await.map(|mut answers| answers.pop()).transpose()
-    {
+    let answers = clock::stop_all_if_slow(Pool::retry(|| work.commit(&requests))).await;
+    if let Some(answer) = answers.map(|mut answers| answers.pop()).transpose() {
         let _ = waiter.send(answer);
     }
 }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::Gateway;
 use super::call::Call;
-use super::ledger::{Bid, PostError, Verdict};
+use super::ledger::{Bid, Hold, PostError, Verdict};
 use super::model::Model;
 use super::provider::Provider;
 use super::refusal::{Refusal, RefusalKind};
@@ -30,6 +30,7 @@ pub struct Reservation<'a> {
     pub plan: Plan<'a>,
     pub model: Arc<Model>,
     pub provider: Arc<Provider>,
+    _hold: Hold,
 }
 
 impl Gateway {
@@ -61,7 +62,11 @@ impl Gateway {
             let place = place.ok_or_else(Refusal::dead_key)?;
 
             let mut items = NewItems::default();
-            let outline = request.outline(&plan, &mut lock(&call.store), &mut items);
+            let (outline, epoch, seq) = {
+                let mut store = lock(&call.store);
+                let outline = request.outline(&plan, &mut store, &mut items);
+                (outline, store.epoch.unwrap_or(client.pass.epoch), store.next_seq)
+            };
             let (input_usd, usd_per_output_token) = model.worst_case(plan.input_tokens);
             let bid = Bid {
                 id: Uuid::now_v7(),
@@ -75,13 +80,24 @@ impl Gateway {
                 wanted_cap: plan.wanted_cap,
                 least_cap: plan.least_cap,
                 is_impatient: deadline.is_some_and(|deadline| deadline <= Instant::now()),
+                epoch,
+                seq,
                 items: &items,
             };
+            let _hold = self.ledger.hold(bid.id);
             let account = match self.ledger.bid(&bid).await {
                 Ok(Verdict::Granted(cap, shortfall)) => {
                     lock(&call.store).mark_stored(&items);
                     client.note_bid(None);
-                    return Ok((Reservation { id: bid.id, cap, shortfall, plan, model, provider }, place));
+                    return Ok((
+                        Reservation { id: bid.id, cap, shortfall, plan, model, provider, _hold },
+                        place,
+                    ));
+                }
+                Ok(Verdict::Restarted(epoch, new_block)) => {
+                    lock(&call.store).start_over(epoch, new_block);
+                    model = self.fresh_model(&request.model).await?;
+                    continue;
                 }
                 Ok(Verdict::Stale) => {
                     model = self.fresh_model(&request.model).await?;

@@ -26,6 +26,8 @@ pub struct Pass {
     /// A program's transcript is made from its calls. The built-in loop keeps its own.
     pub keeps_transcript: bool,
     pub has_transcript: bool,
+    /// Changes with each restart, crash and failover of Postgres.
+    pub epoch: i64,
 }
 
 impl Pass {

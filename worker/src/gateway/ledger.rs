@@ -1,25 +1,34 @@
 //! Posting bids and settlements to Postgres, in batches.
 
+mod holds;
+mod poster;
+
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pg_agents_runtime::transcript::{Detail, EventType};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
-use tokio::time::Instant;
-use tokio_postgres::types::Json;
+use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::model::Usd;
 use super::store::NewItems;
-use crate::db::{Batched, Batcher, DbError, Pool, json_list, params};
+use crate::db::{Batcher, DbError, Pool};
 use crate::ids::{RunId, WorkerId};
 use crate::locking::{Lanes, lock};
+use crate::{clock, vital};
+pub use holds::Hold;
+use holds::Holds;
+use poster::{Poster, Posting};
 
 /// So many calls in a second make a worker busy.
 const BUSY_CALLS: usize = 50;
 const GROUP_SPAN: Duration = Duration::from_millis(25);
+/// How long a settlement that Postgres refuses is retried whole, before its reply is given up.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(30);
+const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Serialize)]
 pub struct Bid<'a> {
@@ -34,6 +43,10 @@ pub struct Bid<'a> {
     pub wanted_cap: u64,
     pub least_cap: u64,
     pub is_impatient: bool,
+    /// The server's epoch in which the request's earlier items were stored.
+    pub epoch: i64,
+    /// For the built-in loop, the index that the reply is to take.
+    pub seq: Option<i32>,
     #[serde(skip)]
     pub items: &'a NewItems,
 }
@@ -46,6 +59,8 @@ pub enum Verdict {
     /// This account has the money, but other calls have reserved it.
     Blocked(Uuid),
     Refused(String),
+    /// Postgres has restarted or failed over. Holds its new epoch, and a new block of item ids.
+    Restarted(i64, i64),
     /// The model has changed since the bid was priced.
     Stale,
     Ended,
@@ -92,6 +107,7 @@ struct Load {
 
 pub struct Ledger {
     batcher: Batcher<Poster>,
+    holds: Arc<Holds>,
     pub settled: Notify,
     /// The calls that one account blocks stand in line, and only the first bids again.
     pub lines: Lanes<Uuid>,
@@ -100,8 +116,15 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn start(pool: Pool, worker: watch::Receiver<WorkerId>) -> Ledger {
+        let (batcher, holds) =
+            (Batcher::start(Poster::new(pool.clone(), worker.clone())), Arc::<Holds>::default());
+        tokio::spawn(vital::watch(
+            "the settling of leftovers",
+            holds.clone().sweep(pool, worker, batcher.clone()),
+        ));
         Ledger {
-            batcher: Batcher::start(Poster { pool, worker }),
+            batcher,
+            holds,
             settled: Notify::new(),
             lines: Lanes::of_width(1),
             load: Mutex::new(Load { calls: VecDeque::new(), group: Instant::now() }),
@@ -120,6 +143,10 @@ impl Ledger {
         (now - oldest < Duration::from_secs(1)).then_some(load.group)
     }
 
+    pub fn hold(&self, call: Uuid) -> Hold {
+        self.holds.take(call)
+    }
+
     pub async fn bid(&self, bid: &Bid<'_>) -> Result<Verdict, PostError> {
         let posting = Posting {
             owner_account: bid.account_ids[0],
@@ -130,59 +157,25 @@ impl Ledger {
         self.batcher.call(posting, bid).await??.ok_or(PostError::LeaseLost)
     }
 
+    /// If it fails, the sweep of leftovers charges the call's cost, without its reply.
     pub async fn settle(&self, owner_account: Uuid, settlement: &Settlement) -> Result<(), PostError> {
-        let posting = |items| Posting { owner_account, call: settlement.id, is_bid: false, items };
-        let outcome = self.batcher.call(posting(settlement.items.clone()), settlement).await;
-        if let Err(error) = &outcome {
-            tracing::error!(call = %settlement.id, "a response could not be stored, so its reservation is charged: {error}");
-            let bare = Settlement { id: settlement.id, ..Settlement::default() };
-            self.batcher.call(posting(NewItems::default()), &bare).await??;
-        }
+        self.holds.remember(settlement);
+        let mut refused_since = None;
+        let outcome = loop {
+            match self.batcher.call(Posting::settling(owner_account, settlement), settlement).await {
+                Err(error)
+                    if !error.is_about_data()
+                        && refused_since.get_or_insert_with(Instant::now).elapsed() < REFUSAL_PATIENCE =>
+                {
+                    tracing::warn!(call = %settlement.id, "a settlement was refused, and will be retried: {error}");
+                    let _stopped = clock::stop_all();
+                    sleep(REFUSAL_PAUSE).await;
+                }
+                outcome => break outcome,
+            }
+        };
         self.settled.notify_waiters();
-        outcome?.map(drop)
-    }
-}
-
-struct Posting {
-    owner_account: Uuid,
-    call: Uuid,
-    is_bid: bool,
-    items: NewItems,
-}
-
-struct Poster {
-    pool: Pool,
-    worker: watch::Receiver<WorkerId>,
-}
-
-impl Batched for Poster {
-    type Label = Posting;
-    /// A settlement gets no verdict.
-    type Answer = Result<Option<Verdict>, PostError>;
-
-    fn bytes_in(posting: &Posting) -> usize {
-        posting.items.iter().map(|(_, body)| body.len()).sum()
-    }
-
-    async fn commit(&self, batch: &[(Posting, String)]) -> Result<Vec<Self::Answer>, DbError> {
-        let list = |is_bid| {
-            json_list(batch.iter().filter(|(posting, _)| posting.is_bid == is_bid).map(|(_, json)| json))
-        };
-        let (worker, settlements, bids) = (self.worker.borrow().0, list(false), list(true));
-        let mut owners: Vec<_> = batch.iter().map(|(posting, _)| posting.owner_account).collect();
-        owners.dedup();
-        let (calls, ids, bodies): (Vec<_>, Vec<_>, Vec<_>) = batch
-            .iter()
-            .flat_map(|(posting, _)| posting.items.iter().map(|(id, body)| (posting.call, id, body)))
-            .collect();
-        let sql = "SELECT agents_worker.post_ledger($1, $2, $3::jsonb, $4::jsonb, $5, $6, $7)";
-        let verdicts: Option<Json<Vec<Verdict>>> =
-            self.pool.call(sql, params![worker, owners, settlements, bids, calls, ids, bodies]).await?;
-        let mut verdicts = verdicts.map(|Json(verdicts)| verdicts.into_iter());
-        let answer = |(posting, _): &(Posting, String)| match &mut verdicts {
-            Some(verdicts) => Ok(posting.is_bid.then(|| verdicts.next()).flatten()),
-            None => Err(PostError::LeaseLost),
-        };
-        Ok(batch.iter().map(answer).collect())
+        let log = |error: &DbError| tracing::error!(call = %settlement.id, "a response could not be stored: {error}");
+        outcome.inspect_err(log)?.map(drop)
     }
 }

@@ -73,6 +73,11 @@ pub struct Store {
     /// The token counts that the provider gave for recent requests.
     prefixes: VecDeque<(Hash, u64)>,
     pub(super) previous: Option<Previous>,
+    /// The server's epoch when it last started over. Before that, the pass's holds.
+    pub epoch: Option<i64>,
+    /// The index that the built-in loop expects its next reply to take.
+    pub next_seq: Option<i32>,
+    is_transcript: bool,
 }
 
 impl Store {
@@ -82,7 +87,7 @@ impl Store {
 
     /// The built-in loop's items go on from its agent's last one.
     pub fn for_transcript(next_id: i64, run_block: i64) -> Store {
-        Store::new(next_id, run_block + 2 * LANE)
+        Store { is_transcript: true, ..Store::new(next_id, run_block + 2 * LANE) }
     }
 
     fn new(next_id: i64, next_index_id: i64) -> Store {
@@ -93,7 +98,23 @@ impl Store {
             findings: HashMap::new(),
             prefixes: VecDeque::new(),
             previous: None,
+            epoch: None,
+            next_seq: None,
+            is_transcript: false,
         }
+    }
+
+    /// After a crash or a failover, any item may be gone, so all are sent again. A program's block of ids may be
+    /// handed out again too, so it takes a new one. The built-in loop's came with its run, and lasts as long.
+    pub(super) fn start_over(&mut self, epoch: i64, new_block: i64) {
+        if self.epoch == Some(epoch) {
+            return;
+        } else if self.is_transcript {
+            self.slots.values_mut().for_each(|slot| slot.is_stored = false);
+        } else {
+            *self = Store::in_block(new_block);
+        }
+        self.epoch = Some(epoch);
     }
 
     pub fn next_id(&self) -> i64 {

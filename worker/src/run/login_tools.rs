@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Json;
 
 use super::Run;
 use super::host::Row;
 use super::logins::Slot;
+use super::retries::Retries;
 use crate::db::{Connection, DbError, params};
 
-/// How often a statement is tried whose connection was lost, or that met a deadlock.
-const ATTEMPTS: u32 = 5;
+/// How often a statement that has not answered is looked for on the server.
+const LOOK_FOR_STATEMENT: Duration = Duration::from_secs(3);
 const LOGIN_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy)]
@@ -37,23 +38,36 @@ impl Run {
         statement: Statement<'_>,
         slot: &Value,
     ) -> Result<Vec<Row>, String> {
-        let mut attempts = 0;
+        let mut retries = Retries::default();
         loop {
             let (connection, place) = self.log_in().await.map_err(DbError::for_model)?;
-            let (began, limit) = (Instant::now(), self.worker.settings.sql_timeout());
-            attempts += 1;
-            match self.try_statement(&connection, statement, slot).await {
-                Err(DbError::Unavailable(_)) if began.elapsed() >= limit => {
-                    let seconds = limit.as_secs();
-                    let words =
-                        format!("the statement passed the time limit of {seconds} s, and was rolled back");
-                    return Err(json!({"error": words}).to_string());
-                }
-                Err(DbError::Unavailable(_)) if attempts < ATTEMPTS => {}
-                outcome => {
-                    self.worker.runs.logins.park(self.id(), connection, place);
-                    return outcome.map_err(DbError::for_model);
-                }
+            let began = Instant::now();
+            let outcome = tokio::select! {
+                outcome = self.try_statement(&connection, statement, slot) => outcome,
+                () = Box::pin(self.until_no_statement_runs()) => Err(DbError::silence()),
+            };
+            if outcome.as_ref().is_err_and(|error| error.is_passing() || error.is_cancelled()) {
+                drop((connection, place));
+            } else {
+                self.worker.runs.logins.park(self.id(), connection, place);
+            }
+            match outcome {
+                Ok(rows) => return Ok(rows),
+                Err(error) => retries.wait(self, error, began).await.map_err(DbError::for_model)?,
+            }
+        }
+    }
+
+    /// A statement may wait for other agents for any time, so only the server can tell that its connection has
+    /// gone silent. Its answer may be on the way during one look, but not during two.
+    async fn until_no_statement_runs(&self) {
+        let (sql, mut was_missing) = ("SELECT agents_worker.is_running_sql($1)", None);
+        loop {
+            sleep(LOOK_FOR_STATEMENT).await;
+            match self.worker.pool.call_patiently(sql, params![self.id().0]).await {
+                Ok(false) if was_missing.is_some() => return,
+                Ok(false) => was_missing = Some(self.client.clock.queued()),
+                _ => was_missing = None,
             }
         }
     }
@@ -65,24 +79,9 @@ impl Run {
         arguments: &str,
         slot: &Value,
     ) -> Result<Vec<Row>, String> {
-        let (worker, sql) = (&self.worker, "SELECT agents_worker.call_back_tool($1, $2, $3, $4)");
-        let mut attempts = 0;
-        loop {
-            let began = Instant::now();
-            attempts += 1;
-            match worker
-                .callbacks
-                .call(&self.ticket.owner, sql, params![self.id().0, *slot, tool, arguments])
-                .await
-            {
-                Err(DbError::Unavailable(_))
-                    if attempts < ATTEMPTS && began.elapsed() < worker.settings.sql_timeout() =>
-                {
-                    let _is_back = worker.pool.call_patiently::<bool>("SELECT true", params![]).await;
-                }
-                outcome => return outcome.map(|Json(rows)| rows).map_err(DbError::for_model),
-            }
-        }
+        let sql = "SELECT agents_worker.call_back_tool($1, $2, $3, $4)";
+        let rows = self.call_back(sql, params![self.id().0, *slot, tool, arguments]).await;
+        rows.map(|Json(rows)| rows).map_err(DbError::for_model)
     }
 
     async fn try_statement(
@@ -91,7 +90,7 @@ impl Run {
         statement: Statement<'_>,
         slot: &Value,
     ) -> Result<Vec<Row>, DbError> {
-        let recorder = self.make_role().await?.recorder.expose();
+        let recorder = self.keys().await?.recorder.expose();
         let row = match statement {
             Statement::Written(query) => {
                 let returns_rows = returns_rows(connection, query).await?;
@@ -112,14 +111,15 @@ impl Run {
         {
             return Ok(parked);
         }
-        let keys = self.make_role().await?;
-        let queued = self.client.clock.queued();
+        let _queued = self.client.clock.queued();
+        let keys = self.keys().await?;
         let place = self.worker.runs.logins.slot(self.ticket.waiter_id).await;
-        drop(queued);
-        let target = self.worker.sessions.as_role(&self.id().role(), &keys.key);
+        let (target, mut was_refused) = (self.worker.sessions.as_role(&self.id().role(), &keys.key), false);
         loop {
             match Box::pin(target.connect()).await.map_err(DbError::of_login) {
                 Err(DbError::Unavailable(_)) => sleep(LOGIN_PAUSE).await,
+                // A failover may have lost the role.
+                Err(_) if !std::mem::replace(&mut was_refused, true) => self.make_role(keys).await?,
                 outcome => return Ok((outcome?, place)),
             }
         }

@@ -1,11 +1,13 @@
 //! One run, from its ticket to the record of how it ended.
 
+mod ending;
 mod host;
 mod judge;
 mod login_tools;
 mod logins;
 mod logs;
 mod model_calls;
+mod retries;
 mod server_tools;
 mod setups;
 mod tools;
@@ -20,7 +22,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use pg_agents_runtime::agent_loop;
 use pg_agents_runtime::host::Ending;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::sync::OnceCell;
 use tokio_postgres::types::Json;
 use tokio_util::sync::CancellationToken;
@@ -33,7 +35,8 @@ use crate::sandbox::{Access, Exit, Program, Spec, Stream, Tenant};
 use crate::secret::Secret;
 use crate::telemetry::RunWatch;
 use crate::worker::Worker;
-use judge::{Facts, Interruption, Status, Verdict};
+use ending::{End, Ends};
+use judge::{Facts, Interruption, Status};
 pub use login_tools::returns_rows;
 use logins::Logins;
 use logs::Logs;
@@ -72,6 +75,32 @@ struct Keys {
     key: Secret,
     /// Lets the sql tool record its step from the agent's own session. The sandbox never has it.
     recorder: Secret,
+    /// What Postgres stores of them.
+    hashes: serde_json::Value,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the worker could not read the agent's settings: {cause}")]
+pub struct UnreadableTicket {
+    pub run: Option<RunId>,
+    cause: serde_json::Error,
+}
+
+impl Ticket {
+    pub fn parse(json: &str) -> Result<Ticket, UnreadableTicket> {
+        #[derive(Deserialize)]
+        struct OnlyPass {
+            pass: OnlyRun,
+        }
+        #[derive(Deserialize)]
+        struct OnlyRun {
+            run_id: RunId,
+        }
+        serde_json::from_str(json).map_err(|cause| UnreadableTicket {
+            run: serde_json::from_str(json).ok().map(|ticket: OnlyPass| ticket.pass.run_id),
+            cause,
+        })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -118,17 +147,7 @@ pub struct Runs {
     setups: Setups,
     inboxes: Batcher<ListFunction<Option<host::Taken>>>,
     results: Batcher<ListFunction<Option<tools::Submitted>>>,
-    /// Answers with the status that Postgres gave each run.
-    ends: Batcher<ListFunction<Option<String>>>,
-}
-
-#[derive(Serialize)]
-struct End {
-    run_id: RunId,
-    #[serde(flatten)]
-    verdict: Verdict,
-    stdout: Option<String>,
-    stderr: Option<String>,
+    pub ends: Ends,
 }
 
 impl Runs {
@@ -138,16 +157,8 @@ impl Runs {
             setups: Setups::default(),
             inboxes: Batcher::of_function(pool, "agents_worker.take_inboxes"),
             results: Batcher::of_function(pool, "agents_worker.submit_results"),
-            ends: Batcher::of_function(pool, "agents_worker.end_runs"),
+            ends: Ends::new(pool),
         }
-    }
-
-    /// Ends a run that never began, so that it is claimed again.
-    pub async fn hand_back(&self, run_id: RunId) -> Result<(), DbError> {
-        self.ends
-            .call((), &End { run_id, verdict: Verdict::of(Status::Moved), stdout: None, stderr: None })
-            .await
-            .map(drop)
     }
 }
 
@@ -198,7 +209,7 @@ impl Run {
 
         watch.end(match self.ended_as.get() {
             Some(status) => Some(status.clone()),
-            None => self.record_end(exit, interruption).await,
+            None => Box::pin(self.record_end(exit, interruption)).await,
         });
         if self.ticket.has_callback {
             worker.callbacks.look();
@@ -224,12 +235,14 @@ impl Run {
         if self.ticket.has_check && self.ticket.kind == Kind::Program && verdict.status == Status::Completed {
             let sql = "SELECT agents_worker.call_back_on_answers($1, $2)";
             // An answer that is left without a verdict fails the check.
-            let _ = worker.callbacks.call::<bool>(&self.ticket.owner, sql, params![id.0, stdout]).await;
+            let _ = self.call_back::<bool>(sql, params![id.0, stdout]).await;
         }
-        let ended = worker.runs.ends.call((), &End { run_id: id, verdict, stdout, stderr }).await;
-        let ended = ended
-            .inspect_err(|error| tracing::error!(run = %id, "could not record the end of a run: {error}"));
-        ended.ok().flatten()
+        let is_loop = self.ticket.kind != Kind::Program;
+        if !is_loop && self.has_begun.load(Ordering::Relaxed) {
+            worker.runs.ends.note_program(id);
+        }
+        let epoch = is_loop.then_some(self.ticket.pass.epoch);
+        worker.runs.ends.record(End { run_id: id, verdict, stdout, stderr, epoch }).await
     }
 
     async fn supervise(self: &Arc<Self>) -> (Exit, Option<Interruption>) {
@@ -284,17 +297,22 @@ impl Run {
         Box::pin(self.worker.sandboxes.run(spec, self.clone(), self.stop_token())).await
     }
 
-    /// A run that never uses SQL costs no role.
-    async fn make_role(&self) -> Result<&Keys, DbError> {
+    /// The keys of its role, which the first call makes. A run that never uses SQL costs no role.
+    async fn keys(&self) -> Result<&Keys, DbError> {
         let (pool, id) = (&self.worker.pool, self.id().0);
         let make = async || {
             let Json(keys) = match self.ticket.keys.clone() {
                 Some(keys) => Json(keys),
                 None => pool.call_patiently("SELECT agents_worker.issue_keys($1)", params![id]).await?,
             };
-            pool.call_patiently::<bool>("SELECT agents_worker.make_role($1)", params![id]).await.map(|_| keys)
+            self.make_role(&keys).await.map(|()| keys)
         };
         self.role.get_or_try_init(make).await
+    }
+
+    async fn make_role(&self, keys: &Keys) -> Result<(), DbError> {
+        let sql = "SELECT agents_worker.make_role($1, $2)";
+        self.worker.pool.call_patiently::<bool>(sql, params![self.id().0, keys.hashes]).await.map(drop)
     }
 }
 
@@ -304,7 +322,11 @@ impl Tenant for Run {
     }
 
     async fn admit_sql(&self) -> anyhow::Result<Box<dyn Send + Sync>> {
-        self.make_role().await?;
+        match self.role.get() {
+            // A failover may have lost it.
+            Some(keys) => self.make_role(keys).await?,
+            None => _ = self.keys().await?,
+        }
         Ok(Box::new(self.worker.runs.logins.slot_for_program(self.id(), self.ticket.waiter_id).await))
     }
 

@@ -13,7 +13,7 @@ use super::host::{Desk, ENDED, Row, stopped};
 use super::login_tools::Statement;
 use super::server_tools::ServerTool;
 use crate::cluster::ScopeCall;
-use crate::db::{DbError, params};
+use crate::db::{DbError, Pool, params};
 use crate::outbound::http_tool;
 
 /// What Postgres made of a call: its event, no event for a sleep, or what is left for the worker to do.
@@ -122,7 +122,13 @@ impl Run {
     ) -> Result<Made, String> {
         let (worker, run, server) = (&self.worker, self.id().0, server_tool.map(|tool| tool.server));
         let sql = "SELECT agents_worker.call_tool($1, $2, $3, $4, $5)";
-        let step = worker.pool.call_patiently(sql, params![run, *slot, tool, server, arguments]).await;
+        // It may wait for a row that a caller holds, which must stop no other run's clock.
+        let queued = self.client.clock.queued();
+        let step = Pool::retry(|| async {
+            worker.pool.call(sql, params![run, *slot, tool, server, arguments]).await
+        })
+        .await;
+        drop(queued);
         let as_error = |words: String| json!({"error": words}).to_string();
         match step.map(|Json(step)| step).map_err(DbError::for_model)? {
             Step::Events(rows) => Ok(Made::Recorded(rows)),
@@ -156,7 +162,7 @@ impl Run {
         }
         // After a reply in plain text, such a run has no more calls to make, no logs to save and no role to drop.
         let may_end = slot.is_none() && !self.has_sandbox() && !self.role.initialized();
-        let request = json!({"run_id": self.id(), "task_id": desk.task_id, "result": result, "slot": slot, "may_end": may_end});
+        let request = json!({"run_id": self.id(), "seq": desk.next_seq, "task_id": desk.task_id, "result": result, "slot": slot, "may_end": may_end});
         let problem = match self.worker.runs.results.call((), &request).await {
             Ok(None) => return Err(stopped(ENDED)),
             Ok(Some(Submitted { problem: None, was_last, events, run_status })) => {
@@ -178,15 +184,10 @@ impl Run {
             return None;
         }
         let sql = "SELECT agents_worker.call_back_on_result($1, $2)";
-        match self
-            .worker
-            .callbacks
-            .call::<String>(&self.ticket.owner, sql, params![self.id().0, result])
-            .await
-        {
+        match self.call_back::<String>(sql, params![self.id().0, result]).await {
             Ok(verdict) if verdict.is_empty() => None,
             Ok(verdict) => Some(Failure::new(ErrorCode::CheckFailed, verdict)),
-            Err(DbError::Unavailable(_)) => {
+            Err(error) if error.is_passing() || error.is_cancelled() => {
                 Some(Failure::new(ErrorCode::CheckFailed, "the completion check did not finish"))
             }
             Err(refused) => Some(Failure::new(ErrorCode::NoResult, refused.to_string())),

@@ -10,14 +10,15 @@ use uuid::Uuid;
 use super::report;
 use crate::db::params;
 use crate::ids::RunId;
+use crate::vital::watch;
 use crate::worker::Worker;
 
-pub fn start(worker: &Arc<Worker>, tasks: &mut JoinSet<()>) {
-    tasks.spawn(end_overstaying_sessions(worker.clone()));
-    tasks.spawn(remove_orphans(worker.clone()));
-    tasks.spawn(forget_external_runs(worker.clone()));
+pub fn start(worker: &Arc<Worker>, tasks: &mut JoinSet<Option<()>>) {
+    tasks.spawn(watch("the ending of overdue sessions", end_overstaying_sessions(worker.clone())));
+    tasks.spawn(watch("the removal of orphaned sandboxes", remove_orphans(worker.clone())));
+    tasks.spawn(watch("the forgetting of external runs", forget_external_runs(worker.clone())));
     if let Some(retention) = worker.settings.retention() {
-        tasks.spawn(purge_old_trees(worker.clone(), retention));
+        tasks.spawn(watch("the purge", purge_old_trees(worker.clone(), retention)));
     }
 }
 

@@ -14,6 +14,8 @@ use crate::ids::WorkerId;
 use crate::locking::lock;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const SHORTEST_RENEWAL: Duration = Duration::from_secs(1);
+const LONGEST_RENEWAL: Duration = Duration::from_secs(5);
 
 pub struct Lease {
     pool: Pool,
@@ -24,7 +26,13 @@ pub struct Lease {
     k8s_scopes: serde_json::Value,
     /// A worker that lost its lease goes on under a new id, since the old one's runs are others' by then.
     id: watch::Sender<WorkerId>,
-    renewed: Mutex<Instant>,
+    renewals: Mutex<Renewals>,
+}
+
+struct Renewals {
+    latest: Instant,
+    /// When they last began again, after half a lease without one.
+    resumed: Option<Instant>,
 }
 
 fn check_version(installed: &str) -> anyhow::Result<()> {
@@ -58,7 +66,7 @@ impl Lease {
             allowed_hosts: settings.outbound.allow_host.clone(),
             k8s_scopes,
             id,
-            renewed: Mutex::new(Instant::now()),
+            renewals: Mutex::new(Renewals { latest: Instant::now(), resumed: None }),
         };
         match lease.register().await {
             Ok(install) => Ok((lease, install)),
@@ -95,7 +103,24 @@ impl Lease {
     }
 
     pub fn is_held(&self) -> bool {
-        lock(&self.renewed).elapsed() < self.length
+        lock(&self.renewals).latest.elapsed() < self.length
+    }
+
+    /// For how long renewals have worked; `None` if they always have. What kept this worker from renewing
+    /// has probably kept the others too, so only that time counts against their leases.
+    pub fn steady_for(&self) -> Option<Duration> {
+        let renewals = lock(&self.renewals);
+        match renewals.latest.elapsed() > self.length / 2 {
+            true => Some(Duration::ZERO),
+            false => renewals.resumed.map(|resumed| resumed.elapsed()),
+        }
+    }
+
+    fn note_renewal(&self) {
+        let (mut renewals, now) = (lock(&self.renewals), Instant::now());
+        if now - std::mem::replace(&mut renewals.latest, now) > self.length / 2 {
+            renewals.resumed = Some(now);
+        }
     }
 
     /// Returns only when the extension has become one that this worker does not know.
@@ -108,15 +133,14 @@ impl Lease {
                 (self.length / 4).min(Duration::from_secs(5))
             })
             .await;
-            let late = |_| Err(DbError::Unavailable("it did not answer".into()));
-            match timeout(self.length, self.renew()).await.unwrap_or_else(late) {
+            match self.renew().await {
                 Ok(installed) => {
                     if let Some(Err(error)) = installed.as_deref().map(check_version) {
                         return error;
                     } else if std::mem::take(&mut is_failing) {
                         tracing::info!("the database is back");
                     }
-                    *lock(&self.renewed) = Instant::now();
+                    self.note_renewal();
                 }
                 Err(error) if !std::mem::replace(&mut is_failing, true) => {
                     tracing::warn!("cannot renew the lease: {error}")
@@ -127,8 +151,12 @@ impl Lease {
     }
 
     async fn renew(&self) -> Result<Option<String>, DbError> {
-        let installed: Option<String> =
-            self.pool.call("SELECT agents_worker.renew_lease($1)", params![self.id().0]).await?;
+        // A silent connection is given up in time to renew on another.
+        let (sql, limit) = (
+            "SELECT agents_worker.renew_lease($1)",
+            (self.length / 6).clamp(SHORTEST_RENEWAL, LONGEST_RENEWAL),
+        );
+        let installed: Option<String> = self.pool.call_within(limit, sql, params![self.id().0]).await?;
         if installed.is_none() {
             tracing::warn!("the lease ran out, so this worker's runs are others' now");
             self.register().await?;

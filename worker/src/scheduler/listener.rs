@@ -4,8 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::db::Target;
+
+/// A connection that has been quiet for this long is asked a question, and has as long to answer.
+const QUIET: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Hints {
@@ -25,15 +29,19 @@ pub async fn listen(target: Target, hints: Arc<Hints>) {
 
 async fn listen_until_cut_off(target: &Target, hints: &Hints) -> anyhow::Result<()> {
     let mut connection = target.connect().await?;
-    connection.batch_execute("LISTEN agents_work; LISTEN agents_stop; LISTEN agents_automation").await?;
+    let listen = "LISTEN agents_work; LISTEN agents_stop; LISTEN agents_automation";
+    timeout(QUIET, connection.batch_execute(listen)).await??;
     // Something may have come while nobody listened.
     hints.stop.notify_one();
-    while let Some(notification) = connection.notification().await {
-        match notification.channel() {
-            "agents_stop" => hints.stop.notify_one(),
-            "agents_automation" => hints.automation.notify_one(),
-            _ => hints.work.notify_one(),
+    loop {
+        match timeout(QUIET, connection.notification()).await {
+            Ok(Some(notification)) => match notification.channel() {
+                "agents_stop" => hints.stop.notify_one(),
+                "agents_automation" => hints.automation.notify_one(),
+                _ => hints.work.notify_one(),
+            },
+            Ok(None) => return Ok(()),
+            Err(_) => timeout(QUIET, connection.batch_execute("")).await??,
         }
     }
-    Ok(())
 }

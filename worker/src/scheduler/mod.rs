@@ -5,18 +5,22 @@ mod lease;
 mod listener;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tokio_postgres::types::Json;
 use tokio_util::sync::CancellationToken;
 
+use crate::clock::{self, AllStopped};
 use crate::db::{DbError, Pool, params};
 use crate::ids::RunId;
+use crate::locking::lock;
 use crate::run::{Run, Ticket};
+use crate::vital::watch;
 use crate::worker::Worker;
 pub use lease::Lease;
 use listener::Hints;
@@ -31,10 +35,23 @@ const MANY_RUNS: usize = 512;
 const GATHERING: Duration = Duration::from_millis(40);
 /// What an old snapshot has made slow is done again only after this many times as long.
 const PATIENCE: u32 = 20;
+/// A worker claims at least once a second, and is unhealthy after this long without a claim that worked.
+const CLAIM_OVERDUE: Duration = Duration::from_secs(5);
+
+/// When the scheduler last claimed, for `/healthz`.
+#[derive(Default)]
+pub struct LastClaim(Mutex<Option<Instant>>);
+
+impl LastClaim {
+    pub fn is_recent(&self) -> bool {
+        lock(&self.0).is_some_and(|at| at.elapsed() < CLAIM_OVERDUE)
+    }
+}
 
 #[derive(Deserialize)]
 struct Claim {
-    tickets: Vec<Ticket>,
+    /// Each is read by itself, so that one which can't be fails no other.
+    tickets: Vec<Box<RawValue>>,
     /// Some agents are due, and may be waiting for a slot.
     has_backlog: bool,
     /// Seconds until something more may be due.
@@ -49,7 +66,7 @@ struct Claim {
 struct Scheduler {
     worker: Arc<Worker>,
     pool: Pool,
-    tasks: JoinSet<RunId>,
+    tasks: JoinSet<Option<RunId>>,
     running: HashMap<RunId, Running>,
     has_backlog: bool,
     was_full: bool,
@@ -57,8 +74,12 @@ struct Scheduler {
     floor: Option<i64>,
     /// Until then the last search for a floor stands, whether it found one or not.
     floor_expires_at: Instant,
+    /// The last claim failed, perhaps because of one agent.
+    isolates_errors: bool,
+    outage: Option<AllStopped>,
 }
 
+#[derive(Default)]
 struct Running {
     stop: CancellationToken,
     has_sandbox: bool,
@@ -68,8 +89,8 @@ struct Running {
 pub async fn run(worker: Arc<Worker>, pool: Pool) {
     let hints = Arc::new(Hints::default());
     let mut background = JoinSet::new();
-    background.spawn(listener::listen(worker.sessions.clone(), hints.clone()));
-    background.spawn(crate::automation::serve(worker.clone(), hints.automation.clone()));
+    background.spawn(watch("the listener", listener::listen(worker.sessions.clone(), hints.clone())));
+    background.spawn(watch("automation", crate::automation::serve(worker.clone(), hints.automation.clone())));
     chores::start(&worker, &mut background);
 
     let mut scheduler = Scheduler {
@@ -82,11 +103,13 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
         claimed_at: Instant::now(),
         floor: None,
         floor_expires_at: Instant::now(),
+        isolates_errors: false,
+        outage: None,
     };
     let mut next_tending = Instant::now();
     loop {
         while let Some(ended) = scheduler.tasks.try_join_next() {
-            scheduler.forget(ended.ok());
+            scheduler.forget(ended.ok().flatten());
         }
         let is_draining = worker.draining.is_cancelled();
         if is_draining && scheduler.tasks.is_empty() {
@@ -94,11 +117,17 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
         }
         if next_tending <= Instant::now() {
             let began = Instant::now();
-            report("tending", scheduler.tend().await);
+            let tended = clock::stop_all_if_slow(scheduler.tend()).await;
+            // A refusal does not show that the database is away.
+            scheduler.outage = tended.as_ref().is_err_and(DbError::is_passing).then(clock::stop_all);
+            report("tending", tended);
             // It slows down while somebody's old snapshot keeps dead rows from being removed.
             next_tending = Instant::now() + (began.elapsed() * PATIENCE).clamp(POLL, 5 * POLL);
         }
-        let pause = if is_draining { None } else { report("claiming", scheduler.claim().await) };
+        let pause = match is_draining {
+            true => None,
+            false => report("claiming", clock::stop_all_if_slow(scheduler.claim()).await),
+        };
         if pause == Some(Duration::ZERO) {
             continue;
         }
@@ -106,7 +135,7 @@ pub async fn run(worker: Arc<Worker>, pool: Pool) {
             () = sleep_until(next_tending.min(Instant::now() + pause.unwrap_or(POLL))) => {}
             () = hints.work.notified() => {}
             () = hints.stop.notified() => next_tending = Instant::now(),
-            Some(ended) = scheduler.tasks.join_next(), if scheduler.has_backlog || is_draining => scheduler.forget(ended.ok()),
+            Some(ended) = scheduler.tasks.join_next(), if scheduler.has_backlog || is_draining => scheduler.forget(ended.ok().flatten()),
             () = worker.draining.cancelled(), if !is_draining => {}
         }
     }
@@ -136,38 +165,68 @@ impl Scheduler {
         }
         let sandboxes = self.running.values().filter(|run| run.has_sandbox).count() as i32;
         let (sandboxes, id) = ((settings.max_sandboxes() - sandboxes).max(0), self.worker.lease.id().0);
-        let (began, sql) = (Instant::now(), "SELECT agents_worker.claim($1, $2, $3, $4, $5)");
+        let (began, sql) = (Instant::now(), "SELECT agents_worker.claim($1, $2, $3, $4, $5, $6)");
         let may_seek = self.floor_expires_at <= began;
         let floor = self.floor.filter(|_| !may_seek);
-        let Json::<Claim>(claim) =
-            self.pool.call(sql, params![id, slots, sandboxes, floor, may_seek]).await?;
+        let claim =
+            self.pool.call(sql, params![id, slots, sandboxes, floor, may_seek, self.isolates_errors]).await;
+        self.isolates_errors = claim.is_err();
+        let Json::<Claim>(claim) = claim?;
         if claim.sought_floor {
             self.floor = claim.floor;
             self.floor_expires_at = began + (began.elapsed() * PATIENCE).min(5 * POLL);
         }
         self.claimed_at = Instant::now();
+        *lock(&self.worker.last_claim.0) = Some(self.claimed_at);
         self.was_full = claim.tickets.len() as i32 >= CLAIMED_AT_ONCE;
         self.has_backlog = claim.has_backlog;
         for ticket in claim.tickets {
-            let run = Run::new(self.worker.clone(), ticket);
-            self.running.insert(run.id(), Running { stop: run.stop_token(), has_sandbox: run.has_sandbox() });
-            self.tasks.spawn(run.see_through());
+            self.start(ticket.get());
         }
         Ok(Duration::from_secs_f64(claim.again_in))
     }
 
+    fn start(&mut self, ticket: &str) {
+        match Ticket::parse(ticket) {
+            Ok(ticket) => {
+                let run = Run::new(self.worker.clone(), ticket);
+                let running = Running { stop: run.stop_token(), has_sandbox: run.has_sandbox() };
+                self.running.insert(run.id(), running);
+                self.tasks.spawn(watch("a run", run.see_through()));
+            }
+            Err(unreadable) => {
+                tracing::error!("{unreadable}");
+                if let Some(run) = unreadable.run {
+                    self.end_unstarted(run, Some(unreadable.to_string()));
+                }
+            }
+        }
+    }
+
+    fn end_unstarted(&mut self, run: RunId, problem: Option<String>) {
+        let worker = self.worker.clone();
+        self.running.insert(run, Running::default());
+        self.tasks.spawn(watch("a run", async move {
+            worker.runs.ends.hand_back(run, problem).await;
+            run
+        }));
+    }
+
     async fn tend(&mut self) -> Result<(), DbError> {
-        let id = self.worker.lease.id().0;
+        let lease = &self.worker.lease;
+        let (id, steady_for) = (lease.id().0, lease.steady_for().map(|time| time.as_secs_f64()));
         let Json::<HashMap<RunId, bool>>(may_go_on) =
-            self.pool.call("SELECT agents_worker.tend($1)", params![id]).await?;
+            self.pool.call("SELECT agents_worker.tend($1, $2)", params![id, steady_for]).await?;
         for (run, running) in &self.running {
             if may_go_on.get(run) != Some(&true) {
                 running.stop.cancel();
             }
         }
-        // These were claimed, but the answer was lost with its connection.
-        for &run in may_go_on.keys().filter(|run| !self.running.contains_key(run)) {
-            self.worker.runs.hand_back(run).await?;
+        // The answer to their claim was lost with its connection, or their end was lost in a failover.
+        for run in may_go_on.into_keys() {
+            if !self.running.contains_key(&run) {
+                self.end_unstarted(run, None);
+            }
         }
         self.worker.callbacks.look();
         Ok(())
