@@ -168,8 +168,8 @@ BEGIN
 
         _reply.content := as_result(_request.agent, _request.result::jsonb);
         _problem := CASE WHEN _task.id IS NULL THEN 'this agent has no open task; each task takes one answer'
-            ELSE 'the result does not fit its schema ' || schema_violation(
-                'the result', coalesce((_request.agent).output_schema, 'true')::text, _reply.content::text) END;
+            ELSE 'the result does not fit its schema ' || result_violation(
+                coalesce((_request.agent).output_schema, 'true')::text, _reply.content::text) END;
         IF _problem IS NOT NULL THEN
             _outcomes := _outcomes || json_build_object('problem', _problem);
             CONTINUE;
