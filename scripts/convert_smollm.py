@@ -1,4 +1,4 @@
-"""Converts SmolLM2 from safetensors to an 8-bit GGUF file: convert_smollm.py FOLDER OUTPUT.
+"""Converts SmolLM2 or SmolLM3 from safetensors to an 8-bit GGUF file: convert_smollm.py FOLDER OUTPUT.
 
 llama.cpp's own converter would need PyTorch, which is several times the size of the model.
 """
@@ -6,6 +6,7 @@ llama.cpp's own converter would need PyTorch, which is several times the size of
 import json
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
+# llama.cpp's name for the way that text is split before it is tokenized, by the config's model_type.
+SPLITTERS = {"llama": "smollm", "smollm3": "smaug-bpe"}
 
 
 def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_name("SmolLM2")
+    writer.add_name("SmolLM")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -33,23 +36,30 @@ def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     ids = tokenizer["model"]["vocab"]
+    kinds = {}
+    for token in tokenizer["added_tokens"]:
+        ids[token["content"]] = token["id"]
+        kinds[token["content"]] = gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
     tokens = sorted(ids, key=ids.get)
-    special = {token["content"] for token in tokenizer["added_tokens"]}
+    merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(SPLITTERS[config["model_type"]])
     writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
-    )
-    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_token_types([kinds.get(token, gguf.TokenType.NORMAL) for token in tokens])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"])
+
+
+def chat_template(folder: Path, config: dict[str, Any]) -> str:
+    if config["model_type"] == "smollm3":
+        return Path(__file__).with_name("smollm3.jinja").read_text()
+    return str(json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"])
 
 
 def read_tensors(path: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
-    content = memoryview(path.read_bytes())
+    content = np.memmap(path, np.uint8, "r").data
     header_end = 8 + int.from_bytes(content[:8], "little")
     header = json.loads(bytes(content[8:header_end]))
     header.pop("__metadata__", None)
@@ -63,7 +73,7 @@ def read_tensors(path: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
 def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     rotated = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for source_name, weights in read_tensors(folder / "model.safetensors"):
+    for source_name, weights in chain.from_iterable(map(read_tensors, sorted(folder.glob("*.safetensors")))):
         name = names.get_name(source_name, try_suffixes=(".weight",))
         if name is None:
             sys.exit(f"llama.cpp has no name for the tensor {source_name}")
@@ -78,9 +88,10 @@ def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -
 
 def convert(folder: Path, output: Path) -> None:
     config = json.loads((folder / "config.json").read_bytes())
-    writer = gguf.GGUFWriter(output, "llama")
+    writer = gguf.GGUFWriter(output, config["model_type"])
     add_shape(writer, config)
     add_tokenizer(writer, folder, config)
+    writer.add_chat_template(chat_template(folder, config))
     add_tensors(writer, folder, config)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

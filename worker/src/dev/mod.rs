@@ -50,7 +50,7 @@ pub struct Args {
     #[arg(long, value_name = "PROGRAM")]
     pg_config: Option<PathBuf>,
 
-    /// Runs this model, even if there is a provider's key: qwen3-4b-instruct, smollm2-135m-instruct or a GGUF file
+    /// Runs this model, even if there is a provider's key: qwen3-4b-instruct, smollm3-3b, smollm2-135m-instruct or a GGUF file
     #[arg(long, env = "PG_AGENTS_LOCAL_MODEL", value_name = "MODEL", value_parser = models::Choice::parse)]
     local_model: Option<models::Choice>,
 

@@ -11,13 +11,17 @@ use super::say;
 
 /// Openly licensed, calls tools, answers without first thinking at length, and fits a laptop's memory.
 const DEFAULT: &str = "qwen3-4b-instruct";
-const FALLBACK: &str = "smollm2-135m-instruct";
+/// It calls tools too, but is a larger download and has to be converted.
+const FALLBACK: &str = "smollm3-3b";
+/// For tests. It is often wrong, so it never stands in for the others.
+const TINY: &str = "smollm2-135m-instruct";
 
 /// Embedded, since an installed program has no checkout.
-const SCRIPTS: [(&str, &str); 3] = [
+const SCRIPTS: [(&str, &str); 4] = [
     ("install-tool", include_str!("../../../scripts/install-tool")),
     ("install-model", include_str!("../../../scripts/install-model")),
     ("convert_smollm.py", include_str!("../../../scripts/convert_smollm.py")),
+    ("smollm3.jinja", include_str!("../../../scripts/smollm3.jinja")),
 ];
 
 #[derive(Clone, Debug)]
@@ -28,10 +32,10 @@ pub enum Choice {
 
 impl Choice {
     pub fn parse(text: &str) -> Result<Choice, String> {
-        match [DEFAULT, FALLBACK].into_iter().find(|name| *name == text) {
+        match [DEFAULT, FALLBACK, TINY].into_iter().find(|name| *name == text) {
             Some(name) => Ok(Choice::Download(name)),
             None if Path::new(text).is_file() => Ok(Choice::File(text.into())),
-            None => Err(format!("give {DEFAULT}, {FALLBACK} or the path of a GGUF file")),
+            None => Err(format!("give {DEFAULT}, {FALLBACK}, {TINY} or the path of a GGUF file")),
         }
     }
 }
@@ -50,7 +54,9 @@ pub async fn obtain(
     for (name, content) in SCRIPTS {
         folder.write(name, content)?;
     }
-    let tools = install("install-tool", "llama.cpp", folder, children).await?;
+    // The tiny model is fast enough on any build, so it never waits for a compiler.
+    let build = if matches!(choice, Some(Choice::Download(TINY))) { "llama.cpp" } else { "llama.cpp-native" };
+    let tools = install("install-tool", build, folder, children).await?;
     let file = match choice {
         Some(Choice::File(path)) => path.clone(),
         Some(Choice::Download(name)) => install("install-model", name, folder, children).await?,
@@ -58,7 +64,7 @@ pub async fn obtain(
             Ok(path) => path,
             Err(_) => {
                 say(format_args!(
-                    "{DEFAULT} could not be downloaded, so {FALLBACK} stands in. It is tiny, and often wrong."
+                    "{DEFAULT} could not be downloaded, so {FALLBACK} stands in."
                 ));
                 install("install-model", FALLBACK, folder, children).await?
             }
