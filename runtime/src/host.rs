@@ -78,6 +78,13 @@ pub struct Briefing {
     pub is_new_fork: bool,
 }
 
+impl Briefing {
+    /// Whether it has any tool beyond the two that end a task.
+    pub fn has_work_tools(&self) -> bool {
+        self.tools.iter().any(|tool| !["submit", "report_failure"].contains(&tool.name.as_str()))
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Inbox {
     pub events: Vec<Event>,
@@ -119,6 +126,8 @@ pub enum ModelOutcome {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToolOutcome {
     Recorded(Event),
+    /// A call of `submit`, which the completion check turned down.
+    CheckFailed(Event),
     /// The call waits for other agents, a person or a time. The next run makes it again.
     Asleep,
 }

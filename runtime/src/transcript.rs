@@ -28,7 +28,7 @@ pub struct Detail {
     pub call_id: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_error: bool,
-    /// The calls that a reply in `tool_style: json` stands for.
+    /// The calls that a reply stands for, if it wrote them as text, or if their ids or arguments needed fixing.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub calls: Vec<ToolCall>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,10 +61,12 @@ pub struct Event {
 }
 
 impl Entry {
-    /// What it says, with the calls that a reply in `tool_style: json` stands for.
+    /// What it says, with the calls that a reply stands for.
     pub fn said(&self) -> Said {
         let mut said = Said::of(&self.items);
-        said.calls.extend(self.detail.calls.iter().cloned());
+        if !self.detail.calls.is_empty() {
+            said.calls.clone_from(&self.detail.calls);
+        }
         said
     }
 }

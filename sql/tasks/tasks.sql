@@ -172,11 +172,28 @@ BEGIN
     RETURN (SELECT as_run_knows(a, r) FROM runs r JOIN agents a ON a.id = r.agent_id WHERE r.id = _run_id);
 END $$;
 
+-- A model that was given no schema answers in text, so any other JSON of its own is taken as text. A program's
+-- or a tool's stays as it is.
+CREATE FUNCTION as_text_result(_agent agents, _result jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT (SELECT d.kind LIKE '%loop' AND NOT d.spec ? 'tool' FROM definitions d WHERE d.ref = _agent.definition_ref) THEN
+        RETURN _result;
+    ELSIF _result = jsonb_build_object('text', _result -> 'text') THEN
+        _result := _result -> 'text';
+    END IF;
+    IF _result = 'null' THEN
+        PERFORM bad_input('the result is null', 'Give your answer as a string.');
+    END IF;
+    RETURN jsonb_build_object('text', _result #>> '{}');
+END $$;
+
 -- Where there is no output schema, a bare string stands for {"text": ...}.
 CREATE FUNCTION as_result(_agent agents, _result jsonb) RETURNS jsonb
 LANGUAGE sql STABLE
-RETURN CASE WHEN (_agent).output_schema_type = 'plaintext' AND jsonb_typeof(_result) = 'string'
-            THEN jsonb_build_object('text', _result) ELSE _result END;
+RETURN CASE WHEN (_agent).output_schema_type <> 'plaintext' OR _result IS NULL THEN _result
+            WHEN jsonb_typeof(_result) = 'string' THEN jsonb_build_object('text', _result)
+            ELSE as_text_result(_agent, _result) END;
 
 -- A run's completion check, as {function, role, schemas}, or NULL.
 CREATE FUNCTION check_of(_run_id uuid) RETURNS jsonb
@@ -195,6 +212,9 @@ BEGIN
         PERFORM wrong_state('this agent''s results must pass a completion check', 'Answer with the submit tool.');
     END IF;
     PERFORM require_argument('result', _content IS NOT NULL);
+    IF as_result(agent_of_run(_caller.run_id), _content) <> _content AND (definition_of_run(_caller.run_id)).kind LIKE '%loop' THEN
+        PERFORM bad_input('this agent''s results are text', 'Answer with the submit tool, or with a plaintext message.');
+    END IF;
     PERFORM check_fits('the result', (agent_of_run(_caller.run_id)).output_schema, _content);
 END $$;
 

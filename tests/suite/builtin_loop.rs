@@ -97,8 +97,7 @@ async fn tasks_are_shown_whole_and_once_whether_long_or_several_or_sent_during_t
         }
 
         alice.completed(clerk).await;
-        let heard =
-            "SELECT split_part(content, E'\\n', 1) FROM read_transcript($1) WHERE content LIKE '%[message %'";
+        let heard = "SELECT split_part(content, E'\\n', 1) FROM read_transcript($1) WHERE role = 'user' AND content NOT LIKE 'Message %'";
         assert_eq!(alice.column(heard, &[&clerk]).await, json!(tasks));
     }
     assert_eq!(alice.column("SELECT status FROM agent_runs", &[]).await, json!(vec!["completed"; 3]));
@@ -155,7 +154,10 @@ async fn an_invalid_result_a_made_up_tool_and_broken_arguments_go_back_to_the_mo
     let _worker = scripted::worker(&db, &provider, "chat").await.without_docker().start().await;
     let alice = db.owner("alice").await;
 
-    let grader = alice.spawn(json!({"prompt": "Grade it", "output_schema": "structured_grade"})).await;
+    alice.define("grader", json!({"model_params": {"tool_choice": "auto"}})).await;
+    let grader = alice
+        .spawn(json!({"definition": "grader", "prompt": "Grade it", "output_schema": "structured_grade"}))
+        .await;
 
     assert_eq!(alice.completed(grader).await, json!({"recall": 0.9, "precision": 1}));
     let mut offered = provider.calls()[0].tool_names();

@@ -148,6 +148,55 @@ pub fn sendable(api: Api, items: &[String], keeps_thinking: bool) -> Vec<Cow<'_,
     }
 }
 
+/// A reply of the Chat API that makes these calls.
+pub fn chat_calls(calls: &[ToolCall]) -> String {
+    let call = |ToolCall { id, name, arguments }: &ToolCall| {
+        let is_object = serde_json::from_str::<Value>(arguments).is_ok_and(|value| value.is_object());
+        json!({"id": id, "type": "function", "function": {"name": name, "arguments": if is_object { arguments } else { "{}" }}})
+    };
+    json!({"role": "assistant", "content": "", "tool_calls": calls.iter().map(call).collect::<Value>()})
+        .to_string()
+}
+
+/// A reply's items, with the ids and arguments of `calls` in place of their own. All else stays, since some servers
+/// sign their calls.
+pub fn with_calls<'a>(items: &'a [String], calls: &[ToolCall]) -> Cow<'a, [String]> {
+    if calls.is_empty() {
+        return items.into();
+    }
+    let mut calls = calls.iter();
+    let mut fix = |own: &mut Value, id_field: &str, arguments_at: &str| {
+        let (Some(call), Some(fields)) = (calls.next(), own.as_object_mut()) else { return };
+        fields.insert(id_field.into(), call.id.as_str().into());
+        match own.pointer_mut(arguments_at) {
+            Some(input) if arguments_at == "/input" => {
+                *input =
+                    serde_json::from_str(&call.arguments).ok().filter(Value::is_object).unwrap_or(json!({}));
+            }
+            Some(arguments) => *arguments = call.arguments.as_str().into(),
+            None => {}
+        }
+    };
+    let fixed = |text: &String| {
+        let Ok(mut item) = serde_json::from_str::<Value>(&crate::json::clean(text)) else {
+            return text.clone();
+        };
+        if item["type"] == "function_call" {
+            fix(&mut item, "call_id", "/arguments");
+        }
+        for block in item.get_mut("content").and_then(Value::as_array_mut).into_iter().flatten() {
+            if block["type"] == "tool_use" {
+                fix(block, "id", "/input");
+            }
+        }
+        for call in item.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+            fix(call, "id", "/function/arguments");
+        }
+        item.to_string()
+    };
+    items.iter().map(fixed).collect()
+}
+
 /// llama.cpp fails every request whose history has arguments that are no JSON object.
 fn with_sound_arguments<'a>(item: &'a str, said: &Said) -> Cow<'a, str> {
     let is_broken =

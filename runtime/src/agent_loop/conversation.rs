@@ -4,6 +4,7 @@
 use pg_agents_wire::items::{self, Said};
 use pg_agents_wire::{Api, ToolCall};
 
+use super::written::after_thought;
 use crate::host::{Briefing, ToolStyle};
 use crate::transcript::{Entry, Event, EventType};
 
@@ -18,6 +19,9 @@ pub struct Turn {
 pub struct Conversation {
     api: Api,
     tool_style: ToolStyle,
+    /// A call that the model wrote as text goes back as a real one, so that its chat template shows the result as
+    /// the model was trained to see it. Otherwise it stays text, and so does its result.
+    shows_written_calls: bool,
     setup: String,
     /// The latest summary comes first, though it was recorded after the events that it keeps.
     events: Vec<Event>,
@@ -33,6 +37,9 @@ impl Conversation {
         let mut conversation = Conversation {
             api: briefing.api,
             tool_style: briefing.tool_style,
+            shows_written_calls: briefing.api == Api::Chat
+                && briefing.tool_style == ToolStyle::Native
+                && briefing.has_work_tools(),
             setup: briefing.setup.clone(),
             events: Vec::new(),
             summary_seq: -1,
@@ -84,12 +91,15 @@ impl Conversation {
         let said = Said::of(&entry.items);
         let is_native = is_ours && (self.tool_style == ToolStyle::Native || said.calls.is_empty());
         self.has_native_calls = is_native && !said.calls.is_empty();
-        if is_native {
+        if self.shows_written_calls && is_ours && said.calls.is_empty() && !entry.detail.calls.is_empty() {
+            self.has_native_calls = true;
+            self.items.push(items::chat_calls(&entry.detail.calls));
+        } else if is_native {
             // Thinking is signed over all that came before it.
             let keeps_thinking =
                 event.seq > self.summary_seq && entry.detail.setup.as_ref() == Some(&self.setup);
-            self.items
-                .extend(items::sendable(self.api, &entry.items, keeps_thinking).into_iter().map(Into::into));
+            let reply = items::with_calls(&entry.items, &entry.detail.calls);
+            self.items.extend(items::sendable(self.api, &reply, keeps_thinking).into_iter().map(Into::into));
         } else if !as_prose(&said).is_empty() {
             self.items.push(items::text("assistant", &as_prose(&said)));
         }
@@ -120,6 +130,7 @@ impl Conversation {
             calls.remove(answered?);
         }
         let is_cut_short = reply.entry.detail.is_cut_short;
+        let text = after_thought(&text).to_owned();
         (since.is_empty() || !calls.is_empty()).then_some(Turn { text, calls, is_cut_short })
     }
 

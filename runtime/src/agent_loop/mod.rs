@@ -1,25 +1,32 @@
 //! The built-in loop: take the inbox, call the model, run its tools, and again. Every step is
 //! recorded before the next, so a new run goes on from wherever the last one stopped.
 
+mod calls;
+mod coercion;
 mod compaction;
 mod conversation;
-pub mod json_style;
+mod json_style;
 mod request;
+mod strikes;
+mod structured;
+mod written;
 
 use pg_agents_wire::ToolCall;
-use pg_agents_wire::json::clean;
 use serde_json::Value;
 
 use crate::host::{
     Briefing, Ending, ErrorCode, Failure, Host, InboxState, ModelCall, ModelOutcome, Purpose, Stopped,
     ToolOutcome, ToolResult,
 };
+use crate::transcript::Event;
+pub use calls::meant_calls;
 use compaction::Plan;
 use conversation::{Conversation, Turn};
 use request::Requests;
+use strikes::Strikes;
+use written::Written;
+pub use written::{Vocabulary, after_thought};
 
-/// How many replies in a row may be neither a tool call nor a valid result.
-const STRIKES: u32 = 3;
 const SUMMARY_ATTEMPTS: u32 = 4;
 
 const FORKED: &str = "You are one of the forks. Your own task is in the next message; do only that.";
@@ -27,12 +34,14 @@ const INTERRUPTED: &str = "This call was interrupted. It may have run in part, o
 const COMMAND_INTERRUPTED: &str = "This command was interrupted, and was not run again. It may have run in part. \
                                    /workspace is as it was before it.";
 const CUT_SHORT: &str = "Your reply hit the output limit, so this call was not run. Make it again, shorter.";
+const UNCLEAR_CALL: &str = "it holds a tool call as text, which was not run. To run it, make that call and nothing \
+                            else. If the text is your answer, pass it to submit";
 
 pub async fn run(host: &impl Host) -> Result<(), Stopped> {
     let mut briefing = host.open().await?;
     let conversation = Conversation::new(&mut briefing);
     let requests = Requests::new(&briefing);
-    let ending = Agent { host, briefing, conversation, requests, strikes: 0 }.work().await?;
+    let ending = Agent { host, briefing, conversation, requests, strikes: Strikes::default() }.work().await?;
     host.end(ending).await
 }
 
@@ -41,7 +50,7 @@ struct Agent<'a, H> {
     briefing: Briefing,
     conversation: Conversation,
     requests: Requests,
-    strikes: u32,
+    strikes: Strikes,
 }
 
 /// `Some` ends the run.
@@ -102,6 +111,13 @@ impl<H: Host> Agent<'_, H> {
                 Some(plan) => self.compact(plan).await,
                 None => Ok(overflowed(&words)),
             },
+            ModelOutcome::Failed(Failure { code: ErrorCode::ModelError, message })
+                if self.requests.is_structured() && structured::is_refused_in(&message) =>
+            {
+                self.briefing.structured_output = false;
+                self.requests = Requests::new(&self.briefing);
+                Ok(None)
+            }
             ModelOutcome::Failed(failure) => Ok(Some(Ending::Failed(failure))),
         }
     }
@@ -129,80 +145,92 @@ impl<H: Host> Agent<'_, H> {
 
     async fn act_on(&mut self, turn: Turn) -> Flow {
         if !turn.calls.is_empty() {
-            self.strikes = 0;
             return self.run_calls(turn).await;
         }
-        let failure = match self.result_in(&turn) {
+        let fault = match self.result_in(&turn) {
             Ok(result) => self.host.offer_result(result).await?,
             Err(words) => Some(Failure::new(ErrorCode::NoResult, words)),
         };
-        let Some(Failure { code, message }) = failure else {
-            self.strikes = 0;
-            return Ok(None);
-        };
-        self.strikes += 1;
-        if self.strikes == STRIKES {
-            let words = format!("the model gave no valid result in {STRIKES} replies: {message}");
-            return Ok(Some(Ending::Failed(Failure::new(code, words))));
+        if let Some(failure) = self.strikes.count(fault.as_ref()) {
+            return Ok(Some(Ending::Failed(failure)));
         }
-        self.notify(format!("That is not a result: {message}. {}", self.requests.how_to_answer())).await?;
+        if let Some(Failure { message, .. }) = fault {
+            self.notify(format!("That is not a result: {message}. {}", self.requests.how_to_answer()))
+                .await?;
+        }
         Ok(None)
     }
 
     /// A reply that calls no tool may still be the result.
-    fn result_in(&self, turn: &Turn) -> Result<Value, String> {
-        let text = turn.text.trim();
+    fn result_in(&self, turn: &Turn) -> Result<Value, &'static str> {
+        let (text, schema) = (turn.text.as_str(), self.briefing.output_schema.as_ref());
+        let vocabulary = Vocabulary::new(self.briefing.tools.iter().map(|tool| tool.name.as_str()), schema);
         if turn.is_cut_short {
-            Err("the reply hit the output limit".into())
+            Err("the reply hit the output limit")
         } else if text.is_empty() {
-            Err("the reply is empty".into())
-        } else if self.briefing.output_schema.is_some() {
-            json_style::json_in(text).map_err(|_| "the result must be JSON that fits its schema".into())
+            Err("the reply is empty")
+        } else if vocabulary.calls_in(text) != Written::NoCall {
+            Err(UNCLEAR_CALL)
+        } else if let Some(schema) = schema {
+            vocabulary.result_in(text, schema).ok_or("the result must be one JSON value that fits its schema")
         } else if self.requests.calls_in_json() && text.starts_with('{') {
-            Err("the reply is not a whole tool call".into())
+            Err("the reply is not a whole tool call")
         } else {
             Ok(text.into())
         }
     }
 
     async fn run_calls(&mut self, turn: Turn) -> Flow {
-        let mut is_asleep = false;
+        let (mut is_asleep, mut fault) = (false, None);
         let mut calls = turn.calls.into_iter().peekable();
         while let Some(call) = calls.next() {
-            let is_last = calls.peek().is_none();
+            let is_cut_short = turn.is_cut_short && calls.peek().is_none();
             let starts_next =
                 call.name == "run_subagent" && calls.peek().is_some_and(|next| next.name == call.name);
-            match self.problem_with(&call) {
-                _ if turn.is_cut_short && is_last => self.tell(&call, CUT_SHORT, true).await?,
-                Some(problem) => self.tell(&call, &problem, true).await?,
-                None => match self.host.call_tool(call).await? {
-                    ToolOutcome::Recorded(event) => self.conversation.push(event),
-                    ToolOutcome::Asleep => is_asleep = true,
-                },
+            let outcome = match calls::runnable(&call, &self.briefing) {
+                _ if is_cut_short => ToolOutcome::Recorded(self.record(&call, CUT_SHORT, true).await?),
+                Err(problem) => ToolOutcome::Recorded(self.record(&call, &problem, true).await?),
+                Ok(runnable) => self.host.call_tool(runnable).await?,
+            };
+            match outcome {
+                // A result that is taken makes up for whatever else went wrong in its reply.
+                ToolOutcome::Recorded(event) if call.name == "submit" => {
+                    fault = self.take_in(&call, event, ErrorCode::NoResult)
+                }
+                ToolOutcome::Recorded(event) => {
+                    fault = self.take_in(&call, event, ErrorCode::NoResult).or(fault)
+                }
+                ToolOutcome::CheckFailed(event) => fault = self.take_in(&call, event, ErrorCode::CheckFailed),
+                ToolOutcome::Asleep => is_asleep = true,
             }
             // Children that are asked for together run together. Any other call waits its turn.
             if is_asleep && !starts_next {
                 return Ok(Some(Ending::Asleep));
             }
         }
-        Ok(None)
+        Ok(self.strikes.count(fault.as_ref()).map(Ending::Failed))
     }
 
-    fn problem_with(&self, call: &ToolCall) -> Option<String> {
-        if !self.briefing.tools.iter().any(|tool| tool.name == call.name) {
-            let names: Vec<_> = self.briefing.tools.iter().map(|tool| tool.name.as_str()).collect();
-            return Some(format!("There is no tool {:?}. The tools are: {}.", call.name, names.join(", ")));
+    /// Adds a call's result to the conversation, and returns its fault if that is a strike.
+    fn take_in(&mut self, call: &ToolCall, event: Event, code: ErrorCode) -> Option<Failure> {
+        let words = event.entry.detail.is_error.then(|| format!("{:.2000}", event.entry.said().text));
+        self.conversation.push(event);
+        let words = words?;
+        if call.name == "submit" {
+            return Some(Failure::new(code, words));
         }
-        match serde_json::from_str(&clean(&call.arguments)) {
-            Ok(Value::Object(_)) => None,
-            Ok(_) => Some("The arguments must be a JSON object.".into()),
-            Err(error) => Some(format!("The arguments are not valid JSON: {error}.")),
-        }
+        let words = format!("it kept making a call of {:.100} that fails: {words}", call.name);
+        self.strikes.has_failed_again(call).then(|| Failure::new(code, words))
+    }
+
+    async fn record(&self, call: &ToolCall, text: &str, is_error: bool) -> Result<Event, Stopped> {
+        let result = ToolResult { call_id: call.id.clone(), text: text.into(), is_error, files: Vec::new() };
+        self.host.record_result(result).await
     }
 
     async fn tell(&mut self, call: &ToolCall, text: &str, is_error: bool) -> Result<(), Stopped> {
-        let result = ToolResult { call_id: call.id.clone(), text: text.into(), is_error, files: Vec::new() };
-        self.conversation.push(self.host.record_result(result).await?);
+        let event = self.record(call, text, is_error).await?;
+        self.conversation.push(event);
         Ok(())
     }
 

@@ -5,12 +5,13 @@ use pg_agents_wire::json::enclosed_in;
 use pg_agents_wire::{Api, ToolSpec, items};
 use serde_json::{Map, Value, json};
 
-use super::json_style;
+use super::{json_style, structured};
 use crate::host::{Briefing, Host, ModelCall, Purpose, ToolStyle};
 
 const IN_TEXT: &str = include_str!("prompts/answer_in_text.txt");
 const WITH_SUBMIT: &str = include_str!("prompts/answer_with_submit.txt");
 const IN_JSON: &str = include_str!("prompts/answer_in_json.txt");
+const FAILURE_IN_FIELD: &str = include_str!("prompts/answer_in_format.txt");
 const CALL_IN_JSON: &str = include_str!("prompts/call_in_json.txt");
 
 pub struct Requests {
@@ -21,24 +22,36 @@ pub struct Requests {
     system_item: Option<String>,
     how_to_answer: String,
     calls_in_json: bool,
+    is_structured: bool,
 }
+
+/// With these an agent's own `model_params` count on tools, or choose a format themselves.
+const OVERRULING_PARAMS: [&str; 3] = ["tool_choice", "parallel_tool_calls", "response_format"];
 
 impl Requests {
     pub fn new(briefing: &Briefing) -> Requests {
         let (api, schema) = (briefing.api, briefing.output_schema.as_ref());
         let tools: Vec<_> = briefing.tools.iter().map(|tool| with_result_schema(tool, schema)).collect();
-        let has_work_tools =
-            tools.iter().any(|tool| !["submit", "report_failure"].contains(&tool.name.as_str()));
+        let has_work_tools = briefing.has_work_tools();
         let calls_in_json = briefing.tool_style == ToolStyle::Json && has_work_tools;
 
         let mut fields = Map::from_iter([("model".to_owned(), json!(briefing.model))]);
+        let may_be_structured = briefing.structured_output
+            && briefing.tool_style == ToolStyle::Native
+            && !has_work_tools
+            && OVERRULING_PARAMS.iter().all(|name| !briefing.model_params.contains_key(*name));
+        let mut format =
+            schema.filter(|_| may_be_structured).and_then(|schema| structured::format(api, schema));
+        let is_structured = format.is_some();
         let how_to_answer = match (briefing.tool_style, schema) {
+            // Servers such as llama.cpp enforce the format without showing it to the model.
+            (_, Some(schema)) if is_structured => format!("{IN_JSON}{schema}\n{FAILURE_IN_FIELD}"),
             (ToolStyle::Native, _) => {
                 fields.insert("tools".into(), tools.into_iter().map(|tool| declare(api, tool)).collect());
                 if schema.is_some() { WITH_SUBMIT } else { IN_TEXT }.to_owned()
             }
             (ToolStyle::Json, _) if calls_in_json => {
-                fields.extend(json_style::format(api, &json_style::call_schema(&tools)));
+                format = json_style::format(api, &json_style::call_schema(&tools));
                 let describe = |tool: &ToolSpec| {
                     format!(
                         "{}: {} {}\n",
@@ -50,7 +63,7 @@ impl Requests {
                 CALL_IN_JSON.to_owned() + &tools.iter().map(describe).collect::<String>()
             }
             (ToolStyle::Json, Some(schema)) => {
-                fields.extend(json_style::format(api, schema));
+                format = json_style::format(api, schema);
                 format!("{IN_JSON}{schema}")
             }
             (ToolStyle::Json, None) => String::new(),
@@ -78,6 +91,18 @@ impl Requests {
             fields.extend(briefing.cache_key.as_ref().map(|key| ("prompt_cache_key".to_owned(), json!(key))));
         }
         fields.extend(briefing.model_params.clone());
+        if let Some((name, format)) = format {
+            // `text` and `output_config` hold other settings too.
+            match (fields.get_mut(name), format) {
+                (None, format) => _ = fields.insert(name.into(), format),
+                (Some(Value::Object(own)), Value::Object(ours))
+                    if ours.contains_key("format") && !own.contains_key("format") =>
+                {
+                    own.extend(ours);
+                }
+                _ => {}
+            }
+        }
         Requests {
             api,
             model: briefing.model.clone(),
@@ -85,11 +110,20 @@ impl Requests {
             system_item: system.filter(|_| api == Api::Chat).map(|system| items::text("system", system)),
             how_to_answer,
             calls_in_json,
+            is_structured,
         }
     }
 
     pub fn how_to_answer(&self) -> &str {
-        self.how_to_answer.lines().next().unwrap_or_default().trim_end_matches(" The tools:")
+        let first_line = self.how_to_answer.lines().next().unwrap_or_default();
+        match first_line == IN_JSON.trim_end() {
+            true => "Reply with JSON alone, in the schema that you were given.",
+            false => first_line.trim_end_matches(" The tools:"),
+        }
+    }
+
+    pub fn is_structured(&self) -> bool {
+        self.is_structured
     }
 
     pub fn calls_in_json(&self) -> bool {

@@ -63,9 +63,7 @@ pub async fn obtain(
         None => match install("install-model", DEFAULT, folder, children).await {
             Ok(path) => path,
             Err(_) => {
-                say(format_args!(
-                    "{DEFAULT} could not be downloaded, so {FALLBACK} stands in."
-                ));
+                say(format_args!("{DEFAULT} could not be downloaded, so {FALLBACK} stands in."));
                 install("install-model", FALLBACK, folder, children).await?
             }
         },

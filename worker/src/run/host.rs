@@ -210,8 +210,15 @@ impl Host for Run {
         server_tools.retain(|tool| setup.tools.iter().all(|own| own.name != tool.spec.name));
         let added: Vec<_> = server_tools.iter().map(|tool| tool.spec.clone()).collect();
 
-        let mark = json!([model.upstream_model, model.tool_style, setup.hash, added, ticket.output_schema])
-            .to_string();
+        let dialect = self.worker.gateway.providers.dialect_of(&model);
+        let structured_output = model.structured_output.unwrap_or(dialect.has_structured_output(model.api));
+        let mut mark =
+            json!([model.upstream_model, model.tool_style, setup.hash, added, ticket.output_schema])
+                .to_string();
+        // It changes only the prompt of an agent that has a schema, and no tool but the two that end a task.
+        if structured_output && ticket.output_schema.is_some() && setup.tools.len() + added.len() == 2 {
+            mark += " structured";
+        }
         let desk = place.insert(Desk {
             api: model.api,
             tool_style: model.tool_style,
@@ -229,13 +236,12 @@ impl Host for Run {
             is_done: false,
             watch: ToolWatch::new(self.id()),
         });
-        let dialect = self.worker.gateway.providers.dialect_of(&model);
         Ok(Briefing {
             model: model.name.clone(),
             api: model.api,
             dialect,
             tool_style: model.tool_style,
-            structured_output: model.structured_output.unwrap_or(dialect.has_structured_output(model.api)),
+            structured_output,
             context_window: model.context_window,
             model_params: setup.model_params.clone(),
             cache_key: dialect.takes_cache_key().then(|| ticket.root_id.to_string()),

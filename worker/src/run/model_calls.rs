@@ -1,6 +1,6 @@
 //! The built-in loop's model calls, and what each reply adds to its transcript.
 
-use pg_agents_runtime::agent_loop::json_style;
+use pg_agents_runtime::agent_loop::{Vocabulary, after_thought, meant_calls};
 use pg_agents_runtime::host::{Ending, ErrorCode, Failure, ModelCall, ModelOutcome, Purpose, Stopped};
 use pg_agents_runtime::transcript::{Detail, Entry, Event, EventType};
 use pg_agents_wire::classify::Class;
@@ -71,21 +71,22 @@ impl Run {
             open_tasks = self.worker.pool.call_patiently(sql, params![self.id().0]).await.map_err(stopped)?;
         }
         let (api, setup, seq) = (desk.api, desk.mark.clone(), desk.next_seq);
+        let tools = desk.setup.tools.iter().chain(desk.server_tools.iter().map(|tool| &tool.spec));
+        let vocabulary =
+            Vocabulary::new(tools.map(|tool| tool.name.as_str()), self.ticket.output_schema.as_ref());
         Ok(Box::new(move |Outcome { reply, class, ran_out, prefix }| {
             // What is refused, or cut short for want of money or room, is never built on.
             if !matches!(class, Class::Reply | Class::Cut) || *ran_out {
                 return None;
             }
             let items = reply.items();
-            let text = || Said::of(&items).text;
+            let said = Said::of(&items);
             let calls = match purpose {
-                Purpose::Step => Vec::new(),
-                Purpose::JsonStep => {
-                    json_style::call_in(&text(), format!("call_{seq}")).into_iter().collect()
-                }
+                Purpose::Step => meant_calls(&said, seq, &vocabulary, false),
+                Purpose::JsonStep => meant_calls(&said, seq, &vocabulary, true),
                 Purpose::Summary { keeps_from } => {
-                    let (summary, tasks) = (text(), open_tasks.join("\n\n"));
-                    if *class == Class::Cut || summary.trim().is_empty() {
+                    let (summary, tasks) = (after_thought(&said.text), open_tasks.join("\n\n"));
+                    if *class == Class::Cut || summary.is_empty() {
                         return None;
                     }
                     let text = format!(

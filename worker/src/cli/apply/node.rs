@@ -3,13 +3,15 @@
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_json::Value;
-use serde_saphyr::Spanned;
+use serde_json::{Number, Value};
+use serde_saphyr::{Location, Spanned};
 
 pub struct Node {
     /// For a value in a mapping, the line of its key.
     pub line: u64,
     pub shape: Shape,
+    /// Where the value itself is written.
+    source: Location,
 }
 
 pub enum Shape {
@@ -19,14 +21,49 @@ pub enum Shape {
 }
 
 /// The documents of a file. The library takes care of byte-order marks and UTF-16.
-pub fn parse(mut bytes: &[u8]) -> Result<Vec<Node>, serde_saphyr::Error> {
+pub fn parse(bytes: &[u8]) -> Result<Vec<Node>, serde_saphyr::Error> {
     // As in YAML 1.2, so that `no` and `on` stay words.
     let options =
         serde_saphyr::options! { strict_booleans: true, reject_unsupported_tags: true, with_snippet: false };
-    serde_saphyr::read_with_options(&mut bytes, options).collect()
+    let mut documents: Vec<Node> =
+        serde_saphyr::read_with_options(&mut { bytes }, options).collect::<Result<_, _>>()?;
+    let text = decoded(bytes);
+    let lines: Vec<_> = text.trim_start_matches('\u{feff}').lines().collect();
+    documents.iter_mut().for_each(|document| document.restore_digits(&lines));
+    Ok(documents)
+}
+
+fn decoded(bytes: &[u8]) -> String {
+    let units = bytes.as_chunks().0.iter().copied();
+    match bytes {
+        [0xff, 0xfe, ..] => String::from_utf16_lossy(&units.map(u16::from_le_bytes).collect::<Vec<_>>()),
+        [0xfe, 0xff, ..] => String::from_utf16_lossy(&units.map(u16::from_be_bytes).collect::<Vec<_>>()),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    }
 }
 
 impl Node {
+    /// The library gives a fraction or a long integer as a float, so one that it rounded is read again from the text.
+    fn restore_digits(&mut self, lines: &[&str]) {
+        match &mut self.shape {
+            Shape::Scalar(Value::Number(number)) if number.is_f64() => {
+                let (line, column) = (self.source.line() as usize, self.source.column() as usize);
+                let rest =
+                    lines.get(line.wrapping_sub(1)).unwrap_or(&"").chars().skip(column.saturating_sub(1));
+                let digits: String = rest.take_while(|letter| "0123456789+-.eE".contains(*letter)).collect();
+                // A float holds any 15 digits, and a spec's hash should not change with how those are written.
+                let may_be_rounded = digits.bytes().filter(u8::is_ascii_digit).count() > 15;
+                match digits.trim_start_matches('+').parse::<Number>() {
+                    Ok(exact) if may_be_rounded && exact.as_f64() == number.as_f64() => *number = exact,
+                    _ => {}
+                }
+            }
+            Shape::Scalar(_) => {}
+            Shape::List(items) => items.iter_mut().for_each(|item| item.restore_digits(lines)),
+            Shape::Map(entries) => entries.iter_mut().for_each(|(_, value)| value.restore_digits(lines)),
+        }
+    }
+
     pub fn json(&self) -> Value {
         match &self.shape {
             Shape::Scalar(value) => value.clone(),
@@ -75,8 +112,8 @@ impl Node {
 
 impl<'de> Deserialize<'de> for Node {
     fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Node, D::Error> {
-        let Spanned { value, referenced, .. } = Spanned::<Shape>::deserialize(yaml)?;
-        Ok(Node { line: referenced.line(), shape: value })
+        let Spanned { value, referenced, defined } = Spanned::<Shape>::deserialize(yaml)?;
+        Ok(Node { line: referenced.line(), shape: value, source: defined })
     }
 }
 
@@ -113,8 +150,8 @@ impl<'de> Visitor<'de> for AnyShape {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Shape, A::Error> {
         let mut entries = Vec::new();
-        while let Some((key, value)) = map.next_entry::<Spanned<String>, Shape>()? {
-            entries.push((key.value, Node { line: key.referenced.line(), shape: value }));
+        while let Some((key, value)) = map.next_entry::<Spanned<String>, Node>()? {
+            entries.push((key.value, Node { line: key.referenced.line(), ..value }));
         }
         Ok(Shape::Map(entries))
     }

@@ -1,0 +1,115 @@
+//! Structured output: an agent with an output schema and no tools replies with the result itself, which the
+//! provider holds to the schema. It declares no tool, so it reports failure in a field that is added to the schema.
+
+use pg_agents_wire::Api;
+use serde_json::{Map, Value, json};
+
+use super::json_style::simplified;
+
+pub(super) const FAILURE_FIELD: &str = "report_failure";
+/// Keywords by which an object may need keys that its `properties` don't list.
+const OPEN_ENDED: [&str; 9] = [
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "$ref",
+    "if",
+    "patternProperties",
+    "minProperties",
+    "dependentRequired",
+    "dependentSchemas",
+];
+
+/// The request's field and its value. `None` if the schema can't be put to this API, which then gets `submit`.
+pub(super) fn format(api: Api, schema: &Value) -> Option<(&'static str, Value)> {
+    // Providers take only an object at the root, and a recursive root would repeat the added field.
+    let is_recursive = || schema.to_string().contains(r##""$ref":"#""##);
+    if !lists_its_keys(schema) || schema["properties"].get(FAILURE_FIELD).is_some() || is_recursive() {
+        return None;
+    }
+    let mut schema = schema.clone();
+    schema["type"] = "object".into();
+    schema["properties"][FAILURE_FIELD] = json!({"type": "string"});
+    let named = |strict: bool, schema: Value| json!({"name": "reply", "strict": strict, "schema": schema});
+    Some(match api {
+        // The servers that speak this API enforce a schema that isn't strict too, optional fields included.
+        Api::Chat => (
+            "response_format",
+            json!({"type": "json_schema", "json_schema": named(false, simplified(&schema))}),
+        ),
+        Api::Responses => {
+            let mut strict = schema.clone();
+            strict["properties"][FAILURE_FIELD]["type"] = json!(["string", "null"]);
+            let required = schema["required"].as_array().into_iter().flatten().cloned();
+            strict["required"] = required.chain([FAILURE_FIELD.into()]).collect();
+            let mut format = closed(&strict, true)
+                .map_or_else(|| named(false, simplified(&schema)), |strict| named(true, strict));
+            format["type"] = "json_schema".into();
+            ("text", json!({"format": format}))
+        }
+        Api::Messages => {
+            ("output_config", json!({"format": {"type": "json_schema", "schema": closed(&schema, false)?}}))
+        }
+    })
+}
+
+fn lists_its_keys(schema: &Value) -> bool {
+    let Some(properties) = schema["properties"].as_object().filter(|listed| !listed.is_empty()) else {
+        return false;
+    };
+    let mut required = schema["required"].as_array().into_iter().flatten();
+    schema.get("type").is_none_or(|kind| kind == "object" || *kind == json!(["object", "null"]))
+        && schema.get("additionalProperties").is_none_or(|others| *others == false)
+        && OPEN_ENDED.iter().all(|keyword| schema.get(keyword).is_none())
+        && required.all(|name| name.as_str().is_some_and(|name| properties.contains_key(name)))
+}
+
+/// A schema in the subset that OpenAI's strict mode and Anthropic share: every value has a type, and every object
+/// is closed. Bounds and patterns are left to the prompt and to Postgres.
+fn closed(schema: &Value, must_require_all: bool) -> Option<Value> {
+    let close = |inner: &Value| closed(inner, must_require_all);
+    let close_each = |named: &Value| -> Option<Value> {
+        named.as_object()?.iter().map(|(name, inner)| Some((name, close(inner)?))).collect()
+    };
+    let is = |kind: &str| {
+        schema["type"] == kind || schema["type"].as_array().is_some_and(|kinds| kinds.contains(&kind.into()))
+    };
+    let mut kept = Map::new();
+    let mut keep = |keyword: &str, value: Value| kept.insert(keyword.into(), value);
+    let choices =
+        schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice));
+    if let Some(target) = schema.get("$ref") {
+        keep("$ref", target.clone());
+    } else if is("object") || schema.get("properties").is_some() {
+        let required = schema.get("required").cloned().unwrap_or(json!([]));
+        if !lists_its_keys(schema)
+            || must_require_all && required.as_array()?.len() < schema["properties"].as_object()?.len()
+        {
+            return None;
+        }
+        keep("type", schema.get("type").cloned().unwrap_or("object".into()));
+        keep("properties", close_each(&schema["properties"])?);
+        keep("required", required);
+        keep("additionalProperties", false.into());
+    } else if let Some(union) = schema.get("anyOf").or(schema.get("oneOf")) {
+        keep("anyOf", union.as_array()?.iter().map(close).collect::<Option<_>>()?);
+    } else {
+        let are_strings = choices.is_some_and(|choices| choices.iter().all(Value::is_string));
+        keep("type", schema.get("type").cloned().or(are_strings.then(|| "string".into()))?);
+        if is("array") {
+            keep("items", close(schema.get("items").filter(|_| schema.get("prefixItems").is_none())?)?);
+        } else if let Some(choices) = choices {
+            keep("enum", choices.into());
+        }
+    }
+    for keyword in ["$defs", "definitions"].into_iter().filter(|keyword| schema.get(keyword).is_some()) {
+        keep(keyword, close_each(&schema[keyword])?);
+    }
+    Some(kept.into())
+}
+
+/// Whether a server's error is about the format, which not every one takes.
+pub(super) fn is_refused_in(error: &str) -> bool {
+    let error = error.to_lowercase();
+    ["format", "schema", "output_config", "structured", "grammar"].iter().any(|word| error.contains(word))
+}
