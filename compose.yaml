@@ -32,11 +32,14 @@ services:
   registry:
     <<: *service
     build: {context: ., dockerfile: Dockerfile.registry, args: *bases}
+    environment:
+      REGISTRY_PASSWORD: ${REGISTRY_PASSWORD:?set it in .env, as docs/install.md shows}
     networks: [images]
     # Docker itself pulls from here, and takes plain HTTP on loopback only.
     ports: ["127.0.0.1:${REGISTRY_PORT:-5056}:5000"]
     volumes:
       - images:/var/lib/docker-registry
+    tmpfs: [/tmp]
 
   worker:
     <<: *service
@@ -50,11 +53,13 @@ services:
       PGUSER: worker
       PGPASSWORD: ${WORKER_PASSWORD:?set it in .env, as docs/install.md shows}
       PG_AGENTS_LINK_VOLUME: &link ${COMPOSE_PROJECT_NAME:-pg-agents}_link
-      PG_AGENTS_REGISTRY: http://registry:5000
+      PG_AGENTS_REGISTRY: http://worker@registry:5000
+      PG_AGENTS_REGISTRY_PASSWORD: ${REGISTRY_PASSWORD:?set it in .env, as docs/install.md shows}
       PG_AGENTS_REGISTRY_HOST: 127.0.0.1:${REGISTRY_PORT:-5056}
       # Passed on only if they are set.
       PG_AGENTS_ALLOW_HOST:
       PG_AGENTS_ALLOW_IMAGE:
+      PG_AGENTS_ALLOW_UNENFORCED_LIMITS:
       OPENAI_API_KEY:
       OPENAI_BASE_URL:
       ANTHROPIC_API_KEY:

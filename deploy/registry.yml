@@ -1,4 +1,4 @@
-# The settings of compose.yaml's registry. It asks for no password, so its port is published on loopback alone.
+# The settings of compose.yaml's registry. start-registry adds its password.
 version: 0.1
 log:
   level: warn

@@ -9,15 +9,17 @@ BEGIN
     END IF;
 END $$;
 
--- Whether a list of hosts covers a URL, which has no user or password.
+-- Whether a list of hosts covers a URL, which has no user or password. A host without a port means 80 and 443.
 CREATE FUNCTION lists_host(_hosts text[], _url text) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    _parts text[] := regexp_match(lower(_url), '^(https?)://([^:/?]+)(?::([0-9]+))?');
+    _parts text[] := regexp_match(lower(_url), '^(https?)://(\[[^]]*\]|[^:/?]+)(?::([0-9]+))?');
     _port text := coalesce(_parts[3], CASE _parts[1] WHEN 'http' THEN '80' ELSE '443' END);
 BEGIN
-    RETURN EXISTS (SELECT FROM unnest(_hosts) h
-                   WHERE _parts[2] LIKE replace(lower(split_part(h, ':', 1)), '*', '%') AND split_part(h, ':', 2) IN ('', _port));
+    RETURN EXISTS (
+        SELECT FROM unnest(_hosts) listed,
+                    unnest(ARRAY[_parts[2] || ':' || _port, CASE WHEN _port IN ('80', '443') THEN _parts[2] END]) wanted
+        WHERE wanted = lower(listed) OR listed LIKE '*.%' AND right(wanted, length(listed) - 1) = lower(substr(listed, 2)));
 END $$;
 
 CREATE FUNCTION audit_sandbox(_run_id uuid, _action text, _detail text) RETURNS void

@@ -71,10 +71,7 @@ BEGIN
     END IF;
     PERFORM unknown_name('event', e, webhook_events()) FROM unnest(_events) e WHERE (e = ANY (webhook_events())) IS NOT TRUE;
     -- With no worker alive there is no list to go by. Each delivery is checked again.
-    IF NOT (SELECT bool_or(EXISTS (
-                SELECT FROM unnest(w.allowed_hosts) allowed, unnest(ARRAY[_to.host, _to.host || ':' || _to.port]) wanted
-                WHERE wanted = lower(allowed) OR allowed LIKE '*.%' AND right(wanted, length(allowed) - 1) = lower(substr(allowed, 2))))
-            FROM workers w WHERE w.last_seen_at + w.lease > now()) THEN
+    IF NOT (SELECT bool_or(lists_host(w.allowed_hosts, _url)) FROM workers w WHERE w.last_seen_at + w.lease > now()) THEN
         PERFORM bad_input(format('no worker may reach the host %s', _to.host),
             format('The operator allows it with --allow-host %s:%s.', _to.host, _to.port));
     END IF;

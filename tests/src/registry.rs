@@ -15,21 +15,26 @@ pub struct Registry {
 }
 
 impl Registry {
+    /// It asks for no password.
     pub async fn start() -> Registry {
+        Registry::run(Command::new("docker-registry").arg("serve")).await
+    }
+
+    /// As `compose.yaml` starts it, for the user `worker`.
+    pub async fn shipped(password: &str) -> Registry {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/start-registry");
+        Registry::run(Command::new(script).env("REGISTRY_PASSWORD", password)).await
+    }
+
+    async fn run(command: &mut Command) -> Registry {
         let folder = TempDir::new().unwrap();
         let (config, log) = (folder.path().join("config.yml"), folder.path().join("log"));
         let settings = json!({"version": "0.1", "http": {"addr": "127.0.0.1:0"},
                               "storage": {"filesystem": {"rootdirectory": folder.path()}}});
         fs::write(&config, settings.to_string()).unwrap();
         let output = File::create(&log).unwrap();
-        let mut command = Command::new("docker-registry");
-        let process = command
-            .arg("serve")
-            .arg(config)
-            .stdout(output.try_clone().unwrap())
-            .stderr(output)
-            .spawn()
-            .unwrap();
+        command.arg(config).env("TMPDIR", folder.path());
+        let process = command.stdout(output.try_clone().unwrap()).stderr(output).spawn().unwrap();
         let mut registry = Registry { address: String::new(), process, _folder: folder };
         eventually("the registry listens", async || {
             let log = fs::read_to_string(&log).unwrap();

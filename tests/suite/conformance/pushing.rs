@@ -125,3 +125,22 @@ async fn an_agent_builds_on_the_default_image_in_each_back_end() {
         assert_eq!(try_out(&smith, smith.runs(push).await.trim()).await, "42");
     }
 }
+
+#[tokio::test]
+async fn the_shipped_registry_serves_the_worker_and_nobody_without_its_password() {
+    const PASSWORD: &str = "it's @ a/b:c%20";
+    let (team, registry) = (Team::new(Api::Chat).await, Registry::shipped(PASSWORD).await);
+    let worker = Backend::Docker.choose(team.worker()).env("PG_AGENTS_REGISTRY_PASSWORD", PASSWORD);
+    let _worker = worker.flag("--registry", format!("http://worker@{}", registry.address)).start().await;
+    team.define("smith", json!({"tools": ["exec", "define_agent", "run_subagent"], "push_images": true}))
+        .await;
+    let smith = team.hire("smith", "smith").await;
+
+    let image = smith.runs(&format!("{PUSH_A_SHELL} -- /bin/sh -c 'echo built'")).await;
+
+    assert_eq!(try_out(&smith, image.trim()).await, "built");
+    let catalogue = || http().get(format!("http://{}/v2/_catalog", registry.address));
+    for request in [catalogue(), catalogue().basic_auth("worker", Some("guess"))] {
+        assert_eq!(request.send().await.unwrap().status(), 401);
+    }
+}

@@ -58,10 +58,10 @@ impl Webhook {
 
     async fn post(&self, Delivery { id, body }: &Delivery, hosts: &Hosts) -> Result<StatusCode, String> {
         let url = Url::parse(&self.url).map_err(|error| format!("the URL is wrong: {error}"))?;
-        hosts.require(&url)?;
+        let client = hosts.permit(&url)?.client();
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let signature = self.sign(&format!("{id}.{time}.{body}")).ok_or("the signing secret is damaged")?;
-        let request = outbound::client()
+        let request = client
             .post(url)
             .timeout(TIMEOUT)
             .header("content-type", "application/json")

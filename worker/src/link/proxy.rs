@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::http::{HeaderMap, Method, Request, Response, StatusCode, header};
@@ -13,15 +12,13 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use pg_agents_runtime::link::Channel;
 use tokio::net::TcpStream;
-use tokio::time::timeout;
 use url::Url;
 
 use crate::db::{Pool, params};
 use crate::ids::RunId;
 use crate::locking::lock;
-use crate::outbound::{self, Hosts};
+use crate::outbound::{Hosts, LocalAddress, Permit};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A refusal costs a sandbox nothing, so it could otherwise fill the audit log.
 const AUDITED_REFUSALS: u32 = 1000;
 const HOP_BY_HOP: [&str; 9] = [
@@ -84,41 +81,53 @@ impl Proxy {
                 "This is an HTTP proxy. Ask it for a whole URL, or to CONNECT.".into(),
             ));
         };
-        let address = self.admit(&url).await?;
-        let unreachable =
-            |why: String| (StatusCode::BAD_GATEWAY, format!("Could not reach {address}: {why}"));
-        if !is_tunnel {
-            return forward(request, url).await.map_err(|error| unreachable(outbound::failure(error)));
-        }
-        let server = timeout(CONNECT_TIMEOUT, TcpStream::connect(&address))
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
-        let server = server.map_err(|error| unreachable(error.to_string()))?;
-        let _ = server.set_nodelay(true);
-        *lock(tunnel) = Some((hyper::upgrade::on(&mut request), server));
-        Ok(Response::new(Body::empty()))
+        let port = url.port_or_known_default().unwrap_or_default();
+        let address = format!("{}:{port}", url.host_str().unwrap_or_default());
+        let permit = match self.permit(&url, &address) {
+            Ok(permit) => permit,
+            Err(words) => return Err(self.refuse(&address, words).await),
+        };
+        // No name is looked up, and no connection made, before it has been audited.
+        self.audit("connect", &address).await?;
+        let outcome = match is_tunnel {
+            true => permit.connect(&url).await.map(|server| {
+                let _ = server.set_nodelay(true);
+                *lock(tunnel) = Some((hyper::upgrade::on(&mut request), server));
+                Response::new(Body::empty())
+            }),
+            false => forward(request, url, &permit).await.map_err(|error| error.without_url().into()),
+        };
+        let error = match outcome {
+            Ok(response) => return Ok(response),
+            Err(error) => error,
+        };
+        let refusal = error.chain().find(|cause| cause.is::<LocalAddress>()).map(ToString::to_string);
+        Err(match refusal {
+            Some(words) => self.refuse(&address, words).await,
+            None => (StatusCode::BAD_GATEWAY, format!("Could not reach {address}: {error:#}")),
+        })
     }
 
-    /// Returns `HOST:PORT`. No name is looked up, and no connection made, before it has been audited.
-    async fn admit(&self, url: &Url) -> Result<String, Refusal> {
-        let address = format!(
-            "{}:{}",
-            url.host_str().unwrap_or_default(),
-            url.port_or_known_default().unwrap_or_default()
-        );
-        let verdict = match self.own.allows_url(url) {
-            true => self.operators.require(url),
-            false => Err(format!(
-                "the host {address} is not allowed. Its definition's allow_hosts does not list it."
-            )),
-        };
-        if verdict.is_ok() || self.refusals.fetch_add(1, Ordering::Relaxed) < AUDITED_REFUSALS {
-            let action = if verdict.is_ok() { "connect" } else { "refuse_connection" };
-            let sql = "SELECT agents_worker.audit_connection($1, $2, $3)";
-            let audited = self.pool.call_patiently::<bool>(sql, params![self.run.0, action, address]).await;
-            audited.map_err(|error| (StatusCode::FORBIDDEN, error.to_string()))?;
+    fn permit(&self, url: &Url, address: &str) -> Result<Permit, String> {
+        let own = self.own.permit(url).map_err(|_| {
+            format!("the host {address} is not allowed. Its definition's allow_hosts does not list it.")
+        })?;
+        Ok(self.operators.permit(url)?.and(&own))
+    }
+
+    async fn refuse(&self, address: &str, words: String) -> Refusal {
+        if self.refusals.fetch_add(1, Ordering::Relaxed) < AUDITED_REFUSALS
+            && let Err(refusal) = self.audit("refuse_connection", address).await
+        {
+            return refusal;
         }
-        verdict.map(|()| address).map_err(|words| (StatusCode::FORBIDDEN, words))
+        (StatusCode::FORBIDDEN, words)
+    }
+
+    async fn audit(&self, action: &str, address: &str) -> Result<(), Refusal> {
+        let sql = "SELECT agents_worker.audit_connection($1, $2, $3)";
+        let audited = self.pool.call_patiently::<bool>(sql, params![self.run.0, action, address]).await;
+        audited.map(drop).map_err(|error| (StatusCode::FORBIDDEN, error.to_string()))
     }
 }
 
@@ -129,12 +138,12 @@ fn end_to_end(mut headers: HeaderMap) -> HeaderMap {
     headers
 }
 
-async fn forward(request: Request<Incoming>, url: Url) -> reqwest::Result<Response<Body>> {
+async fn forward(request: Request<Incoming>, url: Url, permit: &Permit) -> reqwest::Result<Response<Body>> {
     let (head, body) = request.into_parts();
     let mut headers = end_to_end(head.headers);
     // Another name here could reach another site on the same server.
     headers.remove(header::HOST);
-    let mut request = outbound::client().request(head.method, url).headers(headers);
+    let mut request = permit.client().request(head.method, url).headers(headers);
     if !body.is_end_stream() {
         request = request.body(reqwest::Body::wrap(body));
     }

@@ -1,6 +1,10 @@
-//! Lists of hosts. `HOST` allows any port, and `*.HOST` the names under it.
+//! Lists of hosts. `HOST` allows ports 80 and 443, and `*.HOST` the names under it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use url::{Host, Url};
+
+use super::Permit;
 
 #[derive(Clone, Debug, Default)]
 pub struct Hosts(Vec<Pattern>);
@@ -23,8 +27,25 @@ impl Pattern {
         Some(Pattern { host: Host::parse(host).ok()?, is_for_subdomains: bare.is_some(), port })
     }
 
+    fn allows_port(&self, port: u16) -> bool {
+        self.port.map_or(matches!(port, 80 | 443), |allowed| allowed == port)
+    }
+
+    /// The addresses that it names outright.
+    fn addresses(&self) -> Vec<IpAddr> {
+        match &self.host {
+            _ if self.is_for_subdomains => Vec::new(),
+            Host::Ipv4(address) => vec![(*address).into()],
+            Host::Ipv6(address) => vec![(*address).into()],
+            Host::Domain(name) if name == "localhost" => {
+                vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]
+            }
+            Host::Domain(_) => Vec::new(),
+        }
+    }
+
     fn allows(&self, host: &Host, port: u16) -> bool {
-        self.port.is_none_or(|allowed| allowed == port)
+        self.allows_port(port)
             && match (host, &self.host) {
                 (Host::Domain(name), Host::Domain(parent)) if self.is_for_subdomains => {
                     name.strip_suffix(parent).is_some_and(|start| start.ends_with('.'))
@@ -51,20 +72,15 @@ impl Hosts {
         Host::parse(host).is_ok_and(|host| self.0.iter().any(|pattern| pattern.allows(&host, port)))
     }
 
-    pub fn allows_url(&self, url: &Url) -> bool {
-        ["http", "https"].contains(&url.scheme())
-            && url
-                .host_str()
-                .zip(url.port_or_known_default())
-                .is_some_and(|(host, port)| self.allows(host, port))
-    }
-
     /// Refuses with words for the owner or the model.
-    pub fn require(&self, url: &Url) -> Result<(), String> {
+    pub fn permit(&self, url: &Url) -> Result<Permit, String> {
         let (host, port) =
             (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
-        self.allows_url(url).then_some(()).ok_or_else(|| {
-            format!("the host {host} is not allowed. The operator allows it with --allow-host {host}:{port}.")
-        })
+        if !["http", "https"].contains(&url.scheme()) || !self.allows(host, port) {
+            return Err(format!(
+                "the host {host} is not allowed on port {port}. The operator allows it with --allow-host {host}:{port}."
+            ));
+        }
+        Ok(Permit::new(url, self.0.iter().filter(|it| it.allows_port(port)).flat_map(Pattern::addresses)))
     }
 }

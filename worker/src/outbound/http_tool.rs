@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use url::Url;
 
-use super::{Hosts, RESERVED, Secrets, client, cut_short, failure};
+use super::{Hosts, RESERVED, Secrets, cut_short, failure, operators_client};
 
 /// More is read than is shown, so that a secret at the cut is still whole when it is blanked.
 const READ_BYTES: usize = 1 << 20;
@@ -35,15 +35,17 @@ impl Call {
     /// The response's body, or what to tell the model instead.
     pub async fn make(self, hosts: &Hosts, secrets: &Secrets) -> Result<String, String> {
         let mut request = self.request()?;
-        let secret =
-            self.secret.as_ref().map(|name| secrets.get(name, &self.owner, request.url())).transpose()?;
-        match secret {
-            Some(secret) => secret.add_to(&mut request),
-            None => hosts.require(request.url())?,
-        }
+        let (secret, permit) = match &self.secret {
+            Some(name) => {
+                let (secret, permit) = secrets.get(name, &self.owner, request.url())?;
+                secret.add_to(&mut request);
+                (Some(secret), permit)
+            }
+            None => (None, hosts.permit(request.url())?),
+        };
         let shown =
             |text: &str| cut_short(secret.map_or_else(|| text.to_owned(), |secret| secret.blank_in(text)));
-        fetch(request).await.map(|body| shown(&body)).map_err(|words| shown(&words))
+        fetch(&permit.client(), request).await.map(|body| shown(&body)).map_err(|words| shown(&words))
     }
 
     fn request(&self) -> Result<reqwest::Request, String> {
@@ -72,7 +74,9 @@ impl Call {
                 url.query_pairs_mut().append_pair(name, &as_text(value));
             }
         }
-        let mut request = client().request(method, url).timeout(Duration::from_secs(self.timeout_seconds));
+        // This client only builds the request.
+        let mut request =
+            operators_client().request(method, url).timeout(Duration::from_secs(self.timeout_seconds));
         if has_body {
             request =
                 request.header("content-type", "application/json").body(Value::Object(rest).to_string());
@@ -85,8 +89,8 @@ impl Call {
     }
 }
 
-async fn fetch(request: reqwest::Request) -> Result<String, String> {
-    let (mut response, mut body) = (client().execute(request).await.map_err(failure)?, Vec::new());
+async fn fetch(client: &reqwest::Client, request: reqwest::Request) -> Result<String, String> {
+    let (mut response, mut body) = (client.execute(request).await.map_err(failure)?, Vec::new());
     while body.len() < READ_BYTES
         && let Some(chunk) = response.chunk().await.map_err(failure)?
     {

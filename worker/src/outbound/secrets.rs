@@ -10,7 +10,7 @@ use reqwest::header::{HeaderName, HeaderValue};
 use serde::Deserialize;
 use url::Url;
 
-use super::{Hosts, RESERVED};
+use super::{Hosts, Permit, RESERVED};
 use crate::secret::Secret;
 
 /// A shorter one would be found, and blanked, in ordinary text.
@@ -56,14 +56,14 @@ impl Secrets {
     }
 
     /// One refusal for a missing secret and for another owner's, so that names stay private too.
-    pub fn get(&self, name: &str, owner: &str, url: &Url) -> Result<&Bound, String> {
-        let is_usable =
-            |bound: &&Bound| bound.owners.iter().any(|it| it == owner) && bound.hosts.allows_url(url);
-        self.0.get(name).filter(is_usable).ok_or_else(|| {
+    pub fn get(&self, name: &str, owner: &str, url: &Url) -> Result<(&Bound, Permit), String> {
+        let own = self.0.get(name).filter(|bound| bound.owners.iter().any(|it| it == owner));
+        own.and_then(|bound| Some((bound, bound.hosts.permit(url).ok()?))).ok_or_else(|| {
             format!(
-                "the worker has no secret {name:?} for the owner {owner:?} and the host {}. \
+                "the worker has no secret {name:?} for the owner {owner:?} and the host {}:{}. \
                  The operator binds one in the config file, under [secrets.{name}].",
-                url.host_str().unwrap_or_default()
+                url.host_str().unwrap_or_default(),
+                url.port_or_known_default().unwrap_or_default()
             )
         })
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use percent_encoding::percent_decode_str;
-use reqwest::{Method, RequestBuilder, Response, header};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, header};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -59,7 +59,7 @@ fn digest_of(hasher: Sha256) -> String {
 }
 
 impl Registry {
-    pub fn new(url: &str, host: Option<&str>) -> anyhow::Result<Registry> {
+    pub fn new(url: &str, host: Option<&str>, password: Option<&str>) -> anyhow::Result<Registry> {
         let url = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = url.context("--registry is not a URL such as http://127.0.0.1:5000")?;
         let address = &url[Position::BeforeHost..Position::AfterPort];
@@ -68,7 +68,9 @@ impl Registry {
         let name = format!("{}/{repository}", host.unwrap_or(address));
         check_image_name(&name).context("--registry or --registry-host is wrong")?;
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let login = url.password().map(|password| (decode(url.username()), Secret::new(decode(password))));
+        let password = password.map(str::to_owned).or(url.password().map(decode));
+        ensure!(password.is_none() || !url.username().is_empty(), "--registry has a password, but no USER@");
+        let login = password.map(|password| (decode(url.username()), Secret::new(password)));
         Ok(Registry {
             api: Url::parse(&format!("{}://{address}/v2/{repository}/", url.scheme()))?,
             name,
@@ -101,7 +103,7 @@ impl Registry {
     fn request(&self, method: Method, path: &str) -> anyhow::Result<RequestBuilder> {
         let url = self.api.join(path)?;
         ensure!(url.origin() == self.api.origin(), "the registry points to another host");
-        let request = outbound::client().request(method, url).timeout(TIMEOUT);
+        let request = outbound::operators_client().request(method, url).timeout(TIMEOUT);
         Ok(match self.login() {
             Some((user, password)) => request.basic_auth(user, Some(password.expose())),
             None => request,
@@ -114,6 +116,11 @@ impl Registry {
             response.context("could not reach the registry; the operator should check --registry")?;
         match response.status() {
             status if status.is_success() => Ok(response),
+            StatusCode::UNAUTHORIZED => {
+                bail!(
+                    "the registry refused the login; the operator should check --registry and --registry-password"
+                )
+            }
             status => bail!("the registry answered {status}"),
         }
     }

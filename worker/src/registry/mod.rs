@@ -16,9 +16,12 @@ pub struct Settings {
     /// An image that Docker or a node may pull, with any tag unless one is given; it repeats, and may end in *
     #[arg(long, value_name = "IMAGE", value_delimiter = ',')]
     allow_image: Vec<String>,
-    /// The registry that keeps the images which agents push, as http[s]://[USER:PASSWORD@]HOST[:PORT][/REPOSITORY]
+    /// The registry that keeps the images which agents push, as http[s]://[USER[:PASSWORD]@]HOST[:PORT][/REPOSITORY]
     #[arg(long, value_name = "URL", hide_env_values = true, hide_default_value = true)]
     registry: Option<String>,
+    /// The password of that registry's USER, which needs no escapes here. Prefer the variable to the flag
+    #[arg(long, value_name = "PASSWORD", hide_env_values = true, hide_default_value = true)]
+    registry_password: Option<String>,
     /// That registry's HOST[:PORT] as Docker or a node reaches it [default: as in --registry]
     #[arg(long, value_name = "HOST")]
     registry_host: Option<String>,
@@ -33,7 +36,8 @@ pub struct Sources {
 
 impl Settings {
     pub fn sources(&self, hosts: Hosts) -> anyhow::Result<Sources> {
-        let registry = self.registry.as_deref().map(|url| Registry::new(url, self.registry_host.as_deref()));
+        let (host, password) = (self.registry_host.as_deref(), self.registry_password.as_deref());
+        let registry = self.registry.as_deref().map(|url| Registry::new(url, host, password));
         Ok(Sources { patterns: self.allow_image.clone(), hosts, registry: registry.transpose()? })
     }
 }

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::Servers;
 use super::client::Client;
 use super::hosted::{Hosted, Kind, Remote};
-use crate::outbound::{self, Bound};
+use crate::outbound::{self, Bound, Permit};
 
 pub const STOPPED: &str = "it has ended, or its worker has stopped it";
 
@@ -22,7 +22,7 @@ impl Servers {
     pub(super) async fn live(&self, hosted: &Hosted) -> String {
         let why = match &hosted.lease.spec {
             Kind::Stdio(spec) | Kind::Runtime(spec) => self.live_in_sandbox(hosted, spec).await,
-            Kind::Http(remote) => match self.transport(hosted, remote) {
+            Kind::Http(remote) => match self.transport(hosted, remote).await {
                 Ok(transport) => {
                     let why = hosted.stop.run_until_cancelled(self.converse(hosted, transport)).await;
                     why.flatten().unwrap_or_else(|| STOPPED.to_owned())
@@ -58,7 +58,7 @@ impl Servers {
         }
     }
 
-    fn secret(&self, hosted: &Hosted) -> Result<Option<&Bound>, String> {
+    fn secret(&self, hosted: &Hosted) -> Result<Option<(&Bound, Permit)>, String> {
         match &hosted.lease.spec {
             Kind::Http(remote @ Remote { secret: Some(name), .. }) => {
                 self.parts.secrets.get(name, &hosted.lease.owner, &remote.url()?).map(Some)
@@ -67,7 +67,7 @@ impl Servers {
         }
     }
 
-    fn transport(
+    async fn transport(
         &self,
         hosted: &Hosted,
         remote: &Remote,
@@ -79,21 +79,27 @@ impl Servers {
             let (name, value) = header.ok_or_else(|| format!("the header {name:?} is malformed"))?;
             request.headers_mut().insert(name, value);
         }
-        match self.secret(hosted)? {
-            Some(secret) => secret.add_to(&mut request),
-            None => self.hosts.require(request.url())?,
-        }
+        let permit = match self.secret(hosted)? {
+            Some((secret, permit)) => {
+                secret.add_to(&mut request);
+                permit
+            }
+            None => self.hosts.permit(request.url())?,
+        };
+        // The MCP client's own error would not say why it could not connect.
+        permit.check(request.url()).await.map_err(|refusal| refusal.to_string())?;
         let headers: HashMap<_, _> =
             request.headers().iter().map(|(name, value)| (name.clone(), value.clone())).collect();
         let config =
             StreamableHttpClientTransportConfig::with_uri(request.url().as_str()).custom_headers(headers);
-        Ok(StreamableHttpClientTransport::with_client(outbound::client(), config))
+        Ok(StreamableHttpClientTransport::with_client(permit.client_following_same_origin(), config))
     }
 
     /// What may be stored and shown of a server's words. A list of tools and a runtime's output have their own bounds.
     pub(super) fn shown(&self, hosted: &Hosted, text: &str, is_list: bool) -> String {
         let secret = self.secret(hosted).unwrap_or_default();
-        let text = storable_text(secret.map_or_else(|| text.to_owned(), |it| it.blank_in(text)).as_bytes());
+        let text =
+            storable_text(secret.map_or_else(|| text.to_owned(), |(it, _)| it.blank_in(text)).as_bytes());
         if is_list || matches!(hosted.lease.spec, Kind::Runtime(_)) {
             text
         } else {
