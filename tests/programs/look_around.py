@@ -1,5 +1,6 @@
 """Reports what a sandbox is like from the inside."""
 
+import errno
 import fcntl
 import json
 import os
@@ -48,6 +49,15 @@ def most_threads():
     return len(threads)
 
 
+def has_our_filter():
+    """Without it the kernel would refuse this family too, but for want of a capability."""
+    try:
+        socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+    except OSError as error:
+        return error.errno == errno.ENOSYS
+    return False
+
+
 status = dict(line.split(":\t", 1) for line in lines("/proc/self/status"))
 mounts = [fields[1] for fields in map(str.split, lines("/proc/mounts"))]
 devices = [line.split()[0] for line in lines("/proc/net/route")[1:]]
@@ -60,7 +70,7 @@ report = {
     "user": os.getuid(),
     "capabilities": int(status["CapEff"], 16) | int(status["CapBnd"], 16),
     "no_new_privileges": status["NoNewPrivs"] == "1",
-    "has_seccomp": status["Seccomp"] == "2",
+    "has_seccomp": status["Seccomp"] == "2" and has_our_filter(),
     "makes_user_namespaces": subprocess.run(["unshare", "--user", "true"]).returncode == 0,
     "root_is_read_only": bool(os.statvfs("/").f_flag & os.statvfs("/usr").f_flag & os.ST_RDONLY),
     "writable_mb": {it: size_mb(it) for it in mounts if os.path.isdir(it) and os.access(it, os.W_OK)},

@@ -30,7 +30,12 @@ pub enum Backend {
 impl Backend {
     pub fn choose(self, worker: WorkerOptions) -> WorkerOptions {
         let worker = worker.flag("--sandbox", format!("{self:?}").to_lowercase());
-        if self == Backend::Kubernetes { kubernetes::connect(worker) } else { worker }
+        match self {
+            Backend::Docker => worker,
+            // The tests may run as a user who has no cgroup to give.
+            Backend::Bubblewrap => worker.env("PG_AGENTS_ALLOW_UNENFORCED_LIMITS", true),
+            Backend::Kubernetes => kubernetes::connect(worker),
+        }
     }
 
     /// Whether a container or a pod of this agent's or server's is left, running or not.

@@ -74,6 +74,8 @@ pub fn pods_of(agent: Uuid) -> Vec<Value> {
 pub(crate) fn connect(worker: WorkerOptions) -> WorkerOptions {
     static SHARED: LazyLock<String> = LazyLock::new(namespace);
     let worker = worker.env("KUBECONFIG", kubeconfig()).env("PG_AGENTS_KUBERNETES_NAMESPACE", &*SHARED);
+    // This cluster's network plugin enforces no policy.
+    let worker = worker.env("PG_AGENTS_KUBERNETES_ALLOW_OPEN_NETWORK", true);
     worker.flag("--kubernetes-registry", registry()).flag("--link-ip", node()).flag("--link-port", 0)
 }
 

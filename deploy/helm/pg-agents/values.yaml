@@ -27,6 +27,11 @@ sandboxes:
   runtimeClassName: ""
   # The `hard` of a ResourceQuota for all sandboxes together, such as {pods: 100, limits.memory: 100Gi}.
   quota: {}
+  # A sandbox starts its program only once it finds its network closed, which takes a plugin that enforces
+  # NetworkPolicy. With true it starts anyway, and agents reach whatever a pod can.
+  allowOpenNetwork: false
+  # Likewise it must find the kubelet's podPidsLimit at 512 or less. With true, it may have all that the node allows.
+  allowUnenforcedLimits: false
 
 # What each owner may ask of create_k8s_scope. The workers get these rights in those namespaces, which must exist.
 #   alice: {namespaces: [staging], permissions: [list_pods, read_logs]}

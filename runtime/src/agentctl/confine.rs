@@ -1,4 +1,4 @@
-//! The limits that PID 1 puts on itself, and so on every program, where the back end has not.
+//! The seccomp filter and the limits that PID 1 puts on itself, and so on every program.
 
 use std::collections::BTreeMap;
 

@@ -12,6 +12,8 @@ pub struct Files {
     channel: Channel,
     pub folder: Folder,
     limit: u64,
+    /// Why the folder has changes that are not saved. They are offered again with the next ones.
+    pub refusal: Option<String>,
 }
 
 /// Offers changes, and sends the chunks that the worker asks for. The inner error says why it asks for none.
@@ -37,28 +39,29 @@ impl Files {
         let saved: Vec<FileChange> = link::receive(&mut channel, usize::MAX).await?;
         let mut folder = Folder::empty(Path::new(WORKSPACE));
         folder.apply(saved, &mut channel).await?;
-        Ok(Files { channel, folder, limit })
+        Ok(Files { channel, folder, limit, refusal: None })
     }
 
-    /// Returns a warning if the changes could not be saved. They are then offered again with the next ones.
-    pub async fn save(&mut self, awaits_result: bool) -> io::Result<Option<String>> {
-        let warn = |reason: &dyn std::fmt::Display| {
-            Some(format!(
-                "The changes to {WORKSPACE} were not saved, and will be lost when this run ends: {reason}."
-            ))
-        };
+    pub async fn save(&mut self, awaits_result: bool) -> io::Result<()> {
+        self.refusal = self.try_to_save(awaits_result).await?.err().map(|reason| {
+            format!("The changes to {WORKSPACE} were not saved, and are lost when the run ends: {reason}.")
+        });
+        Ok(())
+    }
+
+    async fn try_to_save(&mut self, awaits_result: bool) -> io::Result<Result<(), String>> {
         let scan = match self.folder.scan(self.limit) {
             Ok(scan) => scan,
-            Err(error) => return Ok(warn(&error)),
+            Err(error) => return Ok(Err(error.to_string())),
         };
         let changes = self.folder.changes(&scan);
         if !changes.is_empty() {
             if let Err(reason) = offer(&mut self.channel, &Save { changes, awaits_result }, &scan).await? {
-                return Ok(warn(&reason));
+                return Ok(Err(reason));
             }
             self.channel.read_u8().await?;
         }
         self.folder.mark_saved(scan);
-        Ok(None)
+        Ok(Ok(()))
     }
 }

@@ -16,8 +16,8 @@ use crate::link::Link;
 use crate::link_host::LinkHost;
 use crate::machine::Machine;
 use crate::process::{End, Launcher};
-use crate::server;
 use crate::volumes::Volumes;
+use crate::{confine, pod, server};
 
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -57,7 +57,11 @@ async fn exit_with_the_worker(mut heartbeats: ReadHalf<Channel>, lease: Duration
 }
 
 async fn host(link: &Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> anyhow::Result<Report> {
-    launch.confinement.as_ref().map(crate::confine::apply).transpose()?;
+    if let Err(error) =
+        pod::verify(&launch.confinement).await.and_then(|()| confine::apply(&launch.confinement))
+    {
+        return Ok(Report::StartFailed(format!("{error:#}")));
+    }
     let (files, mut stdout, mut stderr) =
         tokio::try_join!(link.open(Service::Files), link.open(Service::Stdout), link.open(Service::Stderr))?;
     let launcher = Launcher::new(environment(launch.env, link.forward_ports(&launch.services).await?)?)?;
@@ -86,9 +90,11 @@ async fn host(link: &Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> 
     match launch.job {
         Job::Loop(put_off) => {
             let host = LinkHost::new(link.open(Service::Host).await?, machine, put_off);
-            match (agent_loop::run(&host).await, host.into_put_off()) {
-                (Ok(()), _) => Ok(End::Exited(0).into()),
-                (Err(_), Some(call)) => Ok(Report::PutOff(call)),
+            let outcome = agent_loop::run(&host).await;
+            let (machine, put_off) = host.into_parts();
+            match (outcome, put_off) {
+                (Ok(()), _) => Ok(machine.losses().map_or(End::Exited(0).into(), Report::NotSaved)),
+                (Err(_), Some(call)) => Ok(Report::PutOff { call, losses: machine.losses() }),
                 (Err(stopped), None) => Err(stopped.into()),
             }
         }
@@ -99,7 +105,7 @@ async fn host(link: &Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> 
             };
             let end = machine.launcher.finish(running, Duration::MAX, &mut stdout, &mut stderr).await?;
             warn(&mut stderr, machine.save(false).await.context("could not save the files")?).await?;
-            Ok(end.into())
+            Ok(machine.losses().filter(|_| end == End::Exited(0)).map_or(end.into(), Report::NotSaved))
         }
         Job::Server(command) => {
             server::pipe(machine, &command, link.open(Service::Server).await?, stderr).await

@@ -34,8 +34,8 @@ impl LinkHost {
         LinkHost { channel: Mutex::new(channel), machine: Mutex::new(machine), put_off: Mutex::new(put_off) }
     }
 
-    pub fn into_put_off(self) -> Option<ToolCall> {
-        self.put_off.into_inner()
+    pub fn into_parts(self) -> (Machine, Option<ToolCall>) {
+        (self.machine.into_inner(), self.put_off.into_inner())
     }
 
     async fn ask<T: DeserializeOwned>(&self, call: HostCall) -> Result<T, Stopped> {

@@ -29,8 +29,16 @@ impl Machine {
             Some(volumes) => volumes.save().await?,
             None => Vec::new(),
         };
-        warnings.extend(self.files.save(awaits_result).await?);
+        self.files.save(awaits_result).await?;
+        warnings.extend(self.files.refusal.clone());
         Ok(warnings)
+    }
+
+    /// Why the latest changes to the workspace, or to a volume, are not stored.
+    pub fn losses(&self) -> Option<String> {
+        let of_volumes = self.volumes.iter().flat_map(|volumes| volumes.refusals.values());
+        let all: Vec<_> = self.files.refusal.iter().chain(of_volumes).map(String::as_str).collect();
+        (!all.is_empty()).then(|| all.join(" "))
     }
 
     /// What to tell the model, and whether it is an error. `None` if the command needs a new sandbox.

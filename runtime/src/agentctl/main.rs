@@ -35,7 +35,7 @@ fn main() -> ExitCode {
         ["init"] => init::run(),
         [process::BECOME, input, program, ref rest @ ..] => process::become_program(input, program, rest),
         [ENTER, entry, program, ref rest @ ..] => enter::run(entry, program, rest),
-        ["prepare-pod", agentctl, ref folders @ ..] => pod::prepare(agentctl, folders),
+        ["set-up-pod", version, agentctl, ref folders @ ..] => pod::prepare(version, agentctl, folders),
         ["check-network"] => pod::check_network(),
         ["task"] => commands::task(),
         ["sql", query] => commands::sql(query),

@@ -17,6 +17,8 @@ pub struct Volumes {
     channel: Channel,
     /// By path.
     replicas: BTreeMap<String, Replica>,
+    /// By path, for each volume whose latest changes were undone.
+    pub refusals: BTreeMap<String, String>,
 }
 
 struct Replica {
@@ -33,7 +35,7 @@ pub struct Mounted {
 
 impl Volumes {
     pub fn new(channel: Channel) -> Volumes {
-        Volumes { channel, replicas: BTreeMap::new() }
+        Volumes { channel, replicas: BTreeMap::new(), refusals: BTreeMap::new() }
     }
 
     pub fn paths(&self) -> Vec<PathBuf> {
@@ -94,9 +96,11 @@ impl Volumes {
                     }
                 }
                 Err(reason) => {
-                    warnings.push(format!(
+                    let words = format!(
                         "The changes to the volume at {path} were not saved, and are undone: {reason}."
-                    ));
+                    );
+                    warnings.push(words.clone());
+                    self.refusals.insert(path.clone(), words);
                     self.discard(&path);
                 }
             }
@@ -112,6 +116,7 @@ impl Volumes {
         };
         let (changes, mut merged) = (folder.changes(&scan), Ok(Vec::new()));
         if !changes.is_empty() {
+            self.refusals.remove(path);
             let save = VolumeCall::Save { path: path.to_owned(), changes };
             merged = match offer(&mut self.channel, &save, &scan).await? {
                 Ok(()) => link::receive(&mut self.channel, usize::MAX).await?,

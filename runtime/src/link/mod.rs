@@ -28,8 +28,10 @@ use crate::workspace::FileChange;
 /// The variables that tell `agentctl init` where the link is, and its key.
 pub const ADDRESS_VARIABLE: &str = "PG_AGENTS_LINK";
 pub const KEY_VARIABLE: &str = "PG_AGENTS_LINK_KEY";
-/// A port of the worker's that a pod must not be able to reach, for `agentctl check-network`.
+/// A port of the worker's that a pod must not be able to reach.
 pub const CANARY_VARIABLE: &str = "PG_AGENTS_CANARY";
+/// How the error of a pod that could reach it begins.
+pub const OPEN_NETWORK: &str = "NetworkPolicy is not enforced: an agent's pod reached";
 pub const SOCKET_NAME_BYTES: usize = 32;
 pub const WORKSPACE: &str = "/workspace";
 /// The ports on a sandbox's loopback that lead to the link.
@@ -119,8 +121,7 @@ pub struct Launch {
     /// The sandbox stops when the worker has been silent for this long.
     pub lease: Duration,
     pub max_workspace_bytes: u64,
-    /// For a back end whose own seccomp filter and limits fall short.
-    pub confinement: Option<Confinement>,
+    pub confinement: Confinement,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -134,12 +135,16 @@ pub enum Job {
     Runtime,
 }
 
-/// Asks `agentctl` for a seccomp filter, and for the rlimits that stand in for missing cgroups.
+/// What `agentctl` does before any program starts, besides installing its seccomp filter.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Confinement {
+    /// The rlimits that stand in for missing cgroups.
     pub processes: Option<u64>,
     pub memory_bytes: Option<u64>,
     pub file_bytes: Option<u64>,
+    /// What a pod must find its cluster to enforce.
+    pub requires_closed_network: bool,
+    pub required_process_limit: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -151,8 +156,13 @@ pub enum Report {
         code: i32,
         is_out_of_memory: bool,
     },
+    /// The program exited with 0, or the loop ended, but these words tell of files that are lost.
+    NotSaved(String),
     /// This command has not begun, and needs a sandbox with other mount points.
-    PutOff(ToolCall),
+    PutOff {
+        call: ToolCall,
+        losses: Option<String>,
+    },
     StartFailed(String),
     Broken(String),
 }

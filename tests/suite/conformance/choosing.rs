@@ -2,12 +2,14 @@
 
 use std::fs;
 
+use axum::http::Uri;
 use pg_agents_tests::{Backend, Image, Postgres, Session, Worker};
 use serde_json::{Value, json};
 
 use super::has_cgroup;
 use super::isolation::look_around;
 use crate::programs::spawn_script;
+use crate::teams::actor::assert_says;
 
 async fn hostname_in(alice: &Session, image: &str) -> Value {
     alice.completed(spawn_script(alice, "uname -n", json!({"image": image})).await).await["text"].take()
@@ -19,7 +21,11 @@ async fn auto_takes_docker_but_for_an_image_that_only_bubblewrap_has() {
     let entry = image.folder().join(image.name.replace('/', "+"));
     std::os::unix::fs::symlink(entry, image.folder().join("pg-agents+agent:latest")).unwrap();
     let db = Postgres::start().await;
-    let _worker = Worker::on(&db).flag("--images-dir", image.folder().display()).start().await;
+    let _worker = Worker::on(&db)
+        .flag("--images-dir", image.folder().display())
+        .flag("--allow-unenforced-limits", true)
+        .start()
+        .await;
     let alice = db.owner("alice").await;
 
     assert_ne!(hostname_in(&alice, "pg-agents/agent").await, "sandbox");
@@ -27,15 +33,48 @@ async fn auto_takes_docker_but_for_an_image_that_only_bubblewrap_has() {
 }
 
 #[tokio::test]
-async fn with_no_docker_and_no_root_a_sandbox_is_as_tight_and_the_worker_says_what_it_cannot_enforce() {
+async fn with_no_docker_and_no_root_a_sandbox_needs_the_operators_word_for_a_limit_that_is_not_enforced() {
     let db = Postgres::start().await;
-    let worker = Worker::on(&db).docker_stopped().unprivileged().flag("--max-memory-mb", 256).start().await;
+    let options = || Worker::on(&db).docker_stopped().unprivileged().flag("--max-memory-mb", 256);
     let alice = db.owner("alice").await;
+    let mut strict = options().start().await;
+    let refusal = alice.result(spawn_script(&alice, "true", json!({})).await).await;
+    strict.stop().await;
+    let worker = options().config("allow_unenforced_limits = true").start().await;
 
+    assert_eq!(refusal["error_code"] == "start_failed", !has_cgroup(&worker, "memory"), "{refusal}");
+    assert_eq!(
+        refusal["error"].to_string().contains("--allow-unenforced-limits"),
+        !has_cgroup(&worker, "memory")
+    );
     assert_eq!(worker.log().contains("cpus is not enforced"), !has_cgroup(&worker, "cpu"));
     look_around(&alice, &worker).await;
     let glutton = spawn_script(&alice, "python3 -c 'b\"x\" * (512 << 20)'", json!({})).await;
     assert_eq!(alice.result(glutton).await["status"], "failed");
+}
+
+#[tokio::test]
+async fn a_docker_that_would_drop_a_limit_is_refused_unless_the_operator_allows_that() {
+    let (db, folder) = (Postgres::start().await, tempfile::tempdir().unwrap());
+    for (lacking, controller) in [("MemoryLimit", "memory"), ("PidsLimit", "pids")] {
+        let mut info = json!({"MemoryLimit": true, "PidsLimit": true});
+        info[lacking] = false.into();
+        let info = info.to_string();
+        let answer = async move |uri: Uri| match uri.path().rsplit('/').next() {
+            Some("version") => json!({"ApiVersion": "1.41"}).to_string(),
+            Some("info") => info,
+            _ => "[]".to_owned(),
+        };
+        let socket = folder.path().join(controller);
+        let listener = tokio::net::UnixListener::bind(&socket).unwrap();
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+        let worker =
+            || Backend::Docker.worker(&db).env("DOCKER_HOST", format!("unix://{}", socket.display()));
+
+        assert_says(worker().refused().await, "--allow-unenforced-limits");
+        let lenient = worker().env("PG_AGENTS_ALLOW_UNENFORCED_LIMITS", true).start().await;
+        assert!(!has_cgroup(&lenient, controller), "{}", lenient.log());
+    }
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@ mod network;
 mod programs;
 mod pushing;
 mod runtimes;
+mod saving;
 mod volumes;
 
 use pg_agents_tests::Worker;
@@ -50,6 +51,7 @@ on_every_backend! {
     pushing::an_image_of_the_workers_machine_is_a_base_and_no_other_is_pulled_unless_it_is_listed,
     runtimes::a_runtime_is_shared_across_workers_until_it_is_revoked_and_outlives_its_worker,
     runtimes::a_server_on_stdio_keeps_its_state_between_calls,
+    saving::a_program_whose_files_could_not_be_saved_fails_whatever_it_answered,
     volumes::volumes_come_and_go_between_commands_and_a_read_only_one_never_changes,
     volumes::two_writers_are_merged_by_file_and_a_conflict_keeps_both,
 }

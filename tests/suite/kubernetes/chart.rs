@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, MutexGuard};
 
+use crate::programs::spawn_script;
 use crate::sharing::tries;
 use crate::teams::actor::{assert_says, shell};
 use crate::teams::team::Team;
@@ -56,6 +57,10 @@ impl Release {
         values["registry"] = registry().into();
         values["image"] = format!("{}/pg-agents/worker:latest", registry()).into();
         values["resources"] = json!({"requests": {"cpu": "10m"}});
+        // This cluster's network plugin enforces no policy.
+        if values["sandboxes"].is_null() {
+            values["sandboxes"] = json!({"allowOpenNetwork": true});
+        }
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, values.to_string()).unwrap();
         let mut helm = Command::new("helm");
@@ -245,9 +250,9 @@ async fn network_finding(db: &Postgres) -> Value {
 
 #[tokio::test]
 #[ignore = "make test-kubernetes"]
-async fn doctor_says_whether_the_network_policy_is_enforced() {
+async fn a_program_starts_only_once_its_network_is_closed_and_its_processes_are_limited() {
     let team = Team::new(Api::Chat).await;
-    let release = Release::install(&team, json!({"replicas": 1})).await;
+    let release = Release::install(&team, json!({"replicas": 1, "sandboxes": {}})).await;
     let (name, worker) = (&release.0, &get(&format!("pods --namespace {}", release.0))[0]);
     let policy = &get(&format!("networkpolicies --namespace {name}-sandboxes"))[0]["spec"];
     let [rule] = &policy["egress"].as_array().unwrap()[..] else { panic!("{policy}") };
@@ -256,7 +261,16 @@ async fn doctor_says_whether_the_network_policy_is_enforced() {
         assert_eq!(&worker["metadata"]["labels"][label], value);
     }
 
+    let alice = &team.alice;
+    let spawn = async |word: &str| {
+        let script = format!("agentctl sql \"INSERT INTO notes VALUES ('{word}')\"");
+        spawn_script(alice, &script, json!({"db_roles": ["clerks"]})).await
+    };
+    let early = spawn("early").await;
     let open = network_finding(&team.db).await;
+    let refusal = alice.result(early).await;
+    assert_eq!(refusal["error_code"], "start_failed");
+    assert_says(&refusal["error"], "--kubernetes-allow-open-network");
     assert_eq!(open["status"], "failed");
     assert_says(&open["finding"], "another port of the worker's and the API server");
 
@@ -270,8 +284,24 @@ async fn doctor_says_whether_the_network_policy_is_enforced() {
             assert!(Command::new("iptables").args(arguments.split(' ')).status().unwrap().success());
         }
     };
+    // The policy comes late, to two pods that wait for it. One of them has lost its limit by then.
+    let (patient, unlimited) = (spawn("patient").await, spawn("unlimited").await);
+    for agent in [patient, unlimited] {
+        let runs = async || pods_of(agent).iter().any(|pod| pod["status"]["phase"] == "Running");
+        eventually("its pod runs", runs).await;
+    }
+    let pod = pods_of(unlimited)[0]["metadata"]["uid"].as_str().unwrap().to_owned();
+    let lift =
+        format!("find /sys/fs/cgroup -path '*/pod{pod}/pids.max' | grep . | xargs -I @ sh -c 'echo 600 >@'");
+    assert!(Command::new("sh").args(["-c", &lift]).status().unwrap().success());
+    assert_eq!(team.notes().await, json!([]));
     firewall("--append");
+    let (patient, unlimited) = (alice.result(patient).await, alice.result(unlimited).await);
     let fenced = network_finding(&team.db).await;
     firewall("--delete");
+
+    assert_eq!(patient["status"], "completed", "{patient}");
+    assert_says(&unlimited["error"], "podPidsLimit");
+    assert_eq!(team.notes().await, json!(["patient"]));
     assert_eq!(fenced["status"], "ok", "{fenced}");
 }

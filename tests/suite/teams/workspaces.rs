@@ -75,4 +75,12 @@ async fn a_workspace_is_stored_by_content_and_up_to_a_stated_size() {
     mason.runs("rm -f heap; echo tidy > note").await;
     mason.uses("sleep", json!({"seconds": 1})).await;
     assert_eq!(mason.runs("cmp noise copy; ls").await, "another\ncopy\nnoise\nnote\n");
+
+    // The owner hears only of what is still not saved when a run ends.
+    let warnings = "SELECT text FROM warnings";
+    assert_eq!(team.alice.column(warnings, &[]).await, json!([]));
+    mason.begins("exec", shell("head -c 3000000 /dev/urandom > heap")).await;
+    mason.says("All is well").await;
+    team.alice.completed(mason.id).await;
+    assert_says(team.alice.column(warnings, &[]).await, "/workspace were not saved");
 }

@@ -67,11 +67,14 @@ impl Facts<'_> {
     pub fn judge(self) -> Verdict {
         let exit_code = match self.exit {
             Exit::Code(code) if self.has_sandbox => Some(code),
+            Exit::NotSaved(_) => Some(0),
             Exit::OutOfMemory => Some(137),
             _ => None,
         };
         // A program may have exited in time, and its sandbox have taken long to remove.
-        let interruption = self.interruption.filter(|_| self.is_loop || !matches!(self.exit, Exit::Code(_)));
+        let interruption = self
+            .interruption
+            .filter(|_| self.is_loop || !matches!(self.exit, Exit::Code(_) | Exit::NotSaved(_)));
         let verdict = match (self.ending, self.exit, interruption) {
             (Some(Ending::Done), ..) => Verdict::of(Status::Completed),
             (Some(Ending::Asleep), ..) => Verdict::of(Status::Waiting),
@@ -88,6 +91,7 @@ impl Facts<'_> {
             }
             (_, Exit::Lost(why), _) => Verdict::because(Status::Lost, why),
             (_, Exit::StartFailed(why), _) => Verdict::failed(ErrorCode::StartFailed, why),
+            (_, Exit::NotSaved(why), _) => Verdict::failed(ErrorCode::NoResult, why),
             (_, Exit::OutOfMemory, _) => Verdict::failed(
                 ErrorCode::OutOfMemory,
                 "the sandbox ran out of memory. Raise the definition's memory_mb.",

@@ -45,11 +45,11 @@ fn neither(docker: &anyhow::Error, bubblewrap: &anyhow::Error) -> anyhow::Error 
 impl Backend for Auto {
     fn check(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
-            // Even beside Docker, so that what it can't enforce is said at the start.
+            // Even beside Docker, so that a warning of what it can't enforce comes at the start.
             let bubblewrap = self.bubblewrap.check().await;
             let Err(no_docker) = self.docker.check().await else { return Ok(()) };
             bubblewrap.map_err(|error| neither(&no_docker, &error))?;
-            tracing::info!("Docker does not answer, so sandboxes run in bubblewrap");
+            tracing::info!("sandboxes run in bubblewrap, since {no_docker:#}");
             Ok(())
         })
     }

@@ -20,7 +20,7 @@ pub struct Started {
     pub command: Vec<String>,
     /// The image's variables, unless PID 1 has them already.
     pub env: BTreeMap<String, String>,
-    pub confinement: Option<Confinement>,
+    pub confinement: Confinement,
     /// The image's id, where it has one.
     pub image_id: Option<String>,
 }

@@ -73,7 +73,7 @@ impl Sandboxes {
             Ok((mut link, image_id)) => {
                 let ended = CancellationToken::new();
                 let watch = async {
-                    let outcome = stop.run_until_cancelled(self.watch(spec.run, &mut link)).await;
+                    let outcome = stop.run_until_cancelled(self.watch(spec, &mut link)).await;
                     // Closing the link makes agentctl exit, even if the back end does not answer.
                     link.close().await;
                     ended.cancel();

@@ -8,6 +8,7 @@ mod docker;
 mod folder;
 pub mod kubernetes;
 mod life;
+mod limits;
 mod spec;
 mod watch;
 
@@ -72,23 +73,14 @@ pub struct Sandboxes {
 
 impl Sandboxes {
     pub async fn new(options: Options) -> anyhow::Result<Sandboxes> {
-        let Options { install, link_volume, images_dir, state_dir, sources, .. } = &options;
+        let Options { install, sources, .. } = &options;
         let agentctl = match &options.agentctl {
             Some(path) => std::path::absolute(path)?,
             None => agentctl::find(&options.state_dir)?,
         };
         let folders = LinkFolders::new(&options.state_dir, install)?;
-        let docker = || docker::Docker::new(install.clone(), link_volume.clone(), sources.clone());
-        let bubblewrap = || {
-            bubblewrap::Bubblewrap::new(
-                install,
-                agentctl.clone(),
-                folders.clone(),
-                images_dir.clone(),
-                state_dir,
-                sources.clone(),
-            )
-        };
+        let docker = || docker::Docker::new(&options);
+        let bubblewrap = || bubblewrap::Bubblewrap::new(&options, agentctl.clone(), folders.clone());
         let backend: Arc<dyn Backend> = match options.backend {
             Choice::Auto => Arc::new(auto::Auto::new(docker(), bubblewrap())),
             Choice::Docker => Arc::new(docker()),

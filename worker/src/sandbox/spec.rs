@@ -74,6 +74,8 @@ pub enum Program {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exit {
     Code(i32),
+    /// The program exited with 0, but these words tell of files that are lost.
+    NotSaved(String),
     OutOfMemory,
     /// The worker asked for it.
     Stopped,

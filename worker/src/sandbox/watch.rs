@@ -8,7 +8,8 @@ use pg_agents_wire::ToolCall;
 use tokio::time::timeout;
 
 use super::backend::Death;
-use super::{Exit, Sandboxes};
+use super::{Exit, Program, Sandboxes, Spec};
+use crate::db::params;
 use crate::ids::RunId;
 use crate::link::{Link, News};
 
@@ -19,7 +20,8 @@ const SIGKILLED: i32 = 137;
 
 impl Sandboxes {
     /// The error is a command that the built-in loop has put off.
-    pub(super) async fn watch(&self, run: RunId, link: &mut Link) -> Result<Exit, ToolCall> {
+    pub(super) async fn watch(&self, spec: &Spec, link: &mut Link) -> Result<Exit, ToolCall> {
+        let run = spec.run;
         let stillborn = timeout(CONNECT_TIMEOUT, self.backend.until_dead(run, Duration::from_secs(1)));
         tokio::select! {
             biased;
@@ -27,7 +29,17 @@ impl Sandboxes {
             death = stillborn => return Ok(never_connected(death.ok())),
         }
         Ok(match link.news.recv().await {
-            Some(News::Ended(Report::PutOff(call))) => return Err(call),
+            Some(News::Ended(Report::PutOff { call, losses })) => {
+                if let Some(words) = losses {
+                    self.warn_owner(spec, &words).await;
+                }
+                return Err(call);
+            }
+            // The model was told at the time, and has the last word on its task.
+            Some(News::Ended(Report::NotSaved(words))) if matches!(spec.program, Program::Loop) => {
+                self.warn_owner(spec, &words).await;
+                Exit::Code(0)
+            }
             Some(News::Ended(Report::Exited { is_out_of_memory: true, .. })) => Exit::OutOfMemory,
             // agentctl can't see the memory counters under every back end.
             Some(News::Ended(Report::Exited { code: SIGKILLED, .. })) => match self.death(run).await {
@@ -35,6 +47,7 @@ impl Sandboxes {
                 _ => Exit::Code(SIGKILLED),
             },
             Some(News::Ended(Report::Exited { code, .. })) => Exit::Code(code),
+            Some(News::Ended(Report::NotSaved(words))) => Exit::NotSaved(words.replace('\0', "")),
             Some(News::Ended(Report::StartFailed(words))) => Exit::StartFailed(words.replace('\0', "")),
             Some(News::Ended(Report::Broken(words))) => Exit::Lost(words.replace('\0', "")),
             _ => match self.death(run).await {
@@ -51,6 +64,14 @@ impl Sandboxes {
                 Err(error) => Exit::Lost(format!("the link to the sandbox broke: {error:#}")),
             },
         })
+    }
+
+    async fn warn_owner(&self, spec: &Spec, words: &str) {
+        let (sql, words) = ("SELECT true FROM agents_worker.warn($1, $2)", words.replace('\0', ""));
+        if let Err(error) = self.options.pool.call_patiently::<bool>(sql, params![spec.agent.0, words]).await
+        {
+            tracing::warn!(run = %spec.run, "could not record that files were not saved: {error}");
+        }
     }
 
     async fn death(&self, run: RunId) -> anyhow::Result<Death> {

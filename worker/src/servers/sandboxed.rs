@@ -90,7 +90,7 @@ impl Servers {
         let why = match exit {
             Exit::Code(code) => format!("it exited with code {code}"),
             Exit::OutOfMemory => "it ran out of memory; raise its memory_mb".to_owned(),
-            Exit::StartFailed(words) | Exit::Lost(words) => words,
+            Exit::StartFailed(words) | Exit::Lost(words) | Exit::NotSaved(words) => words,
             Exit::Stopped => complaint.unwrap_or_else(|| STOPPED.to_owned()),
         };
         let stderr = lock(&server.stderr).text();

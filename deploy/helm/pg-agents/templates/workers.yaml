@@ -1,5 +1,5 @@
 {{- range $key, $_ := .Values.config }}
-{{- if regexMatch "^(listen|state.dir|drain.seconds|sandbox|link.(ip|port)|k8s_scopes|kubernetes.(namespace|registry|init.image|runtime.class|pull.secret))$" $key }}
+{{- if regexMatch "^(listen|state.dir|drain.seconds|sandbox|allow.unenforced.limits|link.(ip|port)|k8s_scopes|kubernetes.(namespace|registry|init.image|runtime.class|pull.secret|allow.open.network))$" $key }}
 {{- fail (printf "The chart sets config.%s itself. values.yaml has the value to use instead, if there is one." $key) }}
 {{- end }}
 {{- end }}
@@ -67,6 +67,8 @@ spec:
             - --kubernetes-namespace={{ include "pg-agents.sandboxes" . }}
             - --kubernetes-registry={{ .Values.registry }}
             - --kubernetes-init-image={{ include "pg-agents.image" . }}
+            - --kubernetes-allow-open-network={{ .Values.sandboxes.allowOpenNetwork | default false }}
+            - --allow-unenforced-limits={{ .Values.sandboxes.allowUnenforcedLimits | default false }}
             {{- with .Values.sandboxes.runtimeClassName }}
             - --kubernetes-runtime-class={{ . }}
             {{- end }}

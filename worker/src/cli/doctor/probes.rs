@@ -1,5 +1,6 @@
 //! The sandbox and the providers are on the workers' machines, so small agents try them out.
 
+use pg_agents_runtime::link::OPEN_NETWORK;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
@@ -12,6 +13,8 @@ use crate::db::params;
 
 const PATIENCE_SECONDS: i32 = 60;
 const STUCK: &str = "The workers may be full, or your max_running may be 0; see agents.owner_limits.";
+const CLOSE_THE_NETWORK: &str =
+    "Calico and Cilium are network plugins that enforce the chart's NetworkPolicy.";
 
 #[derive(Deserialize)]
 struct Run {
@@ -86,6 +89,9 @@ async fn sandbox(db: &Database, batch: Uuid, report: &mut Report) -> anyhow::Res
                  host DATABASE +agents_agent WORKER_ADDRESS/32 scram-sha-256",
             );
         }
+        Some(Outcome { error: Some(error), .. }) if error.starts_with(OPEN_NETWORK) => {
+            report.fail("network", excerpt(&error, 600), format!("No sandbox starts until then. {CLOSE_THE_NETWORK}"));
+        }
         Some(outcome) => report.fail(
             "sandbox",
             complaint(agent, &outcome),
@@ -101,9 +107,8 @@ fn network(verdict: &str, report: &mut Report) {
     if let Some(reached) = verdict.strip_prefix("open ") {
         report.fail(
             "network",
-            format!("NetworkPolicy is not enforced: an agent's pod reached {}", excerpt(reached, 200)),
-            "Agents can reach whatever a pod can. Install the chart's NetworkPolicy, and a network plugin that\n\
-             enforces it, such as Calico or Cilium.",
+            format!("{OPEN_NETWORK} {}", excerpt(reached, 200)),
+            format!("Agents can reach whatever a pod can. {CLOSE_THE_NETWORK}"),
         );
     } else if verdict == "fenced" {
         report

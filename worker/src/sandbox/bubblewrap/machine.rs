@@ -1,4 +1,4 @@
-//! Trying out what this machine lets bubblewrap do, and saying which limits it can't enforce.
+//! Trying out what this machine lets bubblewrap do, and which limits it can enforce.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,6 +11,7 @@ use super::hierarchy::Controller;
 use super::process::Process;
 use crate::ids::RunId;
 use crate::sandbox::folder::{LinkFolder, LinkFolders};
+use crate::sandbox::limits::refuse_unenforced;
 use crate::sandbox::spec::{Limits, MOUNT_POINT};
 use crate::secret::Secret;
 
@@ -24,7 +25,12 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub async fn examine(agentctl: &Path, folders: &LinkFolders, all: &Cgroups) -> anyhow::Result<Machine> {
+    pub async fn examine(
+        agentctl: &Path,
+        folders: &LinkFolders,
+        all: &Cgroups,
+        allows_unenforced_limits: bool,
+    ) -> anyhow::Result<Machine> {
         let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
         let mut candidates = std::env::split_paths(&path).map(|folder| folder.join("bwrap"));
         let bwrap = candidates.find(|file| file.is_absolute() && file.is_file());
@@ -47,11 +53,13 @@ impl Machine {
                 Controller::Pids if counts_processes_by_namespace() => continue,
                 Controller::Pids => "the limit on processes counts all those of the sandboxes' user together",
             };
-            tracing::warn!(
+            let shortfall = format!(
                 "in bubblewrap, {consequence}, for want of a {} cgroup ({reason:#}); run the worker alone in \
                  a systemd unit with Delegate=yes",
                 controller.name()
             );
+            // A busy sandbox only slows the others down.
+            refuse_unenforced(&shortfall, allows_unenforced_limits || controller == Controller::Cpu)?;
         }
         Ok(Machine { bwrap, cgroups })
     }

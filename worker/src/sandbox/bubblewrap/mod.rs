@@ -9,7 +9,7 @@ mod process;
 mod pulled;
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -20,13 +20,12 @@ use pg_agents_runtime::link::{ADDRESS_VARIABLE, Confinement, KEY_VARIABLE};
 use tokio::sync::{OnceCell, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::Spec;
 use super::backend::{Backend, Base, Death, Started};
 use super::folder::{LinkFolder, LinkFolders};
 use super::spec::{MAX_PROCESSES, MOUNT_POINT};
+use super::{Options, Spec};
 use crate::ids::RunId;
 use crate::locking::lock;
-use crate::registry::Sources;
 use cgroup::Cgroups;
 use command::Layout;
 use hierarchy::Controller;
@@ -44,27 +43,22 @@ pub struct Bubblewrap {
     images: Images,
     pulled: Arc<Pulled>,
     cgroups: Cgroups,
+    allows_unenforced_limits: bool,
     machine: OnceCell<Machine>,
     running: Mutex<HashMap<RunId, Process>>,
 }
 
 impl Bubblewrap {
-    pub fn new(
-        install: &str,
-        agentctl: PathBuf,
-        folders: LinkFolders,
-        images: Option<PathBuf>,
-        state_dir: &Path,
-        sources: Arc<Sources>,
-    ) -> Bubblewrap {
-        let (images, cgroups) = (Images::new(images), Cgroups::find(install));
-        let pulled = Arc::new(Pulled::new(state_dir.join("images"), sources));
+    pub fn new(options: &Options, agentctl: PathBuf, folders: LinkFolders) -> Bubblewrap {
+        let (images, cgroups) = (Images::new(options.images_dir.clone()), Cgroups::find(&options.install));
+        let pulled = Arc::new(Pulled::new(options.state_dir.join("images"), options.sources.clone()));
         Bubblewrap {
             agentctl,
             folders,
             images,
             pulled,
             cgroups,
+            allows_unenforced_limits: options.allows_unenforced_limits,
             machine: OnceCell::new(),
             running: Mutex::default(),
         }
@@ -84,7 +78,9 @@ impl Bubblewrap {
 
     /// Tries anew each time, until bubblewrap has worked once.
     async fn machine(&self) -> anyhow::Result<&Machine> {
-        self.machine.get_or_try_init(|| Machine::examine(&self.agentctl, &self.folders, &self.cgroups)).await
+        let examine =
+            || Machine::examine(&self.agentctl, &self.folders, &self.cgroups, self.allows_unenforced_limits);
+        self.machine.get_or_try_init(examine).await
     }
 }
 
@@ -121,12 +117,12 @@ impl Backend for Bubblewrap {
             let process = Process::start(command, cgroup)?;
             lock(&self.running).insert(spec.run, process);
 
-            let confinement = Some(Confinement {
+            let confinement = Confinement {
                 processes: (!cgroups.has(Controller::Pids)).then_some(MAX_PROCESSES.into()),
                 memory_bytes: (!cgroups.has(Controller::Memory))
                     .then_some(limits.memory_bytes.cast_unsigned()),
-                file_bytes: None,
-            });
+                ..Default::default()
+            };
             // The image's variables go over the link, since such as LD_PRELOAD must not reach bubblewrap.
             Ok(Started { command: image.command, env: image.env, confinement, image_id: image.id })
         })

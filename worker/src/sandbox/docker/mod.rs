@@ -16,10 +16,11 @@ use tokio::sync::{OnceCell, mpsc};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Spec;
 use super::backend::{Backend, Base, Death, Started};
 use super::folder::LinkFolder;
+use super::limits::refuse_unenforced;
 use super::spec::{INSTALL_LABEL, RUN_LABEL, check_image_name};
+use super::{Options, Spec};
 use crate::ids::RunId;
 use crate::registry::Sources;
 
@@ -29,6 +30,8 @@ const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Docker {
     client: OnceCell<bollard::Docker>,
+    has_checked_limits: OnceCell<()>,
+    allows_unenforced_limits: bool,
     install: String,
     link_volume: Option<String>,
     sources: Arc<Sources>,
@@ -54,8 +57,33 @@ fn explain(error: Error) -> anyhow::Error {
 }
 
 impl Docker {
-    pub fn new(install: String, link_volume: Option<String>, sources: Arc<Sources>) -> Docker {
-        Docker { client: OnceCell::new(), install, link_volume, sources }
+    pub fn new(options: &Options) -> Docker {
+        Docker {
+            client: OnceCell::new(),
+            has_checked_limits: OnceCell::new(),
+            allows_unenforced_limits: options.allows_unenforced_limits,
+            install: options.install.clone(),
+            link_volume: options.link_volume.clone(),
+            sources: options.sources.clone(),
+        }
+    }
+
+    /// Docker starts a container without a limit that it can't enforce, so it is asked beforehand.
+    async fn check_limits(&self) -> anyhow::Result<()> {
+        let info = timeout(HELLO_TIMEOUT, self.client().await?.info()).await.context(UNREACHABLE)?;
+        let info = info.map_err(explain)?;
+        for (is_enforced, limit, controller) in
+            [(info.memory_limit, "memory_mb", "memory"), (info.pids_limit, "the limit on processes", "pids")]
+        {
+            if is_enforced != Some(true) {
+                let shortfall = format!(
+                    "Docker can't enforce {limit}, for want of a {controller} cgroup; enable that controller, \
+                     and delegate it if Docker is rootless"
+                );
+                refuse_unenforced(&shortfall, self.allows_unenforced_limits)?;
+            }
+        }
+        Ok(())
     }
 
     /// Whether it answers, and has the image without pulling it.
@@ -76,7 +104,7 @@ impl Docker {
 
 impl Backend for Docker {
     fn check(&self) -> BoxFuture<'_, anyhow::Result<()>> {
-        Box::pin(async { self.client().await.map(drop) })
+        Box::pin(async { self.has_checked_limits.get_or_try_init(|| self.check_limits()).await.copied() })
     }
 
     fn start<'a>(
@@ -86,6 +114,7 @@ impl Backend for Docker {
         stop: &'a CancellationToken,
     ) -> BoxFuture<'a, anyhow::Result<Started>> {
         Box::pin(async {
+            self.check().await?;
             let client = self.client().await?;
             let image = stop
                 .run_until_cancelled(image::find(client, &self.sources, &spec.image))

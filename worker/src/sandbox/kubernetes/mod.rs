@@ -51,6 +51,10 @@ pub struct Settings {
     /// How long a pod may wait for the API server, a quota, a node and its image
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     kubernetes_start_seconds: u32,
+    /// Start programs in pods whose network no NetworkPolicy has closed. Agents then reach whatever a pod can
+    #[arg(long, value_name = "BOOL", action = clap::ArgAction::Set, num_args = 0..=1)]
+    #[arg(default_value_t = false, default_missing_value = "true")]
+    kubernetes_allow_open_network: bool,
     /// The worker's own address, at which pods reach it
     #[arg(long, value_name = "IP")]
     link_ip: Option<IpAddr>,
@@ -61,6 +65,7 @@ pub struct Settings {
 
 pub struct Kubernetes {
     settings: Settings,
+    allows_unenforced_limits: bool,
     pods: Api<Pod>,
     secrets: Api<Secret>,
     images: Images,
@@ -81,9 +86,13 @@ impl Kubernetes {
         let client = options.cluster.client().await?;
         let namespace = settings.kubernetes_namespace.as_deref().unwrap_or(client.default_namespace());
         let images = Images { sources: options.sources.clone(), home: settings.kubernetes_registry.clone() };
-        tracing::info!(
-            "sandboxes are pods in {namespace}. For want of a pids cgroup of their own, only the kubelet's podPidsLimit bounds their processes, and only a NetworkPolicy their network; `pg-agents doctor` checks the policy"
-        );
+        tracing::info!("sandboxes are pods in {namespace}");
+        if settings.kubernetes_allow_open_network {
+            tracing::warn!("programs start in pods whether or not a NetworkPolicy has closed their network");
+        }
+        if options.allows_unenforced_limits {
+            tracing::warn!("programs start in pods whether or not the kubelet limits their processes");
+        }
         Ok(Kubernetes {
             pods: Api::namespaced(client.clone(), namespace),
             secrets: Api::namespaced(client.clone(), namespace),
@@ -96,6 +105,7 @@ impl Kubernetes {
             gate: Gate::open((ip, settings.link_port).into(), options.lease).await?,
             started: Mutex::default(),
             settings,
+            allows_unenforced_limits: options.allows_unenforced_limits,
         })
     }
 

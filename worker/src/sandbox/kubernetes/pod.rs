@@ -30,7 +30,8 @@ impl Plan<'_> {
         let mut disks = vec![json!({"name": "agentctl", "emptyDir": {}})];
         let mut mounts = vec![json!({"name": "agentctl", "mountPath": MOUNT_POINT, "readOnly": true})];
         let mut init_mounts = vec![json!({"name": "agentctl", "mountPath": MOUNT_POINT})];
-        let mut prepare = ["agentctl", "prepare-pod", &agentctl].map(String::from).to_vec();
+        let mut prepare =
+            ["agentctl", "set-up-pod", env!("CARGO_PKG_VERSION"), &agentctl].map(String::from).to_vec();
         for (index, folder) in scratch.iter().enumerate() {
             let (name, size) = (format!("scratch-{index}"), format!("{}Mi", spec.disk_mb.max(1)));
             disks.push(json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": size}}));

@@ -16,6 +16,7 @@ use crate::cluster::{ClusterError, ask};
 use crate::locking::lock;
 use crate::sandbox::backend::{Backend, Started};
 use crate::sandbox::folder::LinkFolder;
+use crate::sandbox::spec::MAX_PROCESSES;
 use crate::sandbox::{Program, Spec};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -105,7 +106,12 @@ impl Kubernetes {
         };
         // The kubelet mounts one file of the node's, the termination log, that any program may write.
         let file_bytes = Some(spec.disk_mb.max(64).saturating_add(1).saturating_mul(1 << 20));
-        let confinement = Some(Confinement { file_bytes, ..Default::default() });
+        let confinement = Confinement {
+            file_bytes,
+            requires_closed_network: !self.settings.kubernetes_allow_open_network,
+            required_process_limit: (!self.allows_unenforced_limits).then_some(MAX_PROCESSES),
+            ..Default::default()
+        };
         Ok(Started { command, confinement, image_id: status::image_id(&pod), ..Default::default() })
     }
 
