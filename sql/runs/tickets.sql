@@ -25,7 +25,8 @@ BEGIN
         CROSS JOIN LATERAL (SELECT d.kind, d.spec FROM definitions d WHERE d.ref = r.definition_ref OFFSET 0) d
         LEFT JOIN LATERAL (
             SELECT t.id AS task_id, t.message_id,
-                   (SELECT user_item(message_text(m)) FROM messages m WHERE m.id = t.message_id) AS item
+                   (SELECT user_item(message_text(m, NULL, uses_message_ids(d.spec)))
+                    FROM messages m WHERE m.id = t.message_id) AS item
             FROM tasks t
             WHERE t.id = r.task_ids[1] AND cardinality(r.task_ids) = 1 AND d.kind = 'loop' AND NOT a.has_transcript
               AND num_nulls(t.closed_at) = 1

@@ -46,8 +46,14 @@ BEGIN
           AND (SELECT t.outcome = 'cancelled' FROM tasks t WHERE t.agent_id = r.agent_id AND t.is_shown
                ORDER BY t.closed_at DESC, t.id DESC LIMIT 1)
         UNION ALL
-        SELECT s.agent_id, true, s.id, (SELECT message_text(m) FROM messages m WHERE m.id = s.message_id)
-        FROM shown s WHERE NOT s.is_wake
+        SELECT s.agent_id, true, s.id, (SELECT message_text(m, NULL, needs.id) FROM messages m WHERE m.id = s.message_id)
+        FROM shown s
+        -- Among several open tasks, the loop names the next by its id.
+        CROSS JOIN LATERAL (
+            SELECT (SELECT true FROM tasks t WHERE t.agent_id = s.agent_id AND t.closed_at IS NULL AND t.id <> s.id LIMIT 1) IS NOT NULL
+                   OR (SELECT uses_message_ids(d.spec) FROM definitions d
+                       WHERE d.ref = (SELECT a.definition_ref FROM agents a WHERE a.id = s.agent_id)) OFFSET 0) needs(id)
+        WHERE NOT s.is_wake
     ), placed AS (
         SELECT r.*, n.text, row_number() OVER (PARTITION BY r.agent_id ORDER BY n.is_task, n.id) - 1 AS later
         FROM news n JOIN reader r USING (agent_id)

@@ -207,15 +207,21 @@ END $$;
 
 CREATE FUNCTION check_reply(_caller caller, _content jsonb, _is_checked boolean = false) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _agent agents := agent_of_run(_caller.run_id);
+    _violation text;
 BEGIN
     IF NOT _is_checked AND check_of(_caller.run_id) IS NOT NULL AND (definition_of_run(_caller.run_id)).kind LIKE '%loop' THEN
         PERFORM wrong_state('this agent''s results must pass a completion check', 'Answer with the submit tool.');
     END IF;
     PERFORM require_argument('result', _content IS NOT NULL);
-    IF as_result(agent_of_run(_caller.run_id), _content) <> _content AND (definition_of_run(_caller.run_id)).kind LIKE '%loop' THEN
+    IF as_result(_agent, _content) <> _content AND (definition_of_run(_caller.run_id)).kind LIKE '%loop' THEN
         PERFORM bad_input('this agent''s results are text', 'Answer with the submit tool, or with a plaintext message.');
     END IF;
-    PERFORM check_fits('the result', (agent_of_run(_caller.run_id)).output_schema, _content);
+    _violation := result_violation(coalesce(_agent.output_schema, 'true')::text, _content::text);
+    IF _violation IS NOT NULL THEN
+        PERFORM bad_input('the result does not fit its schema ' || _violation, 'Change the value at that path to what the schema asks for.');
+    END IF;
 END $$;
 
 CREATE FUNCTION result_type(_agent agents, _content jsonb) RETURNS text

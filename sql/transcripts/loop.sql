@@ -58,13 +58,18 @@ END $$;
 CREATE FUNCTION user_item(_text text) RETURNS text
 LANGUAGE sql STABLE RETURN '{"role":"user","content":' || to_json(_text)::text || '}';
 
-CREATE FUNCTION message_text(_message messages, _most_bytes int = NULL) RETURNS text
+-- Only a tool can use a message's id. It costs about 25 tokens, and makes equal inputs differ.
+CREATE FUNCTION uses_message_ids(_spec jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN _spec -> 'tools' -> 0 IS NOT NULL;
+
+CREATE FUNCTION message_text(_message messages, _most_bytes int = NULL, _shows_id boolean = true) RETURNS text
 LANGUAGE sql STABLE
 RETURN CASE WHEN octet_length((_message).content::text) > _most_bytes THEN '(too long to show here)'
             WHEN (_message).schema_type = 'plaintext' AND (_message).content - 'text' = '{}' THEN (_message).content ->> 'text'
             WHEN (_message).schema_type = 'task'
                 THEN concat_ws(E'\n\n', (_message).content ->> 'text', (_message).content -> 'input')
-            ELSE (_message).content::text END || format(E'\n[message %s]', (_message).id);
+            ELSE (_message).content::text END
+       || CASE WHEN _shows_id THEN format(E'\n[message %s]', (_message).id) ELSE '' END;
 
 -- The agent's next item follows its last one, so that its conversation stays one range over many runs.
 CREATE FUNCTION next_item_id(_agent_id uuid) RETURNS bigint
@@ -85,13 +90,15 @@ CREATE FUNCTION agents_worker.loop_setup(_definition_ref bigint) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    RETURN (SELECT json_build_object('instructions', d.spec -> 'instructions',
+    RETURN (SELECT json_build_object('instructions', nullif(concat_ws(E'\n\n', d.spec ->> 'instructions', guide.text), ''),
                                      'tools', describe_tools(d.owner, tool_names(d.spec), texts(d.spec -> 'can_spawn')),
-                                     'is_fixed', tool_names(d.spec) <@ builtin_tools(),
+                                     'is_fixed', tool_names(d.spec) <@ builtin_tools() AND guide.text IS NULL,
                                      'sql_needs_approval', needs_approval(d, 'sql'),
                                      'model_params', coalesce(d.spec -> 'model_params', '{}'),
                                      'max_steps', (spec_defaults() || d.spec) -> 'max_steps')
-            FROM definitions d WHERE d.ref = _definition_ref);
+            FROM definitions d
+            LEFT JOIN LATERAL (SELECT table_guide(d) WHERE d.spec -> 'tools' ? 'sql' AND NOT d.spec ? 'tool' OFFSET 0) guide(text) ON true
+            WHERE d.ref = _definition_ref);
 END $$;
 
 CREATE FUNCTION agents_worker.attached_servers(_run_id uuid) RETURNS json

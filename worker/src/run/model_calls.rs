@@ -10,6 +10,7 @@ use super::Run;
 use super::host::{Desk, stopped};
 use crate::db::params;
 use crate::gateway::{Answer, Call, Outcome, ProviderFailure, RefusalKind, Witness};
+use crate::locking::lock;
 
 impl Run {
     pub(super) async fn ask_model(
@@ -17,6 +18,7 @@ impl Run {
         desk: &mut Desk,
         ModelCall { body, purpose }: ModelCall,
     ) -> Result<ModelOutcome, Stopped> {
+        lock(&desk.store).next_seq = Some(desk.next_seq);
         let call = Call {
             client: self.client.clone(),
             store: desk.store.clone(),

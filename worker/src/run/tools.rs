@@ -79,6 +79,7 @@ impl Run {
         }
         let (mut slot, arguments) = (desk.slot_for(&call.id), clean(&call.arguments));
         slot["tool"] = call.name.as_str().into();
+        let mut has_failed_check = false;
         let made = match (call.name.as_str(), Fields::parse(&arguments)) {
             (_, Err(error)) => Err(format!("The arguments are not a valid JSON object: {error}.")),
             ("sql", Ok(fields)) if !desk.setup.sql_needs_approval => {
@@ -94,6 +95,7 @@ impl Run {
                     .submit(desk, result, Some(slot))
                     .await?
                     .map(Made::Recorded)
+                    .inspect_err(|failure| has_failed_check = failure.code == ErrorCode::CheckFailed)
                     .map_err(|failure| failure.message),
                 _ => Err("The submit tool takes one argument, result.".into()),
             },
@@ -110,7 +112,11 @@ impl Run {
             Err(text) => (text, true),
         };
         let result = ToolResult { call_id: call.id.clone(), text, is_error, files: Vec::new() };
-        self.write_result(desk, result).await.map(ToolOutcome::Recorded)
+        self.write_result(desk, result).await.map(if has_failed_check {
+            ToolOutcome::CheckFailed
+        } else {
+            ToolOutcome::Recorded
+        })
     }
 
     async fn make_call(
