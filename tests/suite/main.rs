@@ -21,6 +21,7 @@ mod kit;
 mod kubernetes;
 mod manual;
 mod messages;
+mod models;
 mod open_transactions;
 mod programs;
 mod review;

@@ -5,4 +5,4 @@ mod browser;
 mod crowds;
 mod pages;
 mod shop;
-mod visitor;
+pub mod visitor;

@@ -127,7 +127,7 @@ struct AnyShape;
 
 macro_rules! scalars {
     ($($method:ident: $type:ty),*) => {
-        $(fn $method<E>(self, value: $type) -> Result<Shape, E> { Ok(Shape::Scalar(value.into())) })*
+        $(fn $method<E>(self, value: $type) -> Result<Shape, E> { Ok(Shape::Scalar(serde_json::json!(value))) })*
     };
 }
 
@@ -138,7 +138,7 @@ impl<'de> Visitor<'de> for AnyShape {
         formatter.write_str("a value that JSON can hold")
     }
 
-    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_i128: i128, visit_u128: u128, visit_f64: f64, visit_str: &str);
 
     fn visit_unit<E>(self) -> Result<Shape, E> {
         Ok(Shape::Scalar(Value::Null))
