@@ -168,6 +168,7 @@ pub enum ErrorCode {
     ContextOverflow,
     ModelError,
     Refused,
+    FilesNotSaved,
     OutOfMemory,
     StartFailed,
 }

@@ -17,8 +17,12 @@ pub async fn a_program_whose_files_could_not_be_saved_fails_whatever_it_answered
     };
 
     for (script, code, words) in [
-        ("heap report; echo done", "no_result", "/workspace were not saved"),
-        (r#"agentctl submit '{"text": "done"}'; heap /data/report"#, "no_result", "/data were not saved"),
+        ("heap report; echo done", "files_not_saved", "/workspace were not saved"),
+        (
+            r#"agentctl submit '{"text": "done"}'; heap /data/report"#,
+            "files_not_saved",
+            "/data were not saved",
+        ),
         ("heap report; exit 3", "exit_code", "/workspace were not saved"),
     ] {
         let result = run(script).await;

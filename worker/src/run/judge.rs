@@ -91,7 +91,7 @@ impl Facts<'_> {
             }
             (_, Exit::Lost(why), _) => Verdict::because(Status::Lost, why),
             (_, Exit::StartFailed(why), _) => Verdict::failed(ErrorCode::StartFailed, why),
-            (_, Exit::NotSaved(why), _) => Verdict::failed(ErrorCode::NoResult, why),
+            (_, Exit::NotSaved(why), _) => Verdict::failed(ErrorCode::FilesNotSaved, why),
             (_, Exit::OutOfMemory, _) => Verdict::failed(
                 ErrorCode::OutOfMemory,
                 "the sandbox ran out of memory. Raise the definition's memory_mb.",
