@@ -1,8 +1,13 @@
 -- Models and their prices. An admin's registration wins over refreshed prices, and those over shipped ones.
 
 CREATE VIEW current_models WITH (security_invoker) AS
-SELECT DISTINCT ON (m.model) m.* FROM models m
+SELECT DISTINCT ON (m.model) m.model, m.source, greatest(m.revision, c.revision) AS revision, m.api,
+       m.input_usd_per_mtok, m.output_usd_per_mtok, coalesce(m.options || c.options, m.options) AS options
+FROM models m LEFT JOIN model_changes c ON c.model = m.model
 ORDER BY m.model, array_position(ARRAY['registered', 'refreshed', 'shipped'], m.source);
+
+CREATE POLICY everyone ON model_changes FOR SELECT USING (true);
+GRANT SELECT ON model_changes TO agents_user, agents_admin, agents_agent;
 
 CREATE FUNCTION default_model() RETURNS text
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
@@ -19,24 +24,17 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION store_model(_source text, _model text, _api text, _input numeric, _output numeric, _options jsonb)
-RETURNS void
+CREATE FUNCTION check_model_options(_options jsonb, _takes_null boolean = false) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _apis CONSTANT text[] := ARRAY['responses', 'chat', 'messages'];
     _price CONSTANT jsonb := '{"type": "number", "minimum": 0, "maximum": 1e9}';
     _count CONSTANT jsonb := '{"type": "integer", "minimum": 1, "maximum": 1000000000}';
     _name CONSTANT jsonb := '{"type": "string", "minLength": 1}';
-BEGIN
-    PERFORM check_name('the model''s name', _model);
-    IF _api IS NULL OR _api <> ALL (_apis) THEN
-        PERFORM unknown_name('api', _api, _apis);
-    END IF;
-    PERFORM check_usd('input_usd_per_mtok', _input), check_usd('output_usd_per_mtok', _output);
-    PERFORM check_settings('options', jsonb_build_object(
+    _schemas CONSTANT jsonb := jsonb_build_object(
         'provider', _name, 'upstream_model', _name,
         'cached_input_usd_per_mtok', _price, 'cache_write_usd_per_mtok', _price,
         'context_window', _count, 'max_output_tokens', _count, 'image_tokens', _count,
+        'largest_output_tokens', _count,
         'tool_style', '{"enum": ["native", "json"]}'::jsonb,
         'dialect', '{"enum": ["openai", "anthropic", "azure", "gemini", "xai", "groq", "mistral", "openrouter",
                               "deepseek", "compatible"]}'::jsonb,
@@ -48,15 +46,50 @@ BEGIN
             'required', ARRAY['above_input_tokens', 'input_usd_per_mtok', 'output_usd_per_mtok'],
             'properties', jsonb_build_object(
                 'above_input_tokens', _count, 'input_usd_per_mtok', _price, 'output_usd_per_mtok', _price,
-                'cached_input_usd_per_mtok', _price, 'cache_write_usd_per_mtok', _price)))), _options);
+                'cached_input_usd_per_mtok', _price, 'cache_write_usd_per_mtok', _price))));
+    _anything jsonb := '{}';
+BEGIN
+    IF _takes_null AND jsonb_typeof(_options) = 'object' THEN
+        SELECT coalesce(jsonb_object_agg(o.key, true), '{}') INTO _anything
+        FROM jsonb_each(_options) o WHERE o.value = 'null' AND _schemas ? o.key;
+    END IF;
+    PERFORM check_settings('options', _schemas || _anything, _options);
+END $$;
+
+CREATE FUNCTION default_model_options(_model text, _api text) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN jsonb_build_object('provider', CASE _api WHEN 'messages' THEN 'anthropic' ELSE 'openai' END,
+                          'upstream_model', _model, 'tool_style', 'native');
+
+CREATE FUNCTION store_model(_source text, _model text, _api text, _input numeric, _output numeric, _options jsonb)
+RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _apis CONSTANT text[] := ARRAY['responses', 'chat', 'messages'];
+BEGIN
+    PERFORM check_name('the model''s name', _model);
+    IF _api IS NULL OR _api <> ALL (_apis) THEN
+        PERFORM unknown_name('api', _api, _apis);
+    END IF;
+    PERFORM check_usd('input_usd_per_mtok', _input), check_usd('output_usd_per_mtok', _output);
+    PERFORM check_model_options(_options);
 
     INSERT INTO models (model, source, api, input_usd_per_mtok, output_usd_per_mtok, options)
-    VALUES (_model, _source, _api, _input, _output,
-            jsonb_build_object('provider', CASE _api WHEN 'messages' THEN 'anthropic' ELSE 'openai' END,
-                               'upstream_model', _model, 'tool_style', 'native') || (_options - 'default'))
+    VALUES (_model, _source, _api, _input, _output, default_model_options(_model, _api) || (_options - 'default'))
     ON CONFLICT (model, source) DO UPDATE
     SET revision = excluded.revision, api = excluded.api, options = excluded.options,
         input_usd_per_mtok = excluded.input_usd_per_mtok, output_usd_per_mtok = excluded.output_usd_per_mtok;
+END $$;
+
+-- _choice is the option "default", or NULL if that was not given.
+CREATE FUNCTION choose_default_model(_model text, _choice jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF _choice = 'true' THEN
+        INSERT INTO default_models VALUES ('admin', _model) ON CONFLICT (chosen_by) DO UPDATE SET model = _model;
+    ELSIF _choice IS NOT NULL THEN
+        DELETE FROM default_models d WHERE d.chosen_by = 'admin' AND d.model = _model;
+    END IF;
 END $$;
 
 CREATE FUNCTION register_model(_caller caller, _model text, _api text, _input numeric, _output numeric,
@@ -65,11 +98,12 @@ LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM require_admin(_caller, 'register a model');
     PERFORM store_model('registered', _model, _api, _input, _output, coalesce(_options, '{}'));
-    IF (_options -> 'default')::boolean THEN
-        INSERT INTO default_models VALUES ('admin', _model) ON CONFLICT (chosen_by) DO UPDATE SET model = _model;
-    ELSIF _options ? 'default' THEN
-        DELETE FROM default_models d WHERE d.chosen_by = 'admin' AND d.model = _model;
-    END IF;
+    PERFORM choose_default_model(_model, _options -> 'default');
+    -- A registration replaces what was altered. One that is repeated at each deploy must not forget what was billed.
+    UPDATE model_changes c
+    SET options = jsonb_strip_nulls(jsonb_build_object('largest_output_tokens',
+        CASE WHEN _options -> 'largest_output_tokens' IS NULL THEN c.options -> 'largest_output_tokens' END))
+    WHERE c.model = _model;
 END $$;
 
 CREATE FUNCTION agents.register_model(model text, api text, input_usd_per_mtok numeric,
@@ -77,6 +111,42 @@ CREATE FUNCTION agents.register_model(model text, api text, input_usd_per_mtok n
 LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.register_model IS
     'Adds or updates a model and its prices (admins). api is responses, chat or messages.';
+
+CREATE FUNCTION alter_model(_caller caller, _model text, _options jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _lifted text[];
+    _given jsonb;
+BEGIN
+    PERFORM require_admin(_caller, 'alter a model');
+    PERFORM require_argument('model', _model IS NOT NULL), require_argument('options', _options IS NOT NULL);
+    PERFORM check_model(_model), check_model_options(_options, _takes_null => true);
+    _lifted := ARRAY(SELECT o.key FROM jsonb_each(_options) o WHERE o.value = 'null');
+    _given := _options - _lifted - 'default';
+
+    UPDATE models m SET options = default_model_options(_model, m.api) || (m.options - _lifted)
+    WHERE m.model = _model AND m.source = 'registered' AND _lifted <> '{}';
+    INSERT INTO model_changes AS c (model, options) VALUES (_model, _given)
+    ON CONFLICT (model) DO UPDATE SET revision = nextval('ticks'), options = (c.options - _lifted) || _given;
+    PERFORM choose_default_model(_model, _options -> 'default');
+END $$;
+
+CREATE FUNCTION agents.alter_model(model text, options jsonb) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
+COMMENT ON FUNCTION agents.alter_model IS
+    'Merges options into a model''s (admins); null takes one away. A shipped model keeps getting new prices.';
+
+-- The new revision makes every worker's next bid stale, so each reserves this much from then on.
+-- Returns whether it is the largest so far.
+CREATE FUNCTION agents_worker.note_largest_output(_model text, _tokens bigint) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    INSERT INTO model_changes AS c (model, options) VALUES (_model, jsonb_build_object('largest_output_tokens', _tokens))
+    ON CONFLICT (model) DO UPDATE SET revision = nextval('ticks'), options = c.options || excluded.options
+    WHERE coalesce((c.options -> 'largest_output_tokens')::numeric, 0) < _tokens;
+    RETURN FOUND;
+END $$;
 
 CREATE FUNCTION store_prices(_source text, _models jsonb) RETURNS int
 LANGUAGE plpgsql AS $$

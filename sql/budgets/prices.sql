@@ -55,8 +55,10 @@ SELECT agents_private.store_prices('shipped', $prices$[
 {"model":"claude-opus-4-8","api":"messages","input_usd_per_mtok":5,"output_usd_per_mtok":25,"options":{"cached_input_usd_per_mtok":0.5,"cache_write_usd_per_mtok":6.25,"context_window":1000000}},
 {"model":"claude-opus-5","api":"messages","input_usd_per_mtok":5,"output_usd_per_mtok":25,"options":{"cached_input_usd_per_mtok":0.5,"cache_write_usd_per_mtok":6.25,"context_window":1000000}},
 {"model":"claude-opus-5-5","api":"messages","input_usd_per_mtok":4,"output_usd_per_mtok":20,"options":{"cached_input_usd_per_mtok":0.2,"cache_write_usd_per_mtok":5,"context_window":1000000}},
+{"model":"claude-opus-5-6","api":"messages","input_usd_per_mtok":4,"output_usd_per_mtok":20,"options":{"cached_input_usd_per_mtok":0.2,"cache_write_usd_per_mtok":5,"context_window":1000000}},
 {"model":"claude-sonnet-4-5","api":"messages","input_usd_per_mtok":3,"output_usd_per_mtok":15,"options":{"cached_input_usd_per_mtok":0.3,"cache_write_usd_per_mtok":3.75,"context_window":200000,"tiers":[{"above_input_tokens":200000,"input_usd_per_mtok":6,"output_usd_per_mtok":22.5,"cached_input_usd_per_mtok":0.6,"cache_write_usd_per_mtok":7.5}]}},
 {"model":"claude-sonnet-4-6","api":"messages","input_usd_per_mtok":3,"output_usd_per_mtok":15,"options":{"cached_input_usd_per_mtok":0.3,"cache_write_usd_per_mtok":3.75,"context_window":1000000}},
 {"model":"claude-sonnet-5","api":"messages","input_usd_per_mtok":2,"output_usd_per_mtok":10,"options":{"cached_input_usd_per_mtok":0.2,"cache_write_usd_per_mtok":2.5,"context_window":1000000}},
-{"model":"claude-sonnet-5-5","api":"messages","input_usd_per_mtok":2,"output_usd_per_mtok":10,"options":{"cached_input_usd_per_mtok":0.1,"cache_write_usd_per_mtok":2.5,"context_window":1000000}}
+{"model":"claude-sonnet-5-5","api":"messages","input_usd_per_mtok":2,"output_usd_per_mtok":10,"options":{"cached_input_usd_per_mtok":0.1,"cache_write_usd_per_mtok":2.5,"context_window":1000000}},
+{"model":"claude-sonnet-5-6","api":"messages","input_usd_per_mtok":2,"output_usd_per_mtok":10,"options":{"cached_input_usd_per_mtok":0.1,"cache_write_usd_per_mtok":2.5,"context_window":1000000}}
 ]$prices$::pg_catalog.jsonb);

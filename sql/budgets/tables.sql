@@ -11,6 +11,14 @@ CREATE TABLE models (
     PRIMARY KEY (model, source)
 );
 
+-- Options that are laid over a model's own, so that they outlive new prices: an admin's, from alter_model, and
+-- largest_output_tokens, which workers raise.
+CREATE TABLE model_changes (
+    model text PRIMARY KEY,
+    revision bigint NOT NULL DEFAULT nextval('ticks'),
+    options jsonb NOT NULL
+);
+
 CREATE TABLE default_models (
     chosen_by text PRIMARY KEY CHECK (chosen_by IN ('admin', 'worker')),
     model text NOT NULL

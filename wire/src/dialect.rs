@@ -87,15 +87,21 @@ impl Dialect {
         self != Dialect::Groq
     }
 
-    /// Mistral's models refuse a user's message straight after a tool's, on any server that hosts them.
+    /// Mistral refuses a user's message straight after a tool's. So do its models on some other servers, which
+    /// only [`refuses_user_after_tool`] finds out.
     pub fn takes_user_after_tool(self) -> bool {
-        !matches!(self, Dialect::Mistral | Dialect::Compatible)
+        self != Dialect::Mistral
     }
 
     /// Some servers refuse a request whose input and cap together pass the context window.
     pub fn counts_cap_against_context(self) -> bool {
         !matches!(self, Dialect::OpenAi | Dialect::Anthropic)
     }
+}
+
+/// Whether an error's words say that a user's message may not follow a tool's.
+pub fn refuses_user_after_tool(words: &str) -> bool {
+    ["role 'user' after role 'tool'", "roles must alternate"].iter().any(|phrase| words.contains(phrase))
 }
 
 fn is_openai_model(name: &str) -> bool {

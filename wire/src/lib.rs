@@ -6,6 +6,8 @@ pub mod errors;
 pub mod items;
 pub mod json;
 pub mod reply;
+pub mod schema;
+pub mod screen;
 pub mod stream;
 pub mod usage;
 

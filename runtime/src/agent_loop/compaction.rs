@@ -40,7 +40,10 @@ impl Plan {
             each = each * 7 / 8;
         }
         let passages: Vec<_> = self.passages.iter().map(|passage| shortened(passage, each)).collect();
-        format!("{}\n\n{SUMMARIZE}", passages.join("\n\n"))
+        // The last attempt may have failed because its summary was too long.
+        let brevity =
+            if halvings == 0 { String::new() } else { format!("Use at most {} words.", 1_000 >> halvings) };
+        format!("{}\n\n{SUMMARIZE}{brevity}", passages.join("\n\n"))
     }
 }
 

@@ -1,12 +1,16 @@
 //! The transcript as the model sees it: from the latest summary on, in items that its API accepts.
 //! Items only ever get added, so that the provider's cache and its signed reasoning stay valid.
 
-use pg_agents_wire::items::{self, Said};
+use pg_agents_wire::items::{self, Said, Speaker};
+use pg_agents_wire::screen::screened_reply_item;
 use pg_agents_wire::{Api, ToolCall};
 
 use super::written::after_thought;
 use crate::host::{Briefing, ToolStyle};
 use crate::transcript::{Entry, Event, EventType};
+
+/// Stands between a tool's message and a user's, where one may not follow the other.
+const ACKNOWLEDGEMENT: &str = "Noted.";
 
 /// A reply, with those of its calls that have no result yet.
 #[derive(Debug, Default)]
@@ -30,6 +34,7 @@ pub struct Conversation {
     ends_with_user: bool,
     /// The last reply went in with its calls, and not as plain text, so their results must too.
     has_native_calls: bool,
+    takes_user_after_tool: bool,
 }
 
 impl Conversation {
@@ -46,6 +51,7 @@ impl Conversation {
             items: Vec::new(),
             ends_with_user: false,
             has_native_calls: false,
+            takes_user_after_tool: briefing.api != Api::Chat || briefing.dialect.takes_user_after_tool(),
         };
         briefing.events.drain(..).for_each(|event| conversation.push(event));
         conversation
@@ -57,6 +63,26 @@ impl Conversation {
 
     pub fn events(&self) -> &[Event] {
         &self.events
+    }
+
+    /// For a server that turns out to refuse a user's message after a tool's. Returns whether there was one.
+    pub fn separate_users_from_tools(&mut self) -> bool {
+        let items = std::mem::take(&mut self.items);
+        let before = items.len();
+        self.takes_user_after_tool = self.api != Api::Chat;
+        items.into_iter().for_each(|item| self.append_item(item));
+        self.items.len() > before
+    }
+
+    fn append_item(&mut self, item: String) {
+        let speaker = |item: &String| Said::of(&[item]).speaker;
+        if !self.takes_user_after_tool
+            && self.items.last().is_some_and(|last| speaker(last) == Speaker::Tool)
+            && speaker(&item) == Speaker::User
+        {
+            self.items.push(items::text("assistant", ACKNOWLEDGEMENT));
+        }
+        self.items.push(item);
     }
 
     pub fn push(&mut self, event: Event) {
@@ -99,7 +125,8 @@ impl Conversation {
             let keeps_thinking =
                 event.seq > self.summary_seq && entry.detail.setup.as_ref() == Some(&self.setup);
             let reply = items::with_calls(&entry.items, &entry.detail.calls);
-            self.items.extend(items::sendable(self.api, &reply, keeps_thinking).into_iter().map(Into::into));
+            let sendable = items::sendable(self.api, &reply, keeps_thinking);
+            self.items.extend(sendable.into_iter().filter_map(screened_reply_item).map(Into::into));
         } else if !as_prose(&said).is_empty() {
             self.items.push(items::text("assistant", &as_prose(&said)));
         }
@@ -111,7 +138,7 @@ impl Conversation {
             Some(last) if self.ends_with_user && self.api == Api::Messages => {
                 *last = items::joined_user_messages(last, &item);
             }
-            _ => self.items.push(item),
+            _ => self.append_item(item),
         }
         self.ends_with_user = true;
     }

@@ -12,6 +12,7 @@ mod structured;
 mod written;
 
 use pg_agents_wire::ToolCall;
+use pg_agents_wire::dialect::refuses_user_after_tool;
 use serde_json::Value;
 
 use crate::host::{
@@ -111,6 +112,11 @@ impl<H: Host> Agent<'_, H> {
                 Some(plan) => self.compact(plan).await,
                 None => Ok(overflowed(&words)),
             },
+            ModelOutcome::Failed(Failure { code: ErrorCode::ModelError, message })
+                if refuses_user_after_tool(&message) && self.conversation.separate_users_from_tools() =>
+            {
+                Ok(None)
+            }
             ModelOutcome::Failed(Failure { code: ErrorCode::ModelError, message })
                 if self.requests.is_structured() && structured::is_refused_in(&message) =>
             {

@@ -1,7 +1,9 @@
 //! The loop's requests. All but the conversation is fixed for a run and comes first, so each request
 //! begins with the one before it, byte for byte, and a fork's with its source's.
 
+use pg_agents_wire::dialect::Dialect;
 use pg_agents_wire::json::enclosed_in;
+use pg_agents_wire::schema::acceptable;
 use pg_agents_wire::{Api, ToolSpec, items};
 use serde_json::{Map, Value, json};
 
@@ -47,7 +49,10 @@ impl Requests {
             // Servers such as llama.cpp enforce the format without showing it to the model.
             (_, Some(schema)) if is_structured => format!("{IN_JSON}{schema}\n{FAILURE_IN_FIELD}"),
             (ToolStyle::Native, _) => {
-                fields.insert("tools".into(), tools.into_iter().map(|tool| declare(api, tool)).collect());
+                fields.insert(
+                    "tools".into(),
+                    tools.into_iter().map(|tool| declare(api, briefing.dialect, tool)).collect(),
+                );
                 if schema.is_some() { WITH_SUBMIT } else { IN_TEXT }.to_owned()
             }
             (ToolStyle::Json, _) if calls_in_json => {
@@ -73,10 +78,7 @@ impl Requests {
         let system = Some(system.trim()).filter(|system| !system.is_empty());
 
         match api {
-            Api::Responses => {
-                fields.extend(system.map(|system| ("instructions".to_owned(), json!(system))));
-                fields.insert("include".into(), json!(["reasoning.encrypted_content"]));
-            }
+            Api::Responses => fields.extend(system.map(|system| ("instructions".to_owned(), json!(system)))),
             Api::Chat => {}
             Api::Messages => {
                 // One entry for all that share the system prompt, and one that moves with the conversation.
@@ -84,7 +86,9 @@ impl Requests {
                 let blocks =
                     system.map(|system| json!([{"type": "text", "text": system, "cache_control": cached}]));
                 fields.extend(blocks.map(|blocks| ("system".to_owned(), blocks)));
-                fields.insert("cache_control".into(), cached);
+                if briefing.dialect.takes_moving_cache_mark() {
+                    fields.insert("cache_control".into(), cached);
+                }
             }
         }
         if api != Api::Messages {
@@ -152,7 +156,8 @@ fn opening(api: Api, fields: Map<String, Value>) -> String {
 }
 
 /// Strict schemas are a subset, which users' schemas need not be in. Postgres validates the call instead.
-fn declare(api: Api, ToolSpec { name, description, parameters }: ToolSpec) -> Value {
+fn declare(api: Api, dialect: Dialect, ToolSpec { name, description, parameters }: ToolSpec) -> Value {
+    let parameters = acceptable(api, dialect, parameters);
     // `json!` would copy each schema.
     let named = [("name", Value::from(name)), ("description", description.into())].into_iter();
     if api == Api::Messages {
@@ -174,7 +179,6 @@ fn with_result_schema(tool: &ToolSpec, schema: Option<&Value>) -> ToolSpec {
             Some(schema) if schema.is_object() => schema.clone(),
             Some(_) => json!({}),
         };
-        give_arrays_items(&mut result);
         if move_references(&mut result) {
             tool.parameters["$defs"] = json!({"result": result});
             result = json!({"$ref": "#/$defs/result"});
@@ -182,27 +186,6 @@ fn with_result_schema(tool: &ToolSpec, schema: Option<&Value>) -> ToolSpec {
         tool.parameters["properties"]["result"] = result;
     }
     tool
-}
-
-/// OpenAI refuses an array's schema that does not say what is in it.
-fn give_arrays_items(schema: &mut Value) {
-    match schema {
-        Value::Object(fields) => {
-            let is_array = |kind: &Value| {
-                kind == "array" || kind.as_array().is_some_and(|kinds| kinds.contains(&json!("array")))
-            };
-            if fields.get("type").is_some_and(is_array) {
-                fields.entry("items").or_insert(json!({}));
-            }
-            let is_data = |keyword: &str| ["const", "enum", "default", "examples"].contains(&keyword);
-            fields
-                .iter_mut()
-                .filter(|(keyword, _)| !is_data(keyword))
-                .for_each(|(_, inner)| give_arrays_items(inner));
-        }
-        Value::Array(schemas) => schemas.iter_mut().for_each(give_arrays_items),
-        _ => {}
-    }
 }
 
 /// Points a schema's references at its place under `$defs`. Returns whether it has any.

@@ -5,6 +5,8 @@ use std::time::Instant;
 use axum::http::HeaderMap;
 use serde_json::Value;
 
+use super::Dialect;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Api {
     Responses,
@@ -79,6 +81,10 @@ impl Call {
         string(&self.body["model"])
     }
 
+    pub fn dialect(&self) -> Dialect {
+        Dialect::of(self.model())
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
     }
@@ -92,6 +98,7 @@ impl Call {
         let field = |name: &str| self.body[name].as_u64();
         match self.api {
             Api::Responses => field("max_output_tokens"),
+            Api::Chat if self.dialect() == Dialect::Ollama => field("max_tokens"),
             Api::Chat => field("max_completion_tokens").or_else(|| field("max_tokens")),
             Api::Messages => field("max_tokens"),
         }

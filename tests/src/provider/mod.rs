@@ -3,6 +3,7 @@
 
 mod cache;
 mod call;
+mod dialect;
 mod gate;
 mod puppet;
 mod render;
@@ -19,6 +20,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
 pub use call::{Api, Call, Role, ToolCall, ToolResult, Turn};
+pub use dialect::Dialect;
 pub use gate::Gate;
 pub use puppet::{Puppet, Question};
 pub use reply::{Reply, Usage};

@@ -47,7 +47,22 @@ pub(super) enum Failure {
     Overflow,
     OverflowInStream,
     OutOfCredit,
-    Raw { status: u16, content_type: &'static str, body: Vec<u8> },
+    RateLimit,
+    /// An error with this status, under a 200 and before any output.
+    Early(u16),
+    Raw {
+        status: u16,
+        content_type: &'static str,
+        body: Vec<u8>,
+    },
+}
+
+/// How a reply ends, if not by itself or by its cap.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Interruption {
+    Refusal(String),
+    Filter,
+    Error,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -56,6 +71,9 @@ pub struct Reply {
     pub(super) failure: Option<Failure>,
     pub(super) headers: Vec<(&'static str, String)>,
     pub(super) usage: Option<Usage>,
+    pub(super) thinking_tokens: u64,
+    pub(super) interruption: Option<Interruption>,
+    pub(super) ignores_cap: bool,
     pub(super) whole_cap: bool,
     pub(super) omit_usage: bool,
     pub(super) invalid_utf8: bool,
@@ -114,6 +132,40 @@ impl Reply {
     /// Writes until the call's output cap stops it.
     pub fn whole_cap(self) -> Self {
         Self { whole_cap: true, ..self }
+    }
+
+    /// Thinks for so many tokens more, unseen. xAI's cap does not cover them.
+    pub fn thinking_for(self, tokens: u64) -> Self {
+        Self { thinking_tokens: tokens, ..self }
+    }
+
+    pub fn ignoring_the_cap(self) -> Self {
+        Self { ignores_cap: true, ..self }
+    }
+
+    /// After its content, the model declines in these words.
+    pub fn then_refuses(self, words: &str) -> Self {
+        Self { interruption: Some(Interruption::Refusal(words.into())), ..self }
+    }
+
+    /// After its content, a content filter stops it.
+    pub fn then_is_filtered(self) -> Self {
+        Self { interruption: Some(Interruption::Filter), ..self }
+    }
+
+    /// After its content, the provider reports an error of its own, under the 200 that it has sent.
+    pub fn then_fails(self) -> Self {
+        Self { interruption: Some(Interruption::Error), ..self }
+    }
+
+    /// An error that stands for `status`, under a 200 and before any output. A 5xx bills the input.
+    pub fn fails_early(status: u16) -> Self {
+        Self::failing(Failure::Early(status))
+    }
+
+    /// A limit for this minute, in words that link to a billing page.
+    pub fn rate_limited() -> Self {
+        Self::failing(Failure::RateLimit).header("retry-after-ms", "1")
     }
 
     pub fn without_usage(self) -> Self {

@@ -13,6 +13,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use futures_util::{StreamExt, stream};
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
@@ -20,7 +21,7 @@ use super::cache::{Cache, Prompt};
 use super::render::{self, Generation, Wire};
 use super::reply::Failure;
 use super::rules::{self, Issued, Rejection};
-use super::{Api, Bill, Call, Options, Reply};
+use super::{Api, Bill, Call, Dialect, Options, Reply};
 
 type Script = Box<dyn Fn(&Call) -> Reply + Send + Sync>;
 
@@ -58,6 +59,11 @@ impl Server {
             let server = Arc::clone(&self);
             router = router.route(api.path(), post(move |headers, body| server.answer(api, headers, body)));
         }
+        for path in ["/v1/messages/count_tokens", "/v1/responses/input_tokens"] {
+            let (server, api) =
+                (Arc::clone(&self), if path.contains("messages") { Api::Messages } else { Api::Responses });
+            router = router.route(path, post(move |headers, body| server.count(api, headers, body)));
+        }
         let listener = listener.tap_io(|socket| {
             // This fails only for a client that has already gone.
             let _ = socket.set_nodelay(true);
@@ -65,21 +71,37 @@ impl Server {
         axum::serve(listener, router.layer(DefaultBodyLimit::disable())).await.expect("serving never ends");
     }
 
-    async fn answer(self: Arc<Self>, api: Api, headers: HeaderMap, body: Bytes) -> Response {
-        let call = Call {
-            api,
-            headers,
-            raw: String::from_utf8_lossy(&body).into_owned(),
-            body: serde_json::from_slice(&body).unwrap_or_default(),
-            arrived: Instant::now(),
-        };
-        let flight = Flight::begin(&self);
+    fn receive(&self, api: Api, headers: HeaderMap, body: &[u8]) -> Call {
+        let (raw, body) =
+            (String::from_utf8_lossy(body).into_owned(), serde_json::from_slice(body).unwrap_or_default());
+        let call = Call { api, headers, raw, body, arrived: Instant::now() };
         self.note(|record| record.calls.push(call.clone()));
+        call
+    }
+
+    /// Only the makers count tokens.
+    async fn count(self: Arc<Self>, api: Api, headers: HeaderMap, body: Bytes) -> Response {
+        let flight = Flight::begin(&self);
+        let call = self.receive(api, headers, &body);
+        let checked = self.options.api_key.as_ref().map_or(Ok(()), |key| rules::check_key(&call, key));
+        let wire = match checked.and(rules::require(call.cap().is_none(), "a count takes no cap")) {
+            _ if call.dialect() != Dialect::Maker => {
+                Wire::plain(404, "text/plain", "404 page not found".into())
+            }
+            Ok(()) => Wire::json(200, &json!({"input_tokens": Prompt::of(&call).tokens()})),
+            Err(rejection) => render::error(&call, &rejection),
+        };
+        deliver(wire, Reply::empty(), flight)
+    }
+
+    async fn answer(self: Arc<Self>, api: Api, headers: HeaderMap, body: Bytes) -> Response {
+        let flight = Flight::begin(&self);
+        let call = self.receive(api, headers, &body);
         let prompt = Prompt::of(&call);
         if let Err(rejection) = self.check(&call, &prompt) {
             eprintln!("the scripted provider rejected a call to {}: {}", api.path(), rejection.message);
             self.note(|record| record.rejections.push(rejection.message.clone()));
-            return deliver(render::error(api, &rejection), Reply::empty(), flight);
+            return deliver(render::error(&call, &rejection), Reply::empty(), flight);
         }
 
         let reply = (self.script)(&call);
@@ -93,19 +115,26 @@ impl Server {
         }
         let wire = match &reply.failure {
             Some(Failure::Status(status, message)) => {
-                render::error(api, &Rejection::status(*status, message))
+                render::error(&call, &Rejection::status(*status, message))
             }
-            Some(Failure::OutOfCredit) => render::error(api, &Rejection::out_of_credit(api)),
+            Some(Failure::OutOfCredit) => render::error(&call, &Rejection::out_of_credit(api)),
+            Some(Failure::RateLimit) => render::error(&call, &Rejection::rate_limit()),
+            Some(Failure::Early(status)) => {
+                if *status >= 500 {
+                    self.note(|record| record.bills.push(Bill { model: call.model().into(), usage: input }));
+                }
+                render::early_error(&call, *status, input)
+            }
             Some(Failure::Raw { status, content_type, body }) => {
                 Wire::plain(*status, content_type, body.clone())
             }
             Some(Failure::OverflowInStream) if api != Api::Messages && call.streamed() => {
-                render::error_in_stream(api, &Rejection::overflow(api))
+                render::error_in_stream(&call, &Rejection::overflow(api))
             }
             Some(Failure::OverflowInStream) if api != Api::Messages => {
-                render::error(api, &Rejection::overflow(api))
+                render::error(&call, &Rejection::overflow(api))
             }
-            Some(Failure::Overflow) => render::error(api, &Rejection::overflow(api)),
+            Some(Failure::Overflow) => render::error(&call, &Rejection::overflow(api)),
             Some(Failure::OverflowInStream) | None => {
                 let serial = self.serial.fetch_add(1, Ordering::Relaxed);
                 self.generate(&Generation::new(&call, &reply, input, serial), &prompt)

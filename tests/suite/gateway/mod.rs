@@ -1,8 +1,10 @@
 //! The model gateway, as programs and the built-in loop meet it.
 
 mod bad_requests;
+mod billing;
 mod budgets;
 mod caller;
+mod dialects;
 mod ledger;
 mod loop_on_each_api;
 mod overspending;
@@ -10,9 +12,11 @@ mod passing_through;
 mod prices;
 mod providers;
 mod real_model;
+mod refusals;
 mod renewal;
 mod rig;
 mod scripted_provider;
 mod sdks;
+mod stock_clients;
 mod unbounded;
 mod upstream_faults;

@@ -38,7 +38,7 @@ impl Gateway {
     ) -> Option<Answer> {
         let Reservation { id, cap, plan, provider, .. } = reservation;
         let exchange = Exchange { provider, api: call.api, passes_usage: request.wants_usage };
-        let post = provider.post(call.api, &call.headers, request.body(plan, *cap, &self.spare));
+        let post = provider.post(call.api, None, &call.headers, request.body(plan, *cap, &self.spare));
         let (mut received, began, served) = (Received::default(), Instant::now(), call.client.clock.served());
         let pass_on = request.is_streamed.then_some(|event| outlet.pass_on(event));
         let ended = tokio::select! {
@@ -52,8 +52,8 @@ impl Gateway {
         let mut classified = classify(call.api, status, &text);
         if classified.error_status.is_some() {
             // An error may quote the request's headers.
-            text = provider.without_key(&text);
-            received.body = provider.without_key(&String::from_utf8_lossy(&received.body)).as_str().into();
+            text = provider.redact(&text);
+            received.body = provider.redact(&String::from_utf8_lossy(&received.body)).as_str().into();
             classified = classify(call.api, status, &text);
         }
         let broke = ended.err().filter(|_| status < 300);
@@ -68,6 +68,9 @@ impl Gateway {
         let mut settlement =
             Settlement { id: *id, status_code: received.status, latency_ms, ..Settlement::default() };
         charge(&mut settlement, &reservation.model, billed);
+        if let Billed::Usage(usage) = billed {
+            self.note_overrun(reservation, usage).await;
+        }
         let is_reply = broke.is_none() && classified.error_status.is_none();
         let mut entries = Vec::new();
         match &classified.reply {

@@ -67,7 +67,7 @@ impl Gateway {
                 let outline = request.outline(&plan, &mut store, &mut items);
                 (outline, store.epoch.unwrap_or(client.pass.epoch), store.next_seq)
             };
-            let (input_usd, usd_per_output_token) = model.worst_case(plan.input_tokens);
+            let (input_usd, usd_per_output_token) = model.worst_case(plan.input_tokens, plan.wanted_cap);
             let bid = Bid {
                 id: Uuid::now_v7(),
                 run_id: client.pass.run_id,

@@ -150,15 +150,7 @@ impl Gateway {
         if let Some(text) = done.and_then(Previous::into_text) {
             self.spare.keep(text);
         }
-        let models = call.client.pass.models();
-        if !models.contains(&request.model.as_str()) {
-            let words =
-                format!("this run may call only {models:?}. A definition's extra_models adds others.");
-            return Err(Refusal::forbidden(words));
-        }
-        if call.headers.contains_key("anthropic-beta") {
-            request.note_special("anthropic-beta");
-        }
+        request.admit(&call.client.pass, &call.headers)?;
         if call.witness.is_none() && lock(&call.store).is_full() {
             let block = self.pool.call("SELECT agents_worker.item_block()", params![]).await?;
             *lock(&call.store) = Store::in_block(block);

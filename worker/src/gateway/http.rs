@@ -14,6 +14,7 @@ use pg_agents_wire::{Api, errors};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use super::counting::COUNTING_PATHS;
 use super::refusal::{Refusal, RefusalKind};
 use super::{Answer, Call, Gateway};
 use crate::secret::Secret;
@@ -30,6 +31,15 @@ impl Gateway {
             };
             routes.route(&format!("/v1{}", api.path()), post(handler))
         });
+        let routes = COUNTING_PATHS.into_iter().fold(routes, |routes, (api, path)| {
+            let handler = move |State(gateway): State<Arc<Gateway>>, request| async move {
+                match gateway.forward_count(api, path, request).await {
+                    Ok(count) => (JSON, count).into_response(),
+                    Err(answer) => respond(api, answer),
+                }
+            };
+            routes.route(&format!("/v1{}/{path}", api.path()), post(handler))
+        });
         routes.route("/v1/models", get(list_models)).fallback(not_found).with_state(self.clone())
     }
 
@@ -39,11 +49,7 @@ impl Gateway {
         // Before the body is read, so that one run can hold only so many in memory.
         let turn = client.in_flight.clone().acquire_owned().await.ok();
         let body = read_body(body).await?.into();
-        let passed = head
-            .headers
-            .iter()
-            .filter(|(name, _)| api == Api::Messages && PASSED_HEADERS.contains(&name.as_str()));
-        let headers = passed.map(|(name, value)| (name.clone(), value.clone())).collect();
+        let headers = passed_headers(api, &head.headers);
         let unwanted = CancellationToken::new();
         let _hung_up = unwanted.clone().drop_guard();
         Ok(self
@@ -53,6 +59,22 @@ impl Gateway {
             )
             .await)
     }
+
+    async fn forward_count(&self, api: Api, path: &str, request: Request) -> Result<String, Answer> {
+        let (head, body) = request.into_parts();
+        let key = key_in(&head.headers)?;
+        // A call's bid finds out a run that has ended, and a count makes no bid.
+        let client = self.admit(&key, self.find_run(&key).await?);
+        let _turn = client.in_flight.acquire().await;
+        let body = read_body(body).await?;
+        self.count_tokens(&client.pass, (api, path), &passed_headers(api, &head.headers), &body).await
+    }
+}
+
+fn passed_headers(api: Api, headers: &HeaderMap) -> HeaderMap {
+    let passed =
+        headers.iter().filter(|(name, _)| api == Api::Messages && PASSED_HEADERS.contains(&name.as_str()));
+    passed.map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
 fn key_in(headers: &HeaderMap) -> Result<Secret, Refusal> {
@@ -123,7 +145,7 @@ async fn list_models(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) ->
 }
 
 async fn not_found(headers: HeaderMap) -> Response {
-    let words =
-        "the gateway serves POST /v1/responses, /v1/chat/completions and /v1/messages, and GET /v1/models";
+    let words = "the gateway serves POST /v1/responses, /v1/chat/completions, /v1/messages, \
+                 /v1/messages/count_tokens and /v1/responses/input_tokens, and GET /v1/models";
     respond(api_of(&headers), Answer::Refused(RefusalKind::NotFound.because(words)))
 }

@@ -3,8 +3,9 @@
 use pg_agents_runtime::host::ToolStyle;
 use pg_agents_wire::Api;
 use pg_agents_wire::dialect::Dialect;
+use pg_agents_wire::screen::BETA;
 use pg_agents_wire::usage::Usage;
-use rust_decimal::Decimal;
+use rust_decimal::{Decimal, RoundingStrategy};
 use serde::{Deserialize, Serialize};
 
 /// More than any current model bills for one picture.
@@ -25,6 +26,9 @@ pub struct Model {
     pub context_window: Option<u64>,
     #[serde(default, deserialize_with = "count")]
     pub max_output_tokens: Option<u64>,
+    /// Set once its cap is known not to bound its bill.
+    #[serde(default, deserialize_with = "count")]
+    pub(super) largest_output_tokens: Option<u64>,
     #[serde(default, deserialize_with = "count")]
     image_tokens: Option<u64>,
     #[serde(default)]
@@ -84,6 +88,7 @@ impl Model {
             structured_output,
             context_window,
             max_output_tokens,
+            largest_output_tokens: None,
             image_tokens,
             allow,
             tiers,
@@ -94,10 +99,14 @@ impl Model {
         self.image_tokens.unwrap_or(IMAGE_TOKENS)
     }
 
-    /// A name also covers its variants, as `web_search` does `web_search_call`.
+    /// A name also covers its variants, as `web_search` does `web_search_call`, and `context_management` does
+    /// `context_management.compact`. A beta is allowed by its value, and all are by the header's name.
     pub fn allows(&self, name: &str) -> bool {
         let covers = |allowed: &String| {
-            name.strip_prefix(allowed).is_some_and(|rest| rest.is_empty() || rest.starts_with('_'))
+            name.strip_prefix(BETA) == Some(allowed)
+                || name
+                    .strip_prefix(allowed)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with(['_', '.', ':', ' ']))
         };
         self.allow.iter().any(covers)
     }
@@ -117,12 +126,18 @@ impl Model {
         (Usd(input), Usd::of(usage.output, tier.output_usd_per_mtok))
     }
 
-    /// The most that so many input tokens can cost, and one token of output after them.
-    pub fn worst_case(&self, input_tokens: u64) -> (Usd, Usd) {
+    /// The most that so many input tokens can cost, and each token of the cap after them. If the model has billed
+    /// for more than this cap, that is spread over the cap's tokens.
+    pub fn worst_case(&self, input_tokens: u64, cap: u64) -> (Usd, Usd) {
         let dearest =
             |price: fn(&Tier) -> Decimal| self.tiers_up_to(input_tokens).map(price).max().unwrap_or_default();
         let input = dearest(|tier| tier.input_usd_per_mtok.max(tier.cached()).max(tier.written()));
-        (Usd::of(input_tokens, input), Usd::of(1, dearest(|tier| tier.output_usd_per_mtok)))
+        let mut output = Usd::of(1, dearest(|tier| tier.output_usd_per_mtok));
+        if let Some(largest) = self.largest_output_tokens.filter(|largest| *largest > cap) {
+            let spread = Decimal::from(largest) * output.0 / Decimal::from(cap);
+            output = Usd(spread.round_dp_with_strategy(15, RoundingStrategy::AwayFromZero));
+        }
+        (Usd::of(input_tokens, input), output)
     }
 }
 
@@ -153,7 +168,7 @@ mod tests {
             let output = random.random_range(0..=cap);
             let usage = Usage { input, cache_read, cache_write, output, reasoning_outside: 0 };
 
-            let (cost, worst) = (model.cost(usage), model.worst_case(bound));
+            let (cost, worst) = (model.cost(usage), model.worst_case(bound, cap));
             assert!(
                 cost.0.0 <= worst.0.0 && cost.1.0 <= worst.1.0 * Decimal::from(cap),
                 "{model:?} {usage:?}"

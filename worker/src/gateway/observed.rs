@@ -13,7 +13,7 @@ use crate::telemetry::{ModelCall, Observation, observe};
 impl Call {
     pub(super) fn observe(&self, reservation: &Reservation, settlement: &Settlement, succeeded: bool) {
         let Reservation { cap, plan, model, provider, .. } = reservation;
-        let (input, per_output_token) = model.worst_case(plan.input_tokens);
+        let (input, per_output_token) = model.worst_case(plan.input_tokens, plan.wanted_cap);
         let cost_usd = settlement.input_usd.unwrap_or(input).0
             + settlement.output_usd.map_or(per_output_token.0 * Decimal::from(*cap), |output| output.0);
         observe(Observation::ModelCalled(ModelCall {

@@ -2,19 +2,21 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::num::{NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use bytes::Bytes;
 use pg_agents_wire::Api;
 use pg_agents_wire::dialect::Dialect;
-use reqwest::header::HeaderValue;
+use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{RequestBuilder, Url};
 use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
+use super::credentials::{Credentials, KeySource, fixed_headers};
 use super::model::Model;
 use super::refusal::{Refusal, RefusalKind};
 use crate::locking::Lanes;
@@ -35,6 +37,9 @@ pub struct ProviderSettings {
     base_url: Option<String>,
     api_key: Option<Secret>,
     api_key_env: Option<String>,
+    api_key_file: Option<PathBuf>,
+    #[serde(default)]
+    headers: BTreeMap<String, Secret>,
     max_in_flight: Option<NonZeroU32>,
     connect_timeout_seconds: Option<NonZeroU64>,
     silence_timeout_seconds: Option<NonZeroU64>,
@@ -50,7 +55,7 @@ pub struct Provider {
     pub max_retries: u32,
     /// Where the key comes from, for when it is wrong.
     pub key_source: String,
-    key: Option<Secret>,
+    credentials: Credentials,
     /// One for each of `Api::ALL`.
     endpoints: Vec<Url>,
     http: reqwest::Client,
@@ -69,7 +74,7 @@ impl Providers {
             if variable(&key).is_some() || url.is_some() || settings.contains_key(name) {
                 let provider = settings.entry(name.to_owned()).or_default();
                 provider.base_url = url.or(provider.base_url.take()).or(Some(usual_url.to_owned()));
-                if variable(&key).is_some() && provider.api_key.is_none() {
+                if variable(&key).is_some() && provider.api_key.is_none() && provider.api_key_file.is_none() {
                     provider.api_key_env.get_or_insert(key);
                 }
             }
@@ -84,7 +89,7 @@ impl Providers {
 
     /// The well-known providers whose keys this worker has.
     pub fn with_keys(&self) -> impl Iterator<Item = &'static str> {
-        let has_key = |name: &&str| self.0.get(*name).is_some_and(|provider| provider.key.is_some());
+        let has_key = |name: &&str| self.0.get(*name).is_some_and(|provider| provider.credentials.has_key());
         WELL_KNOWN.into_iter().map(|(name, ..)| name).filter(has_key)
     }
 
@@ -135,24 +140,20 @@ impl Provider {
             url
         };
 
-        ensure!(
-            settings.api_key.is_none() || settings.api_key_env.is_none(),
-            "give api_key or api_key_env, not both"
-        );
-        let from_variable = settings.api_key_env.as_ref().map(|name| {
-            variable(name)
-                .map(Secret::new)
-                .with_context(|| format!("api_key_env names {name}, which is not set"))
-        });
-        let key = from_variable.transpose()?.or(settings.api_key);
-        let key_source = settings.api_key_env.unwrap_or_else(|| usual_key_source(name, "api_key_env under "));
-        let is_fit = |key: &Secret| {
-            !key.expose().is_empty() && key.expose().bytes().all(|byte| byte.is_ascii_graphic())
+        let (key, key_source) = match (settings.api_key, settings.api_key_env, settings.api_key_file) {
+            (key, None, None) => (key.map(KeySource::Fixed), usual_key_source(name, "api_key_env under ")),
+            (None, Some(name), None) => {
+                let key =
+                    variable(&name).with_context(|| format!("api_key_env names {name}, which is not set"))?;
+                (Some(KeySource::Fixed(Secret::new(key))), name)
+            }
+            (None, None, Some(file)) => {
+                (Some(KeySource::File(file.clone())), format!("api_key_file, {},", file.display()))
+            }
+            _ => bail!("give only one of api_key, api_key_env and api_key_file"),
         };
-        ensure!(
-            key.as_ref().is_none_or(is_fit),
-            "its key ({key_source}) is empty, or has spaces or odd characters"
-        );
+        let credentials = Credentials::new(key, fixed_headers(settings.headers)?)
+            .with_context(|| format!("its key can't be used. Check {key_source} where the worker runs"))?;
 
         let seconds = |given: Option<NonZeroU64>, default| {
             Duration::from_secs(given.map_or(default, u64::from).min(1 << 24))
@@ -173,7 +174,7 @@ impl Provider {
             silence_timeout: seconds(settings.silence_timeout_seconds, 600),
             max_retries: settings.max_retries.unwrap_or(4),
             key_source,
-            key,
+            credentials,
             endpoints: Api::ALL.map(endpoint).into(),
             http: http.build()?,
         })
@@ -188,29 +189,21 @@ impl Provider {
         self.in_flight.clone().acquire_owned().await.ok()
     }
 
-    /// `headers` are those of the client's that are passed on.
-    pub fn post(&self, api: Api, headers: &reqwest::header::HeaderMap, body: Bytes) -> RequestBuilder {
-        let mut post =
-            self.http.post(self.endpoints[api as usize].clone()).header("content-type", "application/json");
-        if api == Api::Messages && !headers.contains_key("anthropic-version") {
-            post = post.header("anthropic-version", ANTHROPIC_VERSION);
+    /// `under` is added to the API's path. `headers` are those of the client's that are passed on.
+    pub fn post(&self, api: Api, under: Option<&str>, headers: &HeaderMap, body: Bytes) -> RequestBuilder {
+        let (mut url, mut headers) = (self.endpoints[api as usize].clone(), headers.clone());
+        if let Some(under) = under {
+            url.set_path(&format!("{}/{under}", url.path()));
         }
-        if let Some(key) = &self.key {
-            post = match HeaderValue::from_str(key.expose()) {
-                Ok(mut value) if api == Api::Messages => {
-                    value.set_sensitive(true);
-                    post.header("x-api-key", value)
-                }
-                _ => post.bearer_auth(key.expose()),
-            };
+        headers.insert("content-type", HeaderValue::from_static("application/json"));
+        if api == Api::Messages {
+            headers.entry("anthropic-version").or_insert(HeaderValue::from_static(ANTHROPIC_VERSION));
         }
-        post.headers(headers.clone()).body(body)
+        self.credentials.add_to(api, &mut headers);
+        self.http.post(url).headers(headers).body(body)
     }
 
-    pub fn without_key(&self, text: &str) -> String {
-        match &self.key {
-            Some(key) if key.expose().len() >= 8 => text.replace(key.expose(), "[key]"),
-            _ => text.to_owned(),
-        }
+    pub fn redact(&self, text: &str) -> String {
+        self.credentials.redact(text)
     }
 }

@@ -6,12 +6,14 @@ use bytes::Bytes;
 use pg_agents_wire::Api;
 use pg_agents_wire::dialect::Dialect;
 use pg_agents_wire::json::{Fields, elements, enclosed_in, parse_unambiguous, quote};
+use pg_agents_wire::screen::Findings;
+use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
+use super::client::Pass;
 use super::model::Model;
 use super::refusal::Refusal;
 use super::repeats::Body;
-use super::screen::Findings;
 use super::spare::Spare;
 use super::store::{Hash, NewItems, Store};
 
@@ -23,6 +25,8 @@ const MOST_ITEMS: usize = 100_000;
 /// What a provider's template may add to any request, and what Anthropic adds for tools.
 const HIDDEN_TOKENS: u64 = 256;
 const HIDDEN_TOOL_TOKENS: u64 = 800;
+/// More than the description of any tool that the provider defines and the client runs.
+const CLIENT_TOOL_TOKENS: u64 = 3_000;
 const ENCRYPTED_REASONING: &str = "reasoning.encrypted_content";
 /// Stands for the cap in an outline, until the ledger has chosen it.
 const CAP: char = '\u{2}';
@@ -61,6 +65,15 @@ fn cap_fields(api: Api) -> &'static [&'static str] {
 
 fn unreadable(error: serde_json::Error) -> Refusal {
     Refusal::bad(format!("the body is not a JSON request: {error}"))
+}
+
+fn refusal_of(names: &[String]) -> Refusal {
+    let (verb, they, them) = if names.len() == 1 { ("is", "it", "it") } else { ("are", "they", "them") };
+    Refusal::bad(format!(
+        "{} {verb} refused: {they} may cost more than the budget can bound, or reach state kept at the provider. \
+         Leave {them} out, or have an admin add {them} to this model's option \"allow\" with alter_model.",
+        names.join(", ")
+    ))
 }
 
 impl<'a> Request<'a> {
@@ -111,14 +124,26 @@ impl<'a> Request<'a> {
         Ok(Request { api, model, is_streamed, wants_usage, fields, items, cap, thinking_budget, findings })
     }
 
-    pub fn note_special(&mut self, name: &str) {
-        self.findings.note(name);
+    /// Checks that the run may call this model, and screens the headers that go with the request.
+    pub fn admit(&mut self, pass: &Pass, headers: &HeaderMap) -> Result<(), Refusal> {
+        let models = pass.models();
+        if !models.contains(&self.model.as_str()) {
+            let words =
+                format!("this run may call only {models:?}. A definition's extra_models adds others.");
+            return Err(Refusal::forbidden(words));
+        }
+        for betas in headers.get_all("anthropic-beta") {
+            self.findings.betas(&String::from_utf8_lossy(betas.as_bytes()));
+        }
+        Ok(())
     }
 
     pub fn plan(&self, model: &Model, dialect: Dialect, store: &mut Store) -> Result<Plan<'_>, Refusal> {
         let fields = self.forwarded_fields(model, dialect);
         let bound = |bytes: usize, found: &Findings| {
-            (bytes as u64).saturating_sub(found.image_bytes) + found.images * model.image_tokens()
+            (bytes as u64).saturating_sub(found.image_bytes)
+                + found.images * model.image_tokens()
+                + found.client_tools * CLIENT_TOOL_TOKENS
         };
         // A token is at least a byte, and a request that begins with one that was counted has that count.
         let prompt = fields.iter().filter(|(name, _)| !name.starts_with("stream"));
@@ -133,15 +158,13 @@ impl<'a> Request<'a> {
         for &(item, hash) in self.items.iter().flatten() {
             let found = store.screen(item, hash).map_err(unreadable)?;
             findings.add(found);
-            tokens += bound(item.len(), found);
+            tokens += bound(item.len(), found) + found.tool_references * findings.largest_deferred_tool;
             prefix = prefix.then(hash);
             tokens = store.tokens_of(prefix).unwrap_or(tokens);
         }
-        if let Some(name) = findings.special.iter().find(|name| !model.allows(name)) {
-            return Err(Refusal::bad(format!(
-                "{name} is refused: it may cost more than the budget can bound, or reach state kept at the provider. \
-                 Leave it out, or have an admin add it to this model's option \"allow\"."
-            )));
+        findings.special.retain(|name| !model.allows(name));
+        if !findings.special.is_empty() {
+            return Err(refusal_of(&findings.special));
         }
 
         let default_cap = model
@@ -160,7 +183,11 @@ impl<'a> Request<'a> {
             Some((name, _)) => name,
             None => cap_fields(self.api)[0],
         };
-        let least_cap = wanted_cap.min(self.thinking_budget + LEAST_CAP);
+        // A lower cap saves nothing for sure where the cap does not bound the bill.
+        let least_cap = match model.largest_output_tokens.is_some() || dialect == Dialect::Xai {
+            true => wanted_cap,
+            false => wanted_cap.min(self.thinking_budget + LEAST_CAP),
+        };
         Ok(Plan { fields, cap_field, wanted_cap, least_cap, input_tokens: tokens + HIDDEN_TOKENS, prefix })
     }
 
@@ -175,6 +202,12 @@ impl<'a> Request<'a> {
         let is_pinned = |name| !(model.allows(name) && self.fields.get(name).is_some());
         if self.api == Api::Responses && is_pinned("store") {
             set("store", json!(false));
+            // pydantic-ai asks how its cache compares with the last response's, which was not stored.
+            if let Some(mut options) = self.fields.read::<serde_json::Map<_, _>>("prompt_cache_options")
+                && options.shift_remove("comparison_response_id").is_some()
+            {
+                set("prompt_cache_options", options.into());
+            }
             // With nothing stored, reasoning can come back only in this form.
             let mut include: Vec<String> = self.fields.read("include").unwrap_or_default();
             include.retain(|name| name != ENCRYPTED_REASONING);
@@ -198,6 +231,15 @@ impl<'a> Request<'a> {
     pub fn body(&self, plan: &Plan, cap: u64, spare: &Spare) -> Bytes {
         let items = self.items.as_ref().map(|items| items.iter().map(|(item, _)| *item));
         spare.lend(self.write(plan, &cap.to_string(), items, |bytes| spare.take(bytes), String::push_str))
+    }
+
+    /// What is sent to have its tokens counted, which takes no cap.
+    pub fn to_count(&self, model: &Model) -> String {
+        let mut text = format!("{{\"model\":{}", quote(&model.upstream_model));
+        self.fields.0.iter().for_each(|(name, value)| text.extend([",", &quote(name), ":", value]));
+        let Some(items) = &self.items else { return text + "}" };
+        text.extend([",\"", self.api.conversation(), "\":["]);
+        enclosed_in(String::with_capacity, &text, items.iter().map(|(item, _)| *item), "]}")
     }
 
     /// What is stored of it.

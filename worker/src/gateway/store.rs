@@ -6,9 +6,9 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use pg_agents_wire::json::{clean, parse_unambiguous};
+use pg_agents_wire::screen::Findings;
 
 use super::repeats::Previous;
-use super::screen::Findings;
 
 /// Encloses ranges in an outline, and begins an index item. Valid JSON never holds it.
 const HOLE: char = '\u{1}';
@@ -20,7 +20,7 @@ const REMEMBERED_PREFIXES: usize = 16;
 /// A block of ids has four lanes: a program's items, their indexes, and the built-in loop's indexes.
 const LANE: i64 = 1 << 22;
 
-static NOTHING: Findings = Findings { special: Vec::new(), images: 0, image_bytes: 0 };
+static NOTHING: Findings = Findings::NONE;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(Rust, packed)]

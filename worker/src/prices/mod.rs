@@ -12,8 +12,7 @@ use tokio_postgres::types::Json;
 use convert::Model;
 use source::Day;
 
-const TABLE_URL: &str =
-    "https://raw.githubusercontent.com/pydantic/genai-prices/refs/heads/main/prices/new_data/v2/data.json";
+const TABLE_URL: &str = "https://genai-prices.pydantic.dev/v1/prices";
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{CREATED_AT, Generation, Stop, pieces, with};
 use crate::provider::Call;
 use crate::provider::call::{list, string};
-use crate::provider::reply::Part;
+use crate::provider::reply::{Interruption, Part};
 
 pub fn body(generation: &Generation) -> Value {
     let mut message = json!({"role": "assistant", "content": "", "refusal": null});
@@ -28,7 +28,13 @@ pub fn body(generation: &Generation) -> Value {
             message["content"] = Value::Null;
         }
     }
+    if let Some(Interruption::Refusal(words)) = &generation.interruption {
+        message["refusal"] = words.as_str().into();
+    }
+    let fails = generation.interruption == Some(Interruption::Error);
     let finish_reason = match generation.stop {
+        _ if generation.interruption == Some(Interruption::Filter) => "content_filter",
+        _ if fails => "error",
         Stop::Finished if generation.calls_tools() => "tool_calls",
         Stop::Finished => "stop",
         Stop::Cap | Stop::ContextWindow => "length",
@@ -41,15 +47,10 @@ pub fn body(generation: &Generation) -> Value {
         "service_tier": "default",
         "choices": [{"index": 0, "message": message, "logprobs": null, "finish_reason": finish_reason}],
     });
-    if generation.reports_usage {
-        let usage = generation.usage;
-        body["usage"] = json!({
-            "prompt_tokens": usage.input,
-            "completion_tokens": usage.output,
-            "total_tokens": usage.input + usage.output,
-            "prompt_tokens_details": {"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write},
-            "completion_tokens_details": {"reasoning_tokens": 0},
-        });
+    if fails {
+        body["choices"][0]["error"] = json!({"code": 502, "message": "It went wrong part-way"});
+    } else if generation.reports_usage {
+        body["usage"] = generation.call.dialect().usage(generation.usage, generation.thinking);
     }
     body
 }
@@ -74,10 +75,15 @@ pub fn events(call: &Call, body: &Value) -> Vec<Value> {
         let delta = |piece| json!({"tool_calls": [{"index": index, "function": {"arguments": piece}}]});
         deltas.extend(pieces(string(&call["function"]["arguments"])).map(delta));
     }
+    deltas.extend(pieces(string(&message["refusal"])).map(|piece| json!({"refusal": piece})));
     let mut events: Vec<_> = deltas.into_iter().map(|delta| chunk(delta, &Value::Null)).collect();
     events.push(chunk(json!({}), &choice["finish_reason"]));
     if include_usage && body["usage"].is_object() {
         events.push(with(&envelope, json!({"choices": [], "usage": body["usage"]})));
+    }
+    call.dialect().rework_stream(body, &mut events);
+    if let (Some(error), Some(last)) = (choice.get("error"), events.last_mut()) {
+        last["error"] = error.clone();
     }
     events
 }

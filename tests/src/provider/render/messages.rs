@@ -3,8 +3,9 @@
 use serde_json::{Map, Value, json};
 
 use super::{Generation, Stop, pieces, with};
+use crate::provider::Usage;
 use crate::provider::call::{list, string};
-use crate::provider::reply::Part;
+use crate::provider::reply::{Interruption, Part};
 
 pub fn body(generation: &Generation) -> Value {
     let block = |(index, part): (usize, &Part)| match part {
@@ -24,6 +25,7 @@ pub fn body(generation: &Generation) -> Value {
         "model": generation.call.model(),
         "content": generation.parts.iter().enumerate().map(block).collect::<Vec<_>>(),
         "stop_reason": match generation.stop {
+            _ if generation.interruption.is_some() => "refusal",
             Stop::Finished if generation.calls_tools() => "tool_use",
             Stop::Finished => "end_turn",
             Stop::Cap => "max_tokens",
@@ -31,21 +33,38 @@ pub fn body(generation: &Generation) -> Value {
         },
         "stop_sequence": null,
     });
+    match &generation.interruption {
+        Some(Interruption::Refusal(words)) => {
+            body["stop_details"] = json!({"type": "refusal", "explanation": words})
+        }
+        Some(Interruption::Error) => {
+            body["error"] = json!({"type": "api_error", "message": "It went wrong part-way"})
+        }
+        _ => {}
+    }
     if generation.reports_usage {
-        let usage = generation.usage;
-        body["usage"] = json!({
-            "input_tokens": usage.uncached_input(),
-            "cache_creation_input_tokens": usage.cache_write,
-            "cache_read_input_tokens": usage.cache_read,
-            "output_tokens": usage.output,
-        });
+        body["usage"] = usage(generation.usage);
     }
     body
+}
+
+pub fn usage(usage: Usage) -> Value {
+    json!({
+        "input_tokens": usage.uncached_input(),
+        "cache_creation_input_tokens": usage.cache_write,
+        "cache_read_input_tokens": usage.cache_read,
+        "output_tokens": usage.output,
+    })
 }
 
 pub fn events(body: &Value) -> Vec<Value> {
     let mut begun = with(body, json!({"content": [], "stop_reason": null}));
     let mut ended = json!({"type": "message_delta", "delta": {"stop_reason": body["stop_reason"], "stop_sequence": null}});
+    let mut late = |name: &str| begun.as_object_mut().and_then(|message| message.shift_remove(name));
+    let error = late("error");
+    if let Some(details) = late("stop_details") {
+        ended["delta"]["stop_details"] = details;
+    }
     if let Some(usage) = body.get("usage") {
         // The first count is provisional: a client that adds the two, or keeps the first, is wrong.
         begun["usage"]["output_tokens"] = 1.into();
@@ -62,7 +81,10 @@ pub fn events(body: &Value) -> Vec<Value> {
         );
         events.push(json!({"type": "content_block_stop", "index": index}));
     }
-    events.extend([ended, json!({"type": "message_stop"})]);
+    match error {
+        Some(error) => events.push(json!({"type": "error", "error": error})),
+        None => events.extend([ended, json!({"type": "message_stop"})]),
+    }
     events
 }
 

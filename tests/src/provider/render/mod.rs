@@ -6,9 +6,9 @@ mod responses;
 
 use serde_json::{Value, json};
 
-use super::reply::{Failure, Part};
+use super::reply::{Failure, Interruption, Part};
 use super::rules::Rejection;
-use super::{Api, Call, Reply, Usage};
+use super::{Api, Call, Dialect, Reply, Usage};
 
 /// Where a model stops when the client sets no cap.
 const LONGEST_OUTPUT: u64 = 128_000;
@@ -34,7 +34,7 @@ impl Wire {
         self.content_type == EVENT_STREAM
     }
 
-    fn json(status: u16, body: &Value) -> Self {
+    pub fn json(status: u16, body: &Value) -> Self {
         Self::plain(status, "application/json", body.to_string().into_bytes())
     }
 
@@ -68,6 +68,9 @@ pub struct Generation<'a> {
     pub call: &'a Call,
     pub usage: Usage,
     parts: Vec<Part>,
+    /// How much of the output is thinking that is not shown.
+    thinking: u64,
+    interruption: Option<Interruption>,
     stop: Stop,
     reports_usage: bool,
     serial: u64,
@@ -78,7 +81,11 @@ impl<'a> Generation<'a> {
         let mut parts = reply.parts.clone();
         let bytes: usize = parts.iter_mut().map(|part| written(part).len()).sum();
         let mut usage = reply.usage.unwrap_or(Usage { output: bytes as u64 / 4 + 1, ..input });
-        let cap = call.cap().unwrap_or(LONGEST_OUTPUT);
+        let mut cap = call.cap().filter(|_| !reply.ignores_cap).unwrap_or(LONGEST_OUTPUT);
+        usage.output += reply.thinking_tokens;
+        if call.dialect() == Dialect::Xai {
+            cap += reply.thinking_tokens;
+        }
         let mut stop = Stop::Finished;
         if matches!(reply.failure, Some(Failure::OverflowInStream)) {
             stop = Stop::ContextWindow;
@@ -88,7 +95,8 @@ impl<'a> Generation<'a> {
                 last.truncate(last.ceil_char_boundary(last.len().div_ceil(2)));
             }
         }
-        Self { call, usage, parts, stop, reports_usage: !reply.omit_usage, serial }
+        let (thinking, interruption) = (reply.thinking_tokens.min(usage.output), reply.interruption.clone());
+        Self { call, usage, parts, thinking, interruption, stop, reports_usage: !reply.omit_usage, serial }
     }
 
     /// The whole response, as a plain call gets it.
@@ -102,6 +110,10 @@ impl<'a> Generation<'a> {
 
     pub fn wire(&self, body: &Value) -> Wire {
         match self.call.api {
+            // Messages has no way to send part of a reply with an error.
+            Api::Messages if !self.call.streamed() && body["error"].is_object() => {
+                Wire::plain(200, "application/json", body.to_string().as_bytes()[..20].into())
+            }
             _ if !self.call.streamed() => Wire::json(200, body),
             Api::Responses => Wire::stream(Api::Responses, &responses::events(body)),
             Api::Chat => Wire::stream(Api::Chat, &chat::events(self.call, body)),
@@ -138,12 +150,43 @@ fn with(base: &Value, changes: Value) -> Value {
     changed
 }
 
-pub fn error(api: Api, rejection: &Rejection) -> Wire {
-    Wire::json(rejection.status, &error_body(api, rejection))
+pub fn error(call: &Call, rejection: &Rejection) -> Wire {
+    let (status, body) = match call.dialect() {
+        Dialect::Maker => (rejection.status, error_body(call.api, rejection)),
+        dialect => dialect.error(rejection),
+    };
+    Wire::json(status, &body)
+}
+
+/// An error under a 200, once the provider has read the input and before it has written anything.
+pub fn early_error(call: &Call, status: u16, input: Usage) -> Wire {
+    let mut error = error_body(call.api, &Rejection::status(status, "It went wrong early"));
+    if call.api == Api::Chat {
+        error["error"]["code"] = status.into();
+    }
+    let events = match call.api {
+        Api::Responses if !call.streamed() => {
+            return Wire::json(
+                200,
+                &json!({"status": "failed", "output": [], "error": error["error"], "usage": null}),
+            );
+        }
+        _ if !call.streamed() => return Wire::json(200, &error),
+        Api::Responses => responses::failure(&error["error"]),
+        Api::Chat => {
+            vec![json!({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]}), error]
+        }
+        Api::Messages => {
+            let message = json!({"role": "assistant", "content": [], "usage": messages::usage(Usage { output: 1, ..input })});
+            vec![json!({"type": "message_start", "message": message}), error]
+        }
+    };
+    Wire::stream(call.api, &events)
 }
 
 /// An error that OpenAI reports after it has sent a 200.
-pub fn error_in_stream(api: Api, rejection: &Rejection) -> Wire {
+pub fn error_in_stream(call: &Call, rejection: &Rejection) -> Wire {
+    let api = call.api;
     let error = error_body(api, rejection);
     if api == Api::Responses {
         Wire::stream(api, &responses::failure(&error["error"]))

@@ -4,13 +4,13 @@ use serde_json::{Value, json};
 
 use super::{CREATED_AT, Generation, Stop, pieces, with};
 use crate::provider::call::{list, string};
-use crate::provider::reply::Part;
+use crate::provider::reply::{Interruption, Part};
 
 pub fn body(generation: &Generation) -> Value {
     let Generation { call, usage, .. } = generation;
     let finished = generation.stop == Stop::Finished;
     let output = generation.parts.iter().enumerate().map(|(index, part)| item(generation, index, part));
-    json!({
+    let body = json!({
         "id": generation.id("resp", 0),
         "object": "response",
         "created_at": CREATED_AT,
@@ -27,10 +27,25 @@ pub fn body(generation: &Generation) -> Value {
             "input_tokens": usage.input,
             "input_tokens_details": {"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write},
             "output_tokens": usage.output,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": generation.thinking},
             "total_tokens": usage.input + usage.output,
         })),
-    })
+    });
+    let changes = match &generation.interruption {
+        None => json!({}),
+        Some(Interruption::Filter) => {
+            json!({"status": "incomplete", "incomplete_details": {"reason": "content_filter"}})
+        }
+        Some(Interruption::Error) => {
+            json!({"status": "failed", "error": {"code": "server_error", "message": "It went wrong part-way"}, "usage": null})
+        }
+        Some(Interruption::Refusal(words)) => {
+            let content = json!([{"type": "refusal", "refusal": words}]);
+            let refusal = json!({"id": generation.id("refusal", 0), "type": "message", "role": "assistant", "content": content});
+            json!({"output": ([list(&body["output"]), &[refusal]].concat())})
+        }
+    };
+    with(&body, changes)
 }
 
 fn item(generation: &Generation, index: usize, part: &Part) -> Value {
@@ -55,6 +70,10 @@ fn item(generation: &Generation, index: usize, part: &Part) -> Value {
             "phase": if generation.calls_tools() { "commentary" } else { "final_answer" },
             "content": [{"type": "output_text", "text": text, "annotations": []}],
         }),
+        Part::Tool { name, arguments } if let Some((namespace, name)) = name.split_once('.') => {
+            let plain = Part::Tool { name: name.into(), arguments: arguments.clone() };
+            with(&item(generation, index, &plain), json!({"namespace": namespace}))
+        }
         Part::Tool { name, arguments } => json!({
             "id": generation.id("fc", index),
             "type": "function_call",

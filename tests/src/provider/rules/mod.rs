@@ -31,6 +31,11 @@ impl Rejection {
         Self { code: Some("context_length_exceeded"), ..Self::status(400, message) }
     }
 
+    pub fn rate_limit() -> Self {
+        let words = "Rate limit reached. Try again in 1ms, or add a payment method at /account/billing.";
+        Self { code: Some("rate_limit_exceeded"), ..Self::status(429, words) }
+    }
+
     pub fn out_of_credit(api: Api) -> Self {
         match api {
             Api::Messages => Self::status(402, "Your credit balance is too low."),
@@ -63,7 +68,9 @@ pub fn check(call: &Call, prompt: &Prompt, issued: &Issued) -> Checked {
     require(!call.model().is_empty(), "model is required")?;
     require(!call.items().is_empty() || call.body["input"].is_string(), "the conversation is empty")?;
     unbounded::check(call)?;
+    call.dialect().check(call)?;
     check_tool_names(call)?;
+    check_tool_schemas(call)?;
     check_pairing(call)?;
     match call.api {
         Api::Responses => openai::check_responses(call).and_then(|()| issued.check_items(call)),
@@ -81,6 +88,22 @@ fn check_tool_names(call: &Call) -> Checked {
             format!("tool name {name:?} does not match the pattern"),
         )?;
         require(!names[..index].contains(name), format!("tool name {name:?} is not unique"))?;
+    }
+    Ok(())
+}
+
+fn check_tool_schemas(call: &Call) -> Checked {
+    for function in call.functions() {
+        let schema = &function[if call.api == Api::Messages { "input_schema" } else { "parameters" }];
+        let is_plain = ["anyOf", "oneOf", "allOf"].iter().all(|keyword| schema.get(keyword).is_none());
+        require(is_plain, "a tool's schema does not support oneOf, allOf, or anyOf at the top level")?;
+        for name in schema["properties"].as_object().into_iter().flat_map(|properties| properties.keys()) {
+            let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
+            require(
+                plain || call.api != Api::Messages,
+                format!("property key {name:?} does not match the pattern"),
+            )?;
+        }
     }
     Ok(())
 }

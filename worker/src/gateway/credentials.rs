@@ -1,0 +1,111 @@
+//! What proves who we are to a provider: its key and its fixed headers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Context, ensure};
+use pg_agents_wire::Api;
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::locking::lock;
+use crate::secret::Secret;
+
+/// An error may quote the key of a call that was sent before the key changed.
+const REMEMBERED_KEYS: usize = 4;
+/// A shorter value is no secret, and may be an ordinary word of an error.
+const SHORTEST_SECRET: usize = 8;
+const OUR_HEADERS: [&str; 5] =
+    ["host", "content-type", "content-length", "transfer-encoding", "accept-encoding"];
+
+pub enum KeySource {
+    Fixed(Secret),
+    File(PathBuf),
+}
+
+pub struct Credentials {
+    file: Option<PathBuf>,
+    /// The latest first.
+    keys: Mutex<VecDeque<Secret>>,
+    headers: HeaderMap,
+}
+
+fn checked(key: Secret) -> anyhow::Result<Secret> {
+    let is_fit = !key.expose().is_empty() && key.expose().bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(is_fit, "it is empty, or has spaces or odd characters");
+    Ok(key)
+}
+
+fn read_key(file: &Path) -> anyhow::Result<Secret> {
+    checked(Secret::new(std::fs::read_to_string(file)?.trim()))
+}
+
+fn sensitive(text: &str) -> anyhow::Result<HeaderValue> {
+    let mut value = HeaderValue::from_str(text)?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+pub fn fixed_headers(headers: BTreeMap<String, Secret>) -> anyhow::Result<HeaderMap> {
+    let parse = |(name, value): (String, Secret)| {
+        let header = HeaderName::try_from(&name).context("a key of headers is no header's name")?;
+        ensure!(!OUR_HEADERS.contains(&header.as_str()), "headers may not set {name}. Leave it out.");
+        Ok((
+            header,
+            sensitive(value.expose()).with_context(|| format!("the header {name} has odd characters"))?,
+        ))
+    };
+    headers.into_iter().map(parse).collect()
+}
+
+impl Credentials {
+    pub fn new(source: Option<KeySource>, headers: HeaderMap) -> anyhow::Result<Credentials> {
+        let (key, file) = match source {
+            None => (None, None),
+            Some(KeySource::Fixed(key)) => (Some(checked(key)?), None),
+            Some(KeySource::File(file)) => (Some(read_key(&file)?), Some(file)),
+        };
+        Ok(Credentials { file, keys: Mutex::new(key.into_iter().collect()), headers })
+    }
+
+    pub fn has_key(&self) -> bool {
+        !lock(&self.keys).is_empty()
+    }
+
+    /// Reading the file costs about what asking for its date would. While it is being replaced, the last key stands.
+    fn key(&self) -> Option<Secret> {
+        let mut keys = lock(&self.keys);
+        if let Some(Ok(key)) = self.file.as_deref().map(read_key)
+            && keys.front().is_none_or(|latest| latest.expose() != key.expose())
+        {
+            keys.truncate(REMEMBERED_KEYS - 1);
+            keys.push_front(key);
+        }
+        keys.front().cloned()
+    }
+
+    /// A fixed header replaces the key's and the client's, except that it adds to the client's betas.
+    pub fn add_to(&self, api: Api, headers: &mut HeaderMap) {
+        let (name, scheme) =
+            if api == Api::Messages { ("x-api-key", "") } else { ("authorization", "Bearer ") };
+        if let Some(Ok(value)) = self.key().map(|key| sensitive(&[scheme, key.expose()].concat())) {
+            headers.insert(name, value);
+        }
+        for (name, value) in &self.headers {
+            if name != "anthropic-beta" {
+                headers.remove(name);
+            }
+            headers.append(name, value.clone());
+        }
+    }
+
+    pub fn redact(&self, text: &str) -> String {
+        let keys = lock(&self.keys);
+        // An error may quote a token without the "Bearer" before it.
+        let tokens = self.headers.values().filter_map(|value| value.to_str().ok()?.rsplit(' ').next());
+        let secrets = keys.iter().map(Secret::expose).chain(tokens);
+        secrets
+            .filter(|secret| secret.len() >= SHORTEST_SECRET)
+            .fold(text.to_owned(), |text, secret| text.replace(secret, "[key]"))
+    }
+}
