@@ -201,7 +201,7 @@ BEGIN
     IF jsonb_typeof(_spec) IS DISTINCT FROM 'object' THEN
         RETURN _spec;
     END IF;
-    RETURN _spec || (
+    RETURN normalize_servers(_spec) || (
         SELECT coalesce(jsonb_object_agg(k, accept_schema(k, _spec -> k, _stored -> k)), '{}')
         FROM unnest(ARRAY['input_schema', 'output_schema']) k WHERE _spec ? k);
 END $$;

@@ -7,7 +7,7 @@ BEGIN
     WHERE s.server_id = _server_id AND s.status = 'running' AND NOT EXISTS (SELECT FROM workers w WHERE w.id = s.worker_id);
 END $$;
 
--- NULL until a worker has asked the server.
+-- NULL if the server must be asked. A command's list is kept while it is stopped, since asking would start a sandbox.
 CREATE FUNCTION agents_worker.server_tools(_server_id uuid) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -24,8 +24,8 @@ BEGIN
                     'parameters', json_build_object('type', 'object', 'properties', t.properties, 'required', t.required)))
                 FROM tool_catalogue() t WHERE t.name = 'exec');
     END IF;
-    RETURN (SELECT s.tools FROM server_runs s WHERE s.server_id = _server_id AND s.tools IS NOT NULL
-            ORDER BY s.started_at DESC LIMIT 1);
+    RETURN (SELECT CASE WHEN s.status = 'running' OR _server.spec ->> 'type' = 'stdio' THEN s.tools END
+            FROM server_runs s WHERE s.server_id = _server_id ORDER BY s.started_at DESC LIMIT 1);
 END $$;
 
 CREATE FUNCTION agents_worker.keep_server_tools(_run_id uuid, _tools text) RETURNS boolean
@@ -58,7 +58,9 @@ BEGIN
     END LOOP;
     IF _run.worker_id = _worker_id THEN
         RETURN json_build_object('run_id', _run.id, 'owner', _server.owner, 'spec', _server.spec,
-                                 'timeout_seconds', _server.spec -> 'timeout_seconds');
+                                 'timeout_seconds', _server.spec -> 'timeout_seconds',
+                                 'filter', json_build_object('include', _server.spec -> 'include_tools', 'exclude', _server.spec -> 'exclude_tools'),
+                                 'tools', CASE WHEN _server.spec ->> 'type' = 'runtime' THEN agents_worker.server_tools(_server_id) END);
     END IF;
     INSERT INTO server_calls (id, run_id, request) VALUES (_call_id, _run.id, _request) ON CONFLICT DO NOTHING;
     PERFORM pg_notify('agents_servers', '');
@@ -111,7 +113,7 @@ BEGIN
     END IF;
     DELETE FROM server_calls c WHERE c.id = _call_id RETURNING * INTO _call;
     RETURN coalesce(_call.answer, CASE WHEN NOT _call.is_taken THEN 'null'::jsonb ELSE
-        '{"Err": "The server''s worker stopped during the call, which may have had effects. The next call starts it anew."}' END);
+        '{"Err": {"Unavailable": "The server''s worker stopped during the call, which may have had effects. The next call starts it anew."}}' END);
 END $$;
 
 CREATE FUNCTION agents_worker.end_server_run(_run_id uuid) RETURNS boolean
@@ -122,8 +124,7 @@ DECLARE
 BEGIN
     UPDATE server_runs s SET status = 'ended' WHERE s.id = _run_id RETURNING s.server_id INTO _server_id;
     DELETE FROM server_runs s
-    WHERE s.server_id = _server_id AND s.status = 'ended' AND s.id <> _run_id AND s.tools IS NULL
-      AND s.started_at < now() - interval '1 hour';
+    WHERE s.server_id = _server_id AND s.status = 'ended' AND s.id <> _run_id AND s.started_at < now() - interval '1 hour';
     PERFORM pg_notify('agents_servers', '');
     RETURN true;
 END $$;

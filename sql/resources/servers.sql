@@ -24,8 +24,9 @@ CREATE FUNCTION check_server_spec(_spec jsonb) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _in_sandbox CONSTANT text[] := '{image,env,allow_hosts,memory_mb,cpus,disk_mb}';
-    _keys text[] := CASE WHEN _spec ? 'url' THEN '{url,headers,secret,timeout_seconds}'
-                         WHEN _spec ? 'command' THEN _in_sandbox || '{command,args,timeout_seconds}'::text[]
+    _for_mcp CONSTANT text[] := '{timeout_seconds,include_tools,exclude_tools}';
+    _keys text[] := CASE WHEN _spec ? 'url' THEN _for_mcp || '{url,headers,secret}'::text[]
+                         WHEN _spec ? 'command' THEN _in_sandbox || _for_mcp || '{command,args,cwd}'::text[]
                          ELSE _in_sandbox END;
     _types text[] := CASE WHEN _spec ? 'url' THEN '{http,streamable-http,streamable_http,streamableHttp,url}'::text[]
                           WHEN _spec ? 'command' THEN '{stdio,command}' ELSE '{runtime}' END;
@@ -37,6 +38,9 @@ BEGIN
         "type": {"type": "string"},
         "command": {"type": ["string", "array"], "minLength": 1, "minItems": 1, "items": {"type": "string"}},
         "args": {"type": "array", "items": {"type": "string"}},
+        "cwd": {"type": "string", "maxLength": 4000},
+        "include_tools": {"type": "array", "items": {"type": "string"}},
+        "exclude_tools": {"type": "array", "items": {"type": "string"}},
         "env": {"type": "object", "additionalProperties": {"type": "string"},
                 "propertyNames": {"pattern": "^[A-Za-z_][A-Za-z0-9_]*$"}},
         "image": {"type": "string", "pattern": "^[a-zA-Z0-9][a-zA-Z0-9_:@/-]*(\\.[a-zA-Z0-9_:@/-]+)*$", "maxLength": 500},
@@ -117,12 +121,16 @@ END $$;
 
 CREATE FUNCTION spawn_mcp_server(_caller caller, _spec jsonb) RETURNS uuid
 LANGUAGE plpgsql AS $$
-DECLARE
-    _name text := CASE WHEN _spec ->> 'type' = 'runtime' THEN 'runtime' ELSE 'mcp' END;
 BEGIN
+    PERFORM require_argument('spec', _spec IS NOT NULL);
+    _spec := normalize_server(_spec);
+    IF _spec IS NULL THEN
+        PERFORM bad_input('this server is switched off', 'Leave "disabled" or "enabled" out.');
+    END IF;
     PERFORM check_server_spec(_spec);
     PERFORM check_server_rights(_caller, _spec);
-    RETURN (SELECT r.id FROM create_resource(_caller, 'mcp_server', coalesce(_spec ->> 'name', _name),
+    RETURN (SELECT r.id FROM create_resource(_caller, 'mcp_server',
+                coalesce(_spec ->> 'name', CASE WHEN _spec ->> 'type' = 'runtime' THEN 'runtime' ELSE 'mcp' END),
                 plain_server_spec(_spec, coalesce((definition_of_run(_caller.run_id)).spec, '{}'))) r);
 END $$;
 

@@ -107,11 +107,12 @@ END $$;
 
 -- An agent's servers, each with what its tools' names begin with. One whose grant has gone keeps its
 -- tools, so that the model is told why they fail.
-CREATE FUNCTION attached_servers(_agent_id uuid) RETURNS TABLE (id uuid, prefix text)
+CREATE FUNCTION attached_servers(_agent_id uuid) RETURNS TABLE (id uuid, agent_id uuid, prefix text)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-    SELECT r.id, t.prefix FROM attachments t JOIN live_resources r ON r.id = t.resource_id WHERE t.agent_id = _agent_id ORDER BY r.tick;
+    SELECT r.id, t.agent_id, t.prefix FROM attachments t JOIN live_resources r ON r.id = t.resource_id
+    WHERE t.agent_id = _agent_id ORDER BY r.tick;
 END $$;
 
 CREATE FUNCTION checked_arguments(_owner text, _tool text, _arguments jsonb) RETURNS jsonb

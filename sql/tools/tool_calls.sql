@@ -106,6 +106,7 @@ BEGIN
             RAISE;
         END IF;
         GET STACKED DIAGNOSTICS _hint = PG_EXCEPTION_HINT;
+        PERFORM warn_if_tool_is_missing(_run, _tool, _server_id);
         _step := jsonb_strip_nulls(jsonb_build_object('is_error', true,
             'result', jsonb_build_object('error', SQLERRM, 'hint', nullif(_hint, ''))));
     END;

@@ -92,6 +92,7 @@ SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SE
 BEGIN
     RETURN (SELECT json_build_object('instructions', nullif(concat_ws(E'\n\n', d.spec ->> 'instructions', guide.text), ''),
                                      'tools', describe_tools(d.owner, tool_names(d.spec), texts(d.spec -> 'can_spawn')),
+                                     'warnings', missing_tool_warnings(d),
                                      'is_fixed', tool_names(d.spec) <@ builtin_tools() AND guide.text IS NULL,
                                      'sql_needs_approval', needs_approval(d, 'sql'),
                                      'model_params', coalesce(d.spec -> 'model_params', '{}'),
@@ -107,6 +108,7 @@ SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SE
 DECLARE
     _agent_id uuid := (caller_of_run(_run_id)).agent_id;
 BEGIN
+    PERFORM warn_of_lost_servers(_agent_id);
     RETURN to_json(ARRAY(SELECT s FROM attached_servers(_agent_id) s));
 END $$;
 

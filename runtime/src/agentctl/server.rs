@@ -3,17 +3,18 @@
 use std::path::Path;
 use std::time::Duration;
 
-use pg_agents_runtime::link::{self, Channel, MAX_FRAME_BYTES, Report, WORKSPACE};
+use pg_agents_runtime::link::{self, Channel, MAX_FRAME_BYTES, Report, ServerCommand, WORKSPACE};
 
 use crate::machine::Machine;
 
 pub async fn pipe(
     mut machine: Machine,
-    command: &[String],
+    server: &ServerCommand,
     channel: Channel,
     mut stderr: Channel,
 ) -> anyhow::Result<Report> {
-    let (running, mut stdin) = match machine.launcher.start_fed(command, Path::new(WORKSPACE)) {
+    let folder = Path::new(WORKSPACE).join(server.cwd.as_deref().unwrap_or_default());
+    let (running, mut stdin) = match machine.launcher.start_fed(&server.command, &folder) {
         Ok(started) => started,
         Err(error) => return Ok(Report::StartFailed(format!("{error:#}"))),
     };

@@ -124,13 +124,20 @@ pub struct Launch {
     pub confinement: Confinement,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServerCommand {
+    pub command: Vec<String>,
+    /// The folder that it starts in, from the workspace.
+    pub cwd: Option<String>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     /// The built-in loop, with the command that the sandbox before this one put off.
     Loop(Option<ToolCall>),
     Program(Vec<String>),
     /// An MCP server on stdio.
-    Server(Vec<String>),
+    Server(ServerCommand),
     /// Commands, for whoever may use it.
     Runtime,
 }

@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+use pg_agents_tests::provider::{Api, Reply};
 use serde_json::json;
 
 use super::shop::Shop;
+use super::visitor::{Visitor, give_password, serve};
+use crate::teams::team::Team;
 
 #[tokio::test]
 async fn an_owner_sees_why_each_agent_stands_where_it_does_and_steers_it_and_another_owner_can_do_neither() {
@@ -155,4 +158,19 @@ async fn an_owner_sees_why_each_agent_stands_where_it_does_and_steers_it_and_ano
     shop.alice.completed(second).await;
     alice.page(&format!("/agents/{second}/transcript")).await.shows(&["a person refused this call: Paid"]);
     assert_eq!(shop.alice.value("SELECT sum(refunded_usd)::float8 FROM orders", &[]).await, 24.5);
+}
+
+#[tokio::test]
+async fn an_agents_page_shows_its_warnings_as_text() {
+    let team = Team::scripted(Api::Chat, |_| Reply::text("Done")).await;
+    let (_worker, url) = serve(team.worker().flag("--sandbox", "bubblewrap")).await;
+    give_password(&team.db, "alice").await;
+    let server = json!({"command": ["sh", "-c", "echo '<b>no key</b>' >&2; exit 3"]});
+    team.define("clerk", json!({"mcp_servers": {"shop": server}})).await;
+    let clerk = team.spawn("clerk", "Go").await;
+    team.alice.completed(clerk).await;
+
+    let page = Visitor::logged_in(&url, "alice").await.page(&format!("/agents/{clerk}")).await;
+    assert!(page.body.contains("&lt;b&gt;no key") && !page.body.contains("<b>no key"));
+    page.shows(&["Warning", "is unavailable", "exited with code 3"]);
 }

@@ -3,6 +3,8 @@
 mod example;
 mod files;
 mod folders;
+mod pasted_servers;
+mod real_servers;
 mod servers;
 mod specs;
 

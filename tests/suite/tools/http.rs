@@ -125,3 +125,35 @@ async fn the_worker_adds_a_secret_that_shows_nowhere_and_only_listed_hosts_are_c
         );
     }
 }
+
+#[tokio::test]
+async fn a_body_is_read_in_the_charset_that_it_declares() {
+    let utf16: Vec<u8> = "Grüße".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let pages = [
+        ("text/plain; charset=ISO-8859-1", b"Gr\xfc\xdfe".to_vec(), "Grüße"),
+        ("application/json;charset=\"windows-1251\"", b"[\"\xc4\xe0\"]".to_vec(), "[\"Да\"]"),
+        ("text/csv; header=present; Charset=Shift_JIS", b"\x93\xfa\x96\x7b".to_vec(), "日本"),
+        ("application/xml; charset=utf-16le", utf16.clone(), "Grüße"),
+        ("application/xml", [&[0xff, 0xfe], &utf16[..]].concat(), "Grüße"),
+        ("application/json", "\u{feff}[\"é\"]".into(), "[\"é\"]"),
+        ("image/png; charset=utf-8", b"\x89PNG\0\0".to_vec(), "not text"),
+        ("application/octet-stream", b"\x89\xfc\xdfe".to_vec(), "not text"),
+    ];
+    let served = pages.clone();
+    let site = Site::start(move |visit| {
+        let (media_type, body, _) = served[visit.path_and_query[1..].parse::<usize>().unwrap()].clone();
+        Some(([("content-type", media_type)], body).into_response())
+    })
+    .await;
+    let team = Team::new(Api::Chat).await;
+    let _worker = team.worker().flag("--allow-host", &site.address).start().await;
+    team.alice.rows("SELECT define_tool('get', $1)", &[&tool("GET", site.url("/{page}"), None)]).await;
+    team.define("reader", json!({"tools": ["get"]})).await;
+    let reader = team.hire("reader", "reader").await;
+
+    for (number, (media_type, _, text)) in pages.iter().enumerate() {
+        reader.begins("get", json!({"page": number.to_string()})).await;
+        let told = reader.is_told().await;
+        assert!(told == *text || *text == "not text" && told.contains(text), "{media_type}: {told}");
+    }
+}

@@ -5,3 +5,4 @@ mod http;
 mod mcp;
 mod schemas;
 mod signatures;
+mod warnings;

@@ -35,6 +35,31 @@ async fn fits(judge: &Session, schema: &Value, value: Value) -> bool {
 }
 
 #[tokio::test]
+async fn a_result_must_keep_to_the_schema_that_pydantic_generates_formats_and_all() {
+    let db = Postgres::start().await;
+    let alice = judge(&db).await;
+    let made = python(include_str!("../../programs/pydantic_schemas.py"), &[]);
+    let agent = alice.live_agent(&db, json!({"output_schema": made["schema"]}), json!({})).await.session;
+    let with = |key: &str, value: &Value| {
+        let mut changed = made["right"].clone();
+        changed[key] = value.clone();
+        changed
+    };
+
+    for (key, value) in made["wrong"].as_object().unwrap() {
+        agent
+            .refused("SELECT submit($1)", &[&with(key, value)])
+            .await
+            .is("22023")
+            .mentions(&format!("at /{key}"));
+    }
+    let vague = with("day", &json!("next Tuesday"));
+    agent.refused("SELECT submit($1)", &[&vague]).await.mentions("such as \"2030-01-31\"");
+    agent.rows("SELECT submit($1)", &[&made["right"]]).await;
+    assert!(fits(&alice, &made["schema"], vague).await, "a message's formats are only notes");
+}
+
+#[tokio::test]
 async fn patterns_mean_what_they_mean_in_javascript_and_python() {
     let db = Postgres::start().await;
     let alice = judge(&db).await;

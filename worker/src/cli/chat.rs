@@ -13,6 +13,7 @@ use super::lookup::{self, TREE};
 use super::outcome::Outcome;
 use super::run::{self, Spawn, Task};
 use super::terminal::{Stream, Style, print_json};
+use super::warnings::Warnings;
 use super::watching::Watch;
 use crate::db::params;
 
@@ -47,6 +48,7 @@ struct Chat<'a> {
     output: Output,
     keyboard: Keyboard,
     watch: Watch,
+    warnings: Warnings,
     /// By id, since a message that commits late may sort before one that has been shown.
     seen: Vec<Uuid>,
     has_prompt: bool,
@@ -67,8 +69,17 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<ExitCode> {
         let greeting = format!("Chat {}. Ctrl-D leaves; Ctrl-C also cancels its work.", short(agent));
         Stream::Err.line(&[Style::Dim.of(greeting)]);
     }
-    let mut chat =
-        Chat { db, agent, output: args.output, keyboard, watch, seen: Vec::new(), has_prompt: false };
+    let warnings = Warnings::from_now(db, agent).await?;
+    let mut chat = Chat {
+        db,
+        agent,
+        output: args.output,
+        keyboard,
+        watch,
+        warnings,
+        seen: Vec::new(),
+        has_prompt: false,
+    };
     let was_interrupted = tokio::select! {
         ended = chat.converse() => { ended?; false }
         _ = interrupts.recv() => { run::cancel(db, agent, &mut interrupts).await?; true }
@@ -132,6 +143,9 @@ impl Chat<'_> {
         let sql =
             "SELECT * FROM agents.chat_messages m WHERE m.chat_id = $1 AND m.id <> ALL ($2) ORDER BY m.seq";
         let news = self.db.rows::<Message>(sql, params![self.agent, self.seen]).await?;
+        if !news.is_empty() {
+            self.warnings.print_new(self.db).await?;
+        }
         self.seen.extend(news.iter().map(|message| message.id));
         for message in &news[recalled.map_or(0, |count| news.len().saturating_sub(count))..] {
             let text = message.text.as_deref().unwrap_or_default();

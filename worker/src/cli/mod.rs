@@ -21,6 +21,7 @@ mod steering;
 pub mod table;
 pub mod terminal;
 mod volume;
+mod warnings;
 mod watching;
 
 use std::process::ExitCode;

@@ -14,6 +14,7 @@ use super::keyboard::{self, INTERRUPTED};
 use super::mount::Mount;
 use super::outcome::{self, Outcome};
 use super::terminal::{Stream, Style, print_json};
+use super::warnings::Warnings;
 use super::watching::Watch;
 use super::{Output, format};
 use crate::db::params;
@@ -147,6 +148,7 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<ExitCode> {
             (Outcome::of(db, agent).await?, INTERRUPTED.into())
         }
     };
+    Warnings::all(agent).print_new(db).await?;
     let took = format::duration(started.elapsed().as_secs_f64());
     let summary = format!(" after {took}, for {}", format::usd(outcome.cost_usd));
     outcome::report(&outcome, Some(summary).filter(|_| !args.quiet), args.output);

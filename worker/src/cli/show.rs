@@ -10,6 +10,7 @@ use super::format::{self, usd};
 use super::lookup::{self, DEFINITION};
 use super::requests::{self, Request};
 use super::terminal::{Span, Stream, Style, print_json};
+use super::warnings::{self, Warning};
 use super::{Output, outcome, watching};
 use crate::db::params;
 
@@ -54,6 +55,7 @@ struct Agent {
     last_tool_error: Option<String>,
     callback_error: Option<String>,
     requests: Vec<Request>,
+    warnings: Vec<Warning>,
 }
 
 #[derive(Deserialize)]
@@ -81,10 +83,12 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {
                 (SELECT t.tool_name || ': ' || t.error FROM agents.tool_calls t
                  WHERE t.agent_id = $1 AND t.status = 'failed' ORDER BY t.created_at DESC LIMIT 1) AS last_tool_error,
                 (SELECT max(b.last_error) FROM agents.callbacks b WHERE b.agent_id = $1) AS callback_error,
-                (SELECT coalesce(jsonb_agg(w), '[]') FROM ({}) w) AS requests
+                (SELECT coalesce(jsonb_agg(w), '[]') FROM ({}) w) AS requests,
+                (SELECT coalesce(jsonb_agg(w), '[]') FROM ({}) w) AS warnings
          FROM agents.agents a, agents.agent_results r, agents.agent_costs c
          WHERE a.id = $1 AND r.agent_id = $1 AND c.agent_id = $1",
-        requests::in_tree_sql()
+        requests::in_tree_sql(),
+        warnings::in_tree_sql("'-infinity'")
     );
     let agent = db.row::<Agent>(&sql, params![id]).await?;
     if args.output.json {
@@ -134,6 +138,9 @@ fn describe(agent: &Agent) {
     optional("Result", message(&agent.final_result));
     if let Some(error) = &agent.error {
         field("Error", Style::Red.of(error));
+    }
+    for warning in &agent.warnings {
+        field("Warning", Style::Yellow.of(warning.wording(agent.id)));
     }
     optional("on_complete", agent.callback_error.as_ref());
     if agent.status != "completed" {

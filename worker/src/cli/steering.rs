@@ -11,6 +11,7 @@ use super::feed::Feed;
 use super::format::{self, short};
 use super::outcome::{self, Outcome};
 use super::terminal::{Stream, print_json};
+use super::warnings::Warnings;
 use super::watching::Watch;
 use super::{Output, keyboard, lookup, run};
 use crate::db::params;
@@ -59,6 +60,7 @@ pub async fn send(db: &Database, args: SendArgs) -> anyhow::Result<ExitCode> {
         // What came before this message is not shown.
         feed.news(db).await?;
     }
+    let mut warnings = Warnings::from_now(db, agent).await?;
     let message: Uuid = db.value("SELECT agents.send_text($1, $2)", params![agent, text]).await?;
     if !args.wait {
         let words = format!("Sent. `pg-agents logs -f {}` follows it.", short(agent));
@@ -66,6 +68,7 @@ pub async fn send(db: &Database, args: SendArgs) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let outcome = Watch::new(agent).until_done(db, Some(feed)).await?;
+    warnings.print_new(db).await?;
     outcome::report(&outcome, None, args.output);
     Ok(outcome.exit_code())
 }

@@ -40,9 +40,8 @@ enum Step {
 pub async fn list(login: &Login, servers: Option<&Arc<Servers>>) -> Result<Vec<ToolSpec>, DbError> {
     let Json::<Catalogue>(mut catalogue) = login.call("SELECT agents.mcp_tools()", params![]).await?;
     if let Some(servers) = servers {
-        catalogue
-            .tools
-            .extend(server_tools(servers, &catalogue.servers).await.into_iter().map(|tool| tool.spec));
+        let added = server_tools(servers, &catalogue.servers, &catalogue.tools).await;
+        catalogue.tools.extend(added.into_iter().map(|tool| tool.spec));
     }
     Ok(catalogue.tools)
 }

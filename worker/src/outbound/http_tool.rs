@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use encoding_rs::{Encoding, UTF_8};
+use mime::Mime;
 use percent_encoding::utf8_percent_encode;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use url::Url;
 
-use super::{Hosts, RESERVED, Secrets, cut_short, failure, operators_client};
+use super::{CallError, Hosts, RESERVED, Secrets, cut_short, failure, operators_client};
 
 /// More is read than is shown, so that a secret at the cut is still whole when it is blanked.
 const READ_BYTES: usize = 1 << 20;
@@ -32,20 +34,21 @@ fn as_text(value: &Value) -> String {
 }
 
 impl Call {
-    /// The response's body, or what to tell the model instead.
-    pub async fn make(self, hosts: &Hosts, secrets: &Secrets) -> Result<String, String> {
-        let mut request = self.request()?;
+    /// Returns the response's body.
+    pub async fn make(self, hosts: &Hosts, secrets: &Secrets) -> Result<String, CallError> {
+        let mut request = self.request().map_err(CallError::Refused)?;
         let (secret, permit) = match &self.secret {
             Some(name) => {
-                let (secret, permit) = secrets.get(name, &self.owner, request.url())?;
+                let (secret, permit) =
+                    secrets.get(name, &self.owner, request.url()).map_err(CallError::Unavailable)?;
                 secret.add_to(&mut request);
                 (Some(secret), permit)
             }
-            None => (None, hosts.permit(request.url())?),
+            None => (None, hosts.permit(request.url()).map_err(CallError::Unavailable)?),
         };
         let shown =
             |text: &str| cut_short(secret.map_or_else(|| text.to_owned(), |secret| secret.blank_in(text)));
-        fetch(&permit.client(), request).await.map(|body| shown(&body)).map_err(|words| shown(&words))
+        fetch(&permit.client(), request).await.map(|body| shown(&body)).map_err(|error| error.map(shown))
     }
 
     fn request(&self) -> Result<reqwest::Request, String> {
@@ -89,24 +92,33 @@ impl Call {
     }
 }
 
-async fn fetch(client: &reqwest::Client, request: reqwest::Request) -> Result<String, String> {
-    let (mut response, mut body) = (client.execute(request).await.map_err(failure)?, Vec::new());
+async fn fetch(client: &reqwest::Client, request: reqwest::Request) -> Result<String, CallError> {
+    let unreachable = |error| CallError::Unavailable(failure(error));
+    let (mut response, mut body) = (client.execute(request).await.map_err(unreachable)?, Vec::new());
     while body.len() < READ_BYTES
-        && let Some(chunk) = response.chunk().await.map_err(failure)?
+        && let Some(chunk) = response.chunk().await.map_err(unreachable)?
     {
         body.extend_from_slice(&chunk);
     }
     let status = response.status();
-    // A character may have been cut in two.
-    let is_text =
-        !body.contains(&0) && str::from_utf8(&body).err().is_none_or(|error| error.error_len().is_none());
-    let is_labelled_text =
-        response.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/"));
-    match String::from_utf8_lossy(&body) {
-        _ if !is_text && (!is_labelled_text || body.contains(&0)) => {
-            Err(format!("the server answered {status}, with a body that is not text"))
+    let media_type =
+        response.headers().get("content-type").and_then(|value| value.to_str().ok()?.parse().ok());
+    match decode(&body, media_type.as_ref()) {
+        Some(text) if status.is_success() => Ok(text),
+        Some(text) => Err(CallError::Refused(format!("the server answered {status}: {text}"))),
+        None => {
+            Err(CallError::Refused(format!("the server answered {status}, with a body that is not text")))
         }
-        text if status.is_success() => Ok(text.into_owned()),
-        text => Err(format!("the server answered {status}: {text}")),
     }
+}
+
+/// By its byte-order mark, its declared charset, or else as UTF-8. `None` if it is not text.
+fn decode(body: &[u8], media_type: Option<&Mime>) -> Option<String> {
+    let charset =
+        media_type.and_then(|it| Encoding::for_label(it.get_param(mime::CHARSET)?.as_str().as_bytes()));
+    let (text, _, has_errors) = charset.unwrap_or(UTF_8).decode(body);
+    let is_labelled_text = charset.is_some() || media_type.is_some_and(|it| it.type_() == mime::TEXT);
+    // The last character may have been cut in two.
+    let is_well_formed = !has_errors || str::from_utf8(body).is_err_and(|error| error.error_len().is_none());
+    (!text.contains('\0') && (is_labelled_text || is_well_formed)).then(|| text.into_owned())
 }

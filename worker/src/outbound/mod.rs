@@ -42,3 +42,23 @@ pub fn cut_short(mut text: String) -> String {
     }
     text
 }
+
+/// Why a call of an HTTP tool or an MCP server has no result, in words for the model.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize, thiserror::Error)]
+pub enum CallError {
+    /// The tool works, and this call of it was wrong or was answered with an error.
+    #[error("{0}")]
+    Refused(String),
+    /// The tool can't be had, so the agent's owner is told too.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl CallError {
+    pub fn map(self, change: impl FnOnce(&str) -> String) -> CallError {
+        match self {
+            CallError::Refused(words) => CallError::Refused(change(&words)),
+            CallError::Unavailable(words) => CallError::Unavailable(change(&words)),
+        }
+    }
+}

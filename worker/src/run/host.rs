@@ -17,7 +17,7 @@ use tokio::sync::{MappedMutexGuard, MutexGuard};
 use tokio_postgres::types::Json;
 
 use super::Run;
-use super::server_tools::{Attached, ServerTool, server_tools};
+use super::server_tools::{Attached, ServerTool, have_changed, server_tools};
 use super::setups::Setup;
 use crate::db::{DbError, params};
 use crate::gateway::{Model, Refusal, Store};
@@ -206,8 +206,10 @@ impl Host for Run {
         let history = self.history().await.map_err(stopped)?;
 
         let servers = if ticket.has_servers { self.attached_servers().await? } else { Vec::new() };
-        let mut server_tools = Box::pin(server_tools(&self.worker.servers, &servers)).await;
-        server_tools.retain(|tool| setup.tools.iter().all(|own| own.name != tool.spec.name));
+        let server_tools = Box::pin(server_tools(&self.worker.servers, &servers, &setup.tools)).await;
+        for warning in &setup.warnings {
+            Box::pin(self.worker.pool.warn_owner(ticket.agent_id.0, warning)).await;
+        }
         let added: Vec<_> = server_tools.iter().map(|tool| tool.spec.clone()).collect();
 
         let dialect = self.worker.gateway.providers.dialect_of(&model);
@@ -261,7 +263,9 @@ impl Host for Run {
         if desk.is_done {
             return Ok(Inbox { events: Vec::new(), state: InboxState::End(Ending::Done) });
         }
-        if std::mem::take(&mut desk.may_have_new_servers) && self.attached_servers().await? != desk.servers {
+        if std::mem::take(&mut desk.may_have_new_servers) && self.attached_servers().await? != desk.servers
+            || have_changed(&self.worker.servers, &desk.server_tools).await
+        {
             return Err(self.cut_off(Ending::Moved));
         }
         let events = match std::mem::take(&mut desk.is_quiet) {

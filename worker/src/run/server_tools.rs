@@ -1,28 +1,67 @@
 //! The tools of an agent's MCP servers, named `SERVER__TOOL`.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use futures_util::future::join_all;
 use pg_agents_wire::ToolSpec;
 use serde::Deserialize;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
+use crate::outbound::CallError;
 use crate::servers::Servers;
 
 const MOST_NAME_BYTES: usize = 64;
 
-#[derive(Deserialize, PartialEq, Eq)]
+#[derive(Clone, Deserialize, PartialEq, Eq)]
 pub struct Attached {
     pub id: Uuid,
+    agent_id: Uuid,
     prefix: String,
+}
+
+impl Attached {
+    async fn warn(&self, servers: &Servers, problem: String) {
+        let name = self.prefix.strip_suffix("__").unwrap_or(&self.prefix);
+        servers.warn(self.agent_id, &format!("The MCP server \"{name}\" {problem}")).await;
+    }
+}
+
+/// A server as one run found it.
+struct Listed {
+    server: Attached,
+    /// Its tools as JSON, or why it gave none.
+    tools: Result<String, CallError>,
+    /// Only a server that the run calls is watched for changes, so that no other is started for that.
+    is_watched: AtomicBool,
 }
 
 #[derive(Clone)]
 pub struct ServerTool {
     /// As the model knows it.
     pub spec: ToolSpec,
-    pub server: Uuid,
-    /// What the server calls it, or why the server gave no list.
-    pub own_name: Result<String, String>,
+    /// As the server does.
+    own_name: String,
+    listed: Arc<Listed>,
+}
+
+impl ServerTool {
+    pub fn server(&self) -> Uuid {
+        self.listed.server.id
+    }
+
+    /// The error is for the model.
+    pub async fn call(&self, servers: &Arc<Servers>, arguments: Value) -> Result<String, String> {
+        self.listed.tools.as_ref().map_err(CallError::to_string)?;
+        let outcome = servers.call(self.server(), &self.own_name, arguments).await;
+        let is_down = matches!(outcome, Err(CallError::Unavailable(_)));
+        self.listed.is_watched.store(!is_down, Ordering::Relaxed);
+        if let Err(CallError::Unavailable(why)) = &outcome {
+            self.listed.server.warn(servers, format!("failed a call of {}: {why}", self.own_name)).await;
+        }
+        outcome.map_err(|error| error.to_string())
+    }
 }
 
 /// A name that every provider takes. One that had to be changed gets a hash, so that it stays unique.
@@ -37,26 +76,70 @@ fn tool_name(prefix: &str, own_name: &str) -> String {
     format!("{}_{}", start.collect::<String>(), &blake3::hash(own_name.as_bytes()).to_hex()[..6])
 }
 
-/// A server that does not answer gets one tool, which says so: the agent goes on, and its model knows why.
-pub async fn server_tools(servers: &Arc<Servers>, attached: &[Attached]) -> Vec<ServerTool> {
-    let lists =
-        futures_util::future::join_all(attached.iter().map(|server| servers.list_tools(server.id))).await;
+/// A server that does not answer gets one tool, which says so: the agent goes on, and its model and its owner know why.
+pub async fn server_tools(
+    servers: &Arc<Servers>,
+    attached: &[Attached],
+    own_tools: &[ToolSpec],
+) -> Vec<ServerTool> {
+    let lists = join_all(attached.iter().map(|server| servers.list_tools(server.id))).await;
     let mut tools: Vec<ServerTool> = Vec::new();
-    for (Attached { id, prefix }, list) in attached.iter().zip(lists) {
-        let offered = match list {
-            Ok(list) => list.into_iter().map(|spec| (Ok(spec.name.clone()), spec)).collect(),
+    for (server, list) in attached.iter().zip(lists) {
+        let malformed = |error| CallError::Refused(format!("its list of tools is malformed: {error}"));
+        let (specs, list) = match list
+            .and_then(|list| Ok((serde_json::from_str(&list).map_err(malformed)?, list)))
+        {
+            Ok((specs, list)) => (specs, Ok(list)),
             Err(why) => {
-                let description = format!("This server's tools can't be used: {why:.500}");
-                let parameters = serde_json::json!({"type": "object", "properties": {}});
-                vec![(Err(why), ToolSpec { name: "unavailable".into(), description, parameters })]
+                server
+                    .warn(servers, format!("is unavailable, so the agent went on without its tools. {why}"))
+                    .await;
+                let description = format!("This server's tools can't be used: {:.500}", why.to_string());
+                let parameters = json!({"type": "object", "properties": {}});
+                (vec![ToolSpec { name: "unavailable".into(), description, parameters }], Err(why))
             }
         };
-        for (own_name, spec) in offered {
-            let spec = ToolSpec { name: tool_name(prefix, &spec.name), ..spec };
-            if tools.iter().all(|tool| tool.spec.name != spec.name) {
-                tools.push(ServerTool { spec, server: *id, own_name });
+        let listed = Arc::new(Listed { server: server.clone(), tools: list, is_watched: false.into() });
+        for spec in specs {
+            let name = tool_name(&server.prefix, &spec.name);
+            if own_tools.iter().chain(tools.iter().map(|tool| &tool.spec)).any(|other| other.name == name) {
+                server
+                    .warn(
+                        servers,
+                        format!("has a tool that was left out, since another is named {name} too."),
+                    )
+                    .await;
+            } else {
+                tools.push(ServerTool {
+                    own_name: spec.name.clone(),
+                    spec: ToolSpec { name, ..spec },
+                    listed: listed.clone(),
+                });
             }
         }
     }
     tools
+}
+
+/// Whether a server that has been called now has other tools than these.
+pub async fn have_changed(servers: &Arc<Servers>, tools: &[ServerTool]) -> bool {
+    for of_one_server in tools.chunk_by(|one, other| one.server() == other.server()) {
+        let Listed { server, tools, is_watched } = &*of_one_server[0].listed;
+        if is_watched.load(Ordering::Relaxed) {
+            match servers.list_tools(server.id).await {
+                Ok(now) if tools.as_ref().ok() != Some(&now) => return true,
+                Ok(_) => {}
+                Err(why) => {
+                    is_watched.store(false, Ordering::Relaxed);
+                    server
+                        .warn(
+                            servers,
+                            format!("gave no new list of tools, so the agent kept the old one. {why}"),
+                        )
+                        .await;
+                }
+            }
+        }
+    }
+    false
 }

@@ -21,6 +21,8 @@ pub struct Setup {
     pub model_params: Map<String, Value>,
     pub max_steps: u32,
     pub tools: Vec<ToolSpec>,
+    /// For each of its tools that is gone.
+    pub warnings: Vec<String>,
     /// It has only built-in tools. An owner's can be defined again at any time.
     is_fixed: bool,
     pub sql_needs_approval: bool,

@@ -14,7 +14,7 @@ use super::login_tools::Statement;
 use super::server_tools::ServerTool;
 use crate::cluster::ScopeCall;
 use crate::db::{DbError, Pool, params};
-use crate::outbound::http_tool;
+use crate::outbound::{CallError, http_tool};
 
 /// What Postgres made of a call: its event, no event for a sleep, or what is left for the worker to do.
 #[derive(serde::Deserialize)]
@@ -126,7 +126,7 @@ impl Run {
         arguments: &str,
         slot: &Value,
     ) -> Result<Made, String> {
-        let (worker, run, server) = (&self.worker, self.id().0, server_tool.map(|tool| tool.server));
+        let (worker, run, server) = (&self.worker, self.id().0, server_tool.map(ServerTool::server));
         let sql = "SELECT agents_worker.call_tool($1, $2, $3, $4, $5)";
         // It may wait for a row that a caller holds, which must stop no other run's clock.
         let queued = self.client.clock.queued();
@@ -145,13 +145,17 @@ impl Run {
             Step::Callback(arguments) => self.run_as_owner(tool, &arguments, slot).await.map(Made::Recorded),
             Step::Http(call) => {
                 let hosts = worker.settings.outbound.hosts();
-                call.make(&hosts, &worker.secrets).await.map(Made::Unrecorded).map_err(as_error)
+                let outcome = call.make(&hosts, &worker.secrets).await;
+                if let Err(CallError::Unavailable(why)) = &outcome {
+                    let warning = format!("The tool \"{tool}\" is unavailable: {why}");
+                    worker.pool.warn_owner(self.ticket.agent_id.0, &warning).await;
+                }
+                outcome.map(Made::Unrecorded).map_err(|error| as_error(error.to_string()))
             }
             Step::Scope(call) => worker.scopes.call(call).await.map(Made::Unrecorded).map_err(as_error),
             Step::Server(arguments) => {
-                let ServerTool { server, own_name, .. } = server_tool.ok_or("there is no such server")?;
-                let name = own_name.clone().map_err(as_error)?;
-                worker.servers.call(*server, &name, arguments).await.map(Made::Unrecorded).map_err(as_error)
+                let tool = server_tool.ok_or("there is no such server")?;
+                tool.call(&worker.servers, arguments).await.map(Made::Unrecorded).map_err(as_error)
             }
         }
     }

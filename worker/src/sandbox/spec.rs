@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::ensure;
 use pg_agents_runtime::host::Host;
-use pg_agents_runtime::link::{HTTP_PORT, PROXY_PORT, WORKSPACE};
+use pg_agents_runtime::link::{HTTP_PORT, PROXY_PORT, ServerCommand, WORKSPACE};
 use serde::Deserialize;
 
 use crate::ids::{AgentId, RunId};
@@ -66,7 +66,7 @@ pub enum Program {
     /// The image's own entry point and command.
     Image,
     /// An MCP server on stdio.
-    Server(Vec<String>),
+    Server(ServerCommand),
     /// Commands, for whoever may use it.
     Runtime,
 }

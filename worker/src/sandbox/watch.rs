@@ -9,7 +9,6 @@ use tokio::time::timeout;
 
 use super::backend::Death;
 use super::{Exit, Program, Sandboxes, Spec};
-use crate::db::params;
 use crate::ids::RunId;
 use crate::link::{Link, News};
 
@@ -31,13 +30,13 @@ impl Sandboxes {
         Ok(match link.news.recv().await {
             Some(News::Ended(Report::PutOff { call, losses })) => {
                 if let Some(words) = losses {
-                    self.warn_owner(spec, &words).await;
+                    self.options.pool.warn_owner(spec.agent.0, &words).await;
                 }
                 return Err(call);
             }
             // The model was told at the time, and has the last word on its task.
             Some(News::Ended(Report::NotSaved(words))) if matches!(spec.program, Program::Loop) => {
-                self.warn_owner(spec, &words).await;
+                self.options.pool.warn_owner(spec.agent.0, &words).await;
                 Exit::Code(0)
             }
             Some(News::Ended(Report::Exited { is_out_of_memory: true, .. })) => Exit::OutOfMemory,
@@ -64,14 +63,6 @@ impl Sandboxes {
                 Err(error) => Exit::Lost(format!("the link to the sandbox broke: {error:#}")),
             },
         })
-    }
-
-    async fn warn_owner(&self, spec: &Spec, words: &str) {
-        let (sql, words) = ("SELECT true FROM agents_worker.warn($1, $2)", words.replace('\0', ""));
-        if let Err(error) = self.options.pool.call_patiently::<bool>(sql, params![spec.agent.0, words]).await
-        {
-            tracing::warn!(run = %spec.run, "could not record that files were not saved: {error}");
-        }
     }
 
     async fn death(&self, run: RunId) -> anyhow::Result<Death> {

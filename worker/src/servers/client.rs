@@ -1,31 +1,56 @@
 //! Putting one request to a server that is up.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use pg_agents_runtime::link::{self, Channel};
 use pg_agents_wire::ToolSpec;
 use pg_agents_wire::json::clean;
-use rmcp::model::{CallToolRequestParams, CallToolResult};
+use rmcp::model::{CallToolRequestParams, CallToolResponse, Tool};
 use rmcp::{Peer, RoleClient, ServiceError};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Request;
+use super::results::text_of;
 
 const MAX_TOOLS: usize = 100;
 const MAX_PAGES: usize = 20;
 const MAX_LIST_BYTES: usize = 256 << 10;
+const ROUND_PAUSE: Duration = Duration::from_millis(250);
 /// The longest command, and the saving of its files.
 const EXEC_TIMEOUT: Duration = Duration::from_secs(360);
 const MAX_EXEC_BYTES: usize = 4 << 20;
 
 #[derive(Clone)]
 pub enum Client {
-    Mcp(Peer<RoleClient>),
+    Mcp(Arc<McpClient>),
     /// Its commands take turns.
     Runtime(Arc<Mutex<Channel>>),
+}
+
+pub struct McpClient {
+    peer: Peer<RoleClient>,
+    filter: ToolFilter,
+    /// In the newest revision, a tool's schema says which of its arguments must go in headers too.
+    lacks_schemas: AtomicBool,
+}
+
+/// Which of a server's tools are offered, by the server's names for them.
+#[derive(Clone, Deserialize)]
+pub struct ToolFilter {
+    include: Option<Vec<String>>,
+    exclude: Option<Vec<String>>,
+}
+
+impl ToolFilter {
+    fn allows(&self, tool: &str) -> bool {
+        let has_it = |names: &Vec<String>| names.iter().any(|name| name == tool);
+        self.include.as_ref().is_none_or(has_it) && !self.exclude.as_ref().is_some_and(has_it)
+    }
 }
 
 pub enum Failure {
@@ -55,11 +80,9 @@ impl Client {
     pub async fn ask(&self, request: &Request, limit: Duration) -> Result<String, Failure> {
         let late = |_| Failure::Broken(format!("The server did not answer in {} seconds", limit.as_secs()));
         match (self, request) {
-            (Client::Mcp(peer), Request::List) => timeout(limit, list(peer)).await.map_err(late)?,
-            (Client::Mcp(peer), Request::Call { tool, arguments }) => {
-                let arguments = arguments.as_object().cloned().unwrap_or_default();
-                let call = peer.call_tool(CallToolRequestParams::new(tool.clone()).with_arguments(arguments));
-                text_of(timeout(limit, call).await.map_err(late)??)
+            (Client::Mcp(client), Request::List) => timeout(limit, client.list()).await.map_err(late)?,
+            (Client::Mcp(client), Request::Call { tool, arguments }) => {
+                timeout(limit, client.call(tool, arguments)).await.map_err(late)?
             }
             (Client::Runtime(channel), Request::Call { tool, arguments }) if tool == "exec" => {
                 exec(channel, arguments).await
@@ -69,38 +92,69 @@ impl Client {
     }
 }
 
-async fn list(peer: &Peer<RoleClient>) -> Result<String, Failure> {
-    let mut tools = Vec::new();
-    for tool in peer.list_all_tools_with_max_pages(MAX_PAGES).await?.items {
-        let mut parameters = (*tool.input_schema).clone();
-        // Providers refuse a whole request for one tool whose schema lacks these.
-        parameters.insert("type".to_owned(), json!("object"));
-        parameters.entry("properties").or_insert_with(|| json!({}));
-        let description = tool.description.unwrap_or_default().into_owned();
-        tools.push(ToolSpec { name: tool.name.into_owned(), description, parameters: parameters.into() });
+impl McpClient {
+    pub fn new(peer: Peer<RoleClient>, filter: ToolFilter) -> Arc<McpClient> {
+        let is_newest = peer.peer_info().is_some_and(|server| !server.protocol_version.has_initialize());
+        Arc::new(McpClient { peer, filter, lacks_schemas: is_newest.into() })
     }
-    let text = clean(&json!(tools).to_string()).into_owned();
-    if tools.len() > MAX_TOOLS || text.len() > MAX_LIST_BYTES {
-        return Err(Failure::Refused(format!(
-            "The server lists {} tools in {} bytes, and may list {MAX_TOOLS} in {MAX_LIST_BYTES}.",
-            tools.len(),
-            text.len()
-        )));
-    }
-    Ok(text)
-}
 
-fn text_of(result: CallToolResult) -> Result<String, Failure> {
-    let text_in = |block| {
-        let block = json!(block);
-        let text = block["text"].as_str().or(block["resource"]["text"].as_str()).or(block["uri"].as_str());
-        text.map_or_else(|| format!("[content of the type {} is left out]", block["type"]), str::to_owned)
-    };
-    let text = match result.structured_content {
-        Some(json) if result.content.is_empty() => json.to_string(),
-        _ => result.content.iter().map(text_in).collect::<Vec<_>>().join("\n"),
-    };
-    if result.is_error == Some(true) { Err(Failure::Refused(text)) } else { Ok(text) }
+    /// The transport keeps the schemas as they pass.
+    async fn fetch_tools(&self) -> Result<Vec<Tool>, Failure> {
+        let tools = self.peer.list_all_tools_with_max_pages(MAX_PAGES).await?.items;
+        self.lacks_schemas.store(false, Ordering::Relaxed);
+        Ok(tools)
+    }
+
+    async fn list(&self) -> Result<String, Failure> {
+        let mut tools = Vec::new();
+        for tool in self.fetch_tools().await?.into_iter().filter(|tool| self.filter.allows(&tool.name)) {
+            let mut parameters = (*tool.input_schema).clone();
+            // Providers refuse a whole request for one tool whose schema lacks these.
+            parameters.insert("type".to_owned(), json!("object"));
+            parameters.entry("properties").or_insert_with(|| json!({}));
+            let description = tool.description.unwrap_or_default().into_owned();
+            tools.push(ToolSpec { name: tool.name.into_owned(), description, parameters: parameters.into() });
+        }
+        let text = clean(&json!(tools).to_string()).into_owned();
+        if tools.len() > MAX_TOOLS || text.len() > MAX_LIST_BYTES {
+            return Err(Failure::Refused(format!(
+                "The server lists {} tools in {} bytes, and may list {MAX_TOOLS} in {MAX_LIST_BYTES}. \
+                 Its owner can pick some with include_tools.",
+                tools.len(),
+                text.len()
+            )));
+        }
+        Ok(text)
+    }
+
+    async fn call(&self, tool: &str, arguments: &Value) -> Result<String, Failure> {
+        if self.lacks_schemas.load(Ordering::Relaxed) {
+            self.fetch_tools().await?;
+        }
+        let arguments = arguments.as_object().cloned().unwrap_or_default();
+        let mut request = CallToolRequestParams::new(tool.to_owned()).with_arguments(arguments);
+        loop {
+            match self.peer.call_tool_once(request.clone()).await? {
+                CallToolResponse::Complete(result) if result.is_error == Some(true) => {
+                    return Err(Failure::Refused(text_of(&result)));
+                }
+                CallToolResponse::Complete(result) => return Ok(text_of(&result)),
+                // The server is not done, and wants the same call again with the state that it has reached.
+                CallToolResponse::InputRequired(round)
+                    if round.request_state.is_some()
+                        && round.input_requests.as_ref().is_none_or(|it| it.is_empty()) =>
+                {
+                    request.request_state = round.request_state;
+                    sleep(ROUND_PAUSE).await;
+                }
+                _ => {
+                    let words =
+                        "The tool asks its client for input or for a task, and this client offers neither.";
+                    return Err(Failure::Refused(words.to_owned()));
+                }
+            }
+        }
+    }
 }
 
 async fn exec(channel: &Mutex<Channel>, arguments: &Value) -> Result<String, Failure> {

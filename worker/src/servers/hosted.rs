@@ -10,9 +10,11 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 use uuid::Uuid;
 
-use super::client::{Client, Failure};
+use super::client::{Client, Failure, ToolFilter};
+use super::tool_list::ToolList;
 use super::{Answer, Request};
 use crate::ids::RunId;
+use crate::outbound::CallError;
 use crate::sandbox::Access;
 
 /// How long a server that has hung up gets to exit by itself, and so to say why.
@@ -24,6 +26,9 @@ pub struct Lease {
     pub owner: String,
     pub timeout_seconds: u64,
     pub spec: Kind,
+    pub filter: ToolFilter,
+    /// A runtime's, which are fixed.
+    tools: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -38,6 +43,7 @@ pub enum Kind {
 pub struct Sandboxed {
     /// A runtime has none.
     pub command: Option<Vec<String>>,
+    pub cwd: Option<String>,
     pub image: String,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
@@ -80,6 +86,7 @@ pub struct Hosted {
     pub id: Uuid,
     pub lease: Lease,
     pub stop: CancellationToken,
+    pub tools: ToolList,
     state: watch::Sender<State>,
     usage: watch::Sender<Use>,
 }
@@ -87,7 +94,8 @@ pub struct Hosted {
 impl Hosted {
     pub fn new(id: Uuid, lease: Lease, stop: CancellationToken) -> Hosted {
         let usage = watch::Sender::new(Use { calls: 0, last: Instant::now() });
-        Hosted { id, lease, stop, state: watch::Sender::new(State::Starting), usage }
+        let tools = ToolList::new(lease.tools.clone());
+        Hosted { id, lease, stop, tools, state: watch::Sender::new(State::Starting), usage }
     }
 
     pub fn timeout(&self) -> Duration {
@@ -142,10 +150,13 @@ impl Hosted {
         Some(answer)
     }
 
-    async fn ask(&self, request: &Request) -> Result<String, String> {
+    async fn ask(&self, request: &Request) -> Result<String, CallError> {
         const AGAIN: &str = "The next call starts it anew.";
         let State::Ready(client) = self.until(|state| !matches!(state, State::Starting)).await else {
-            return Err(format!("The server did not start: {}", self.why_gone().await));
+            return Err(CallError::Unavailable(format!(
+                "The server did not start: {}",
+                self.why_gone().await
+            )));
         };
         let outcome = tokio::select! {
             outcome = client.ask(request, self.timeout()) => outcome,
@@ -153,16 +164,19 @@ impl Hosted {
         };
         match outcome {
             Ok(text) => Ok(text),
-            Err(Failure::Refused(words)) => Err(words),
+            Err(Failure::Refused(words)) => Err(CallError::Refused(words)),
             Err(Failure::Broken(words)) => {
                 // Whatever it is stuck in would hold up the next call too.
                 self.stop.cancel();
-                Err(format!("{words}. The call may have had effects. The server was stopped. {AGAIN}"))
+                Err(CallError::Unavailable(format!(
+                    "{words}. The call may have had effects. The server was stopped. {AGAIN}"
+                )))
             }
             Err(Failure::HungUp) => {
                 let _ = timeout(LAST_WORDS, self.why_gone()).await;
                 self.stop.cancel();
-                Err(format!("The server stopped during the call. {AGAIN} Why: {}", self.why_gone().await))
+                let why = self.why_gone().await;
+                Err(CallError::Unavailable(format!("The server stopped during the call. {AGAIN} Why: {why}")))
             }
         }
     }

@@ -13,6 +13,7 @@ use super::{Answer, Request, Servers};
 use crate::db::{DbError, params};
 use crate::ids::RunId;
 use crate::locking::lock;
+use crate::outbound::CallError;
 
 /// How often Postgres is asked when no hint comes.
 const POLL: Duration = Duration::from_secs(1);
@@ -26,7 +27,7 @@ struct Duties {
 }
 
 impl Servers {
-    fn find(&self, server: Uuid) -> Option<Arc<Hosted>> {
+    pub(super) fn find(&self, server: Uuid) -> Option<Arc<Hosted>> {
         lock(&self.hosted).get(&server).cloned()
     }
 
@@ -41,7 +42,7 @@ impl Servers {
             Ok(None) => self.await_answer(call).await,
             Err(error) => Err(error),
         };
-        answer.unwrap_or_else(|error| Some(Err(error.to_string())))
+        answer.unwrap_or_else(|error| Some(Err(error.into())))
     }
 
     /// `None` if another worker has the lease, and has been left the call.
@@ -84,15 +85,20 @@ impl Servers {
     }
 
     async fn serve(&self, hosted: &Hosted, request: &Request) -> Answer {
-        let answer = hosted.answer(request).await?.map_or_else(
-            |words| Err(self.shown(hosted, &words, false)),
-            |text| Ok(self.shown(hosted, &text, matches!(request, Request::List))),
-        );
-        if let (Request::List, Ok(tools)) = (request, &answer) {
-            let sql = "SELECT agents_worker.keep_server_tools($1, $2)";
-            let _ = self.parts.pool.call::<bool>(sql, params![hosted.lease.run_id.0, tools.as_str()]).await;
+        if matches!(request, Request::List) {
+            return self.serve_list(hosted).await;
         }
-        Some(answer)
+        let answer = self.pass_on(hosted, request).await;
+        // Before the answer goes back, so that a caller on another worker finds the list that its call has changed.
+        self.forget_outdated_tools(hosted).await;
+        answer
+    }
+
+    pub(super) async fn pass_on(&self, hosted: &Hosted, request: &Request) -> Answer {
+        Some(match hosted.answer(request).await? {
+            Ok(text) => Ok(self.shown(hosted, &text, matches!(request, Request::List))),
+            Err(error) => Err(error.map(|words| self.shown(hosted, words, false))),
+        })
     }
 
     async fn await_answer(&self, call: Uuid) -> Result<Answer, DbError> {
@@ -155,7 +161,9 @@ impl Servers {
             self.lives.spawn(async move {
                 let answer = match (hosted, serde_json::from_str(&request)) {
                     (Some(hosted), Ok(request)) => this.serve(&hosted, &request).await,
-                    (_, Err(error)) => Some(Err(format!("the call is malformed: {error}"))),
+                    (_, Err(error)) => {
+                        Some(Err(CallError::Refused(format!("the call is malformed: {error}"))))
+                    }
                     (None, _) => None,
                 };
                 let sql = "SELECT agents_worker.answer_server_call($1, $2)";

@@ -4,14 +4,10 @@ use std::collections::HashMap;
 
 use pg_agents_wire::json::storable_text;
 use reqwest::header::{HeaderName, HeaderValue};
-use rmcp::model::{ClientConfig, Implementation, ProtocolVersion};
+use rmcp::transport::StreamableHttpClientTransport;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
-use rmcp::transport::{IntoTransport, StreamableHttpClientTransport};
-use rmcp::{RoleClient, ServiceExt};
-use tokio::time::timeout;
 
 use super::Servers;
-use super::client::Client;
 use super::hosted::{Hosted, Kind, Remote};
 use crate::outbound::{self, Bound, Permit};
 
@@ -22,9 +18,11 @@ impl Servers {
     pub(super) async fn live(&self, hosted: &Hosted) -> String {
         let why = match &hosted.lease.spec {
             Kind::Stdio(spec) | Kind::Runtime(spec) => self.live_in_sandbox(hosted, spec).await,
-            Kind::Http(remote) => match self.transport(hosted, remote).await {
-                Ok(transport) => {
-                    let why = hosted.stop.run_until_cancelled(self.converse(hosted, transport)).await;
+            Kind::Http(remote) => match self.http_settings(hosted, remote).await {
+                Ok((client, config)) => {
+                    let connect =
+                        || StreamableHttpClientTransport::with_client(client.clone(), config.clone());
+                    let why = hosted.stop.run_until_cancelled(self.converse(hosted, connect)).await;
                     why.flatten().unwrap_or_else(|| STOPPED.to_owned())
                 }
                 Err(words) => words,
@@ -32,30 +30,6 @@ impl Servers {
         };
         hosted.stop.cancel();
         why
-    }
-
-    /// Returns why the server is of no use, or `None` if it has fallen idle.
-    pub(super) async fn converse<E, A>(
-        &self,
-        hosted: &Hosted,
-        transport: impl IntoTransport<RoleClient, E, A>,
-    ) -> Option<String>
-    where
-        E: std::error::Error + Send + Sync + 'static,
-    {
-        let mut hello = ClientConfig::default();
-        hello.protocol_version = ProtocolVersion::LATEST_WITH_INITIALIZE;
-        hello.client_info = Implementation::new("pg-agents", env!("CARGO_PKG_VERSION"));
-        let session = match timeout(hosted.timeout(), hello.serve(transport)).await {
-            Ok(Ok(session)) => session,
-            Ok(Err(error)) => return Some(format!("it did not answer as an MCP server ({error})")),
-            Err(_) => return Some(format!("it did not answer in {} seconds", hosted.lease.timeout_seconds)),
-        };
-        hosted.mark_ready(Client::Mcp(session.peer().clone()));
-        tokio::select! {
-            () = hosted.until_idle_for(self.idle) => None,
-            _ = session.waiting() => Some("it hung up".to_owned()),
-        }
     }
 
     fn secret(&self, hosted: &Hosted) -> Result<Option<(&Bound, Permit)>, String> {
@@ -67,11 +41,11 @@ impl Servers {
         }
     }
 
-    async fn transport(
+    async fn http_settings(
         &self,
         hosted: &Hosted,
         remote: &Remote,
-    ) -> Result<StreamableHttpClientTransport<reqwest::Client>, String> {
+    ) -> Result<(reqwest::Client, StreamableHttpClientTransportConfig), String> {
         // Never sent: it only gathers the URL and the headers.
         let mut request = reqwest::Request::new(reqwest::Method::POST, remote.url()?);
         for (name, value) in &remote.headers {
@@ -92,7 +66,7 @@ impl Servers {
             request.headers().iter().map(|(name, value)| (name.clone(), value.clone())).collect();
         let config =
             StreamableHttpClientTransportConfig::with_uri(request.url().as_str()).custom_headers(headers);
-        Ok(StreamableHttpClientTransport::with_client(permit.client_following_same_origin(), config))
+        Ok((permit.client_following_same_origin(), config))
     }
 
     /// What may be stored and shown of a server's words. A list of tools and a runtime's output have their own bounds.

@@ -2,17 +2,20 @@
 //! others pass their calls to that worker through Postgres.
 
 mod client;
+mod handshake;
 mod hosted;
 mod leases;
 mod life;
+mod results;
 mod sandboxed;
+mod session;
+mod tool_list;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use clap::value_parser;
-use pg_agents_wire::ToolSpec;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::{Semaphore, watch};
@@ -21,9 +24,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
-use crate::db::{Pool, Target, params};
+use crate::db::{DbError, Pool, Target, params};
 use crate::ids::WorkerId;
-use crate::outbound::{Hosts, Secrets};
+use crate::outbound::{CallError, Hosts, Secrets};
 use crate::sandbox::Sandboxes;
 use hosted::Hosted;
 
@@ -77,8 +80,14 @@ enum Request {
     Call { tool: String, arguments: Value },
 }
 
+impl From<DbError> for CallError {
+    fn from(error: DbError) -> CallError {
+        CallError::Unavailable(error.to_string())
+    }
+}
+
 /// A tool's text, or a list of tools as JSON. `None` if the server stopped before it got the request.
-type Answer = Option<Result<String, String>>;
+type Answer = Option<Result<String, CallError>>;
 
 impl Servers {
     pub fn new(settings: &crate::config::Settings, parts: Parts) -> Servers {
@@ -97,26 +106,36 @@ impl Servers {
         }
     }
 
-    /// The server is started only if its tools are not known yet. The error is for the model.
-    pub async fn list_tools(self: &Arc<Self>, server: Uuid) -> Result<Vec<ToolSpec>, String> {
-        let known =
-            self.parts.pool.call_patiently("SELECT agents_worker.server_tools($1)", params![server]).await;
-        let tools: String = match known.map_err(|error| error.to_string())? {
-            Some(tools) => tools,
-            None => self.ask(server, Request::List).await?,
+    /// Returns them as JSON. The server is started only if they are not known.
+    pub async fn list_tools(self: &Arc<Self>, server: Uuid) -> Result<String, CallError> {
+        let known = match self.find(server) {
+            Some(hosted) => hosted.tools.current().await,
+            None => {
+                self.parts
+                    .pool
+                    .call_patiently("SELECT agents_worker.server_tools($1)", params![server])
+                    .await?
+            }
         };
-        serde_json::from_str(&tools)
-            .map_err(|error| format!("the server's list of tools is malformed: {error}"))
+        match known {
+            Some(tools) => Ok(tools),
+            None => self.ask(server, Request::List).await,
+        }
     }
 
-    /// The caller has checked that the agent may use the server. The error is for the model.
+    /// The caller has checked that the agent may use the server.
     pub async fn call(
         self: &Arc<Self>,
         server: Uuid,
         tool: &str,
         arguments: Value,
-    ) -> Result<String, String> {
+    ) -> Result<String, CallError> {
         self.ask(server, Request::Call { tool: tool.to_owned(), arguments }).await
+    }
+
+    /// Tells an agent's owner what went wrong with one of its servers.
+    pub async fn warn(&self, agent: Uuid, text: &str) {
+        self.parts.pool.warn_owner(agent, text).await;
     }
 
     /// Stops what this worker hosts, and gives up the leases.
@@ -126,7 +145,7 @@ impl Servers {
         let _ = timeout(STOP_TIMEOUT, self.lives.wait()).await;
     }
 
-    async fn ask(self: &Arc<Self>, server: Uuid, request: Request) -> Result<String, String> {
+    async fn ask(self: &Arc<Self>, server: Uuid, request: Request) -> Result<String, CallError> {
         self.chores.call_once(|| self.start_chores());
         let this = self.clone();
         let attempts = async move {
@@ -135,12 +154,14 @@ impl Servers {
                     return answer;
                 }
             }
-            Err("the server keeps stopping; try again later".to_owned())
+            Err(CallError::Unavailable("the server keeps stopping; try again later".to_owned()))
         };
         // A task of its own, so that a run which is stopped leaves no lease untended and no exchange half done.
         match tokio::spawn(timeout(LONGEST_CALL, attempts)).await {
             Ok(Ok(answer)) => answer,
-            _ => Err("the server's answer was lost; the call may or may not have run".to_owned()),
+            _ => Err(CallError::Unavailable(
+                "the server's answer was lost; the call may or may not have run".to_owned(),
+            )),
         }
     }
 }

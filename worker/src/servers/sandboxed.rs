@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pg_agents_runtime::excerpt::Excerpt;
-use pg_agents_runtime::link::{Channel, Service};
+use pg_agents_runtime::link::{Channel, ServerCommand, Service};
 use tokio::sync::{SemaphorePermit, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -13,6 +13,7 @@ use uuid::Uuid;
 
 use super::Servers;
 use super::client::Client;
+use super::handshake::Stdio;
 use super::hosted::{Hosted, Kind, LAST_WORDS, Sandboxed};
 use super::life::STOPPED;
 use crate::ids::AgentId;
@@ -69,7 +70,10 @@ impl Servers {
         let mut complaint = None;
         let talk = async {
             complaint = match timeout(START_TIMEOUT, opened).await {
-                Ok(Ok(channel)) if spec.command.is_some() => self.converse(hosted, channel).await,
+                Ok(Ok(channel)) if spec.command.is_some() => {
+                    let stdio = Stdio::new(channel);
+                    self.converse(hosted, || stdio.clone()).await
+                }
                 Ok(Ok(channel)) => {
                     hosted.mark_ready(Client::Runtime(Arc::new(channel.into())));
                     hosted.until_idle_for(self.idle).await;
@@ -130,7 +134,10 @@ impl Servers {
             key: Secret::new(Uuid::new_v4().simple().to_string()),
             model: None,
             image: spec.image.clone(),
-            program: spec.command.clone().map_or(Program::Runtime, Program::Server),
+            program: match spec.command.clone() {
+                Some(command) => Program::Server(ServerCommand { command, cwd: spec.cwd.clone() }),
+                None => Program::Runtime,
+            },
             env: spec.env.clone(),
             memory_mb: spec.memory_mb.min(memory_mb),
             cpus: spec.cpus.min(cpus),

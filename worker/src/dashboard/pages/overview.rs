@@ -30,6 +30,7 @@ struct Overview {
     error_code: Option<String>,
     error: Option<String>,
     callback_error: Option<String>,
+    warnings: Vec<Warning>,
     own_cost_usd: Usd,
     tree_cost_usd: Usd,
     reserved_usd: Usd,
@@ -38,6 +39,12 @@ struct Overview {
     budget_text: Option<String>,
     budget_period: Option<String>,
     remaining_usd: Option<Usd>,
+}
+
+#[derive(Deserialize)]
+struct Warning {
+    text: String,
+    created_at: Moment,
 }
 
 pub async fn page(visit: Visit, Path(id): Path<Uuid>) -> Shown {
@@ -54,6 +61,13 @@ pub async fn page(visit: Visit, Path(id): Path<Uuid>) -> Shown {
         }
         @if let Some(error) = &overview.callback_error {
             div.callout.warn #callback { strong { "on_complete fails, and is tried again" } (prose(error)) }
+        }
+        @if !overview.warnings.is_empty() {
+            div.stack #warnings {
+                @for warning in &overview.warnings {
+                    div.callout.warn { strong { "Warning, " (warning.created_at) } (prose(&warning.text)) }
+                }
+            }
         }
         @if tree.waits_for_a_person() {
             p.callout.warn #needs-you { "An agent here waits for a person. " a href="/inbox" { "Open the inbox" } }

@@ -10,6 +10,8 @@ SELECT json_build_object(
     'error_code', r.error_code, 'error', left(r.error, $2),
     'callback_error', (SELECT left(b.function || ': ' || b.last_error, $2) FROM agents.callbacks b
                        WHERE b.agent_id = a.id AND b.last_error IS NOT NULL LIMIT 1),
+    'warnings', ARRAY(SELECT json_build_object('text', w.text, 'created_at', max(w.created_at)) FROM agents.warnings w
+                      WHERE w.agent_id = a.id GROUP BY w.text ORDER BY max(w.created_at) DESC LIMIT 10),
     'own_cost_usd', c.own_cost_usd, 'tree_cost_usd', c.tree_cost_usd, 'reserved_usd', c.reserved_usd,
     'budget_usd', c.budget_usd, 'budget_text', trim_scale(c.budget_usd)::text, 'budget_period', c.budget_period,
     'remaining_usd', c.remaining_usd)
