@@ -31,13 +31,17 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET 
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _agent_id uuid := (caller_of_run(_run_id)).agent_id;
+    _volumes json[];
 BEGIN
-    RETURN to_json(ARRAY(
+    _volumes := ARRAY(
         SELECT json_build_object(
             'id', (m.volume).id, 'path', (m.volume).name, 'obstacle', m.obstacle, 'version', volume_version((m.volume).id),
             'is_writable', (m.volume).spec ->> 'mode' = 'rw' AND holds(_agent_id, (m.volume).id, 'write'),
             'max_bytes', ((m.volume).spec -> 'max_mb')::bigint << 20)
-        FROM mounts_of(_agent_id) m));
+        FROM mounts_of(_agent_id) m);
+    PERFORM record_warning(_agent_id, format('The volume %s is not mounted at %s: %s.', v ->> 'id', v ->> 'path', v ->> 'obstacle'))
+    FROM unnest(_volumes) v WHERE v ->> 'obstacle' IS NOT NULL;
+    RETURN to_json(_volumes);
 END $$;
 
 -- Returns the newest version, and the changes since an earlier one.

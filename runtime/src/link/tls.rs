@@ -25,7 +25,7 @@ const SCHEME: &str = "tls://";
 /// What comes before the seed in an Ed25519 key (RFC 8410).
 const PKCS8_HEAD: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
-/// The one source of cryptography, for every kind of connection.
+/// The one source of cryptography, for every kind of connection but those to Postgres.
 #[allow(deprecated, reason = "ring needs no C toolchain beyond cc, unlike its successor")]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())

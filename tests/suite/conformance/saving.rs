@@ -1,4 +1,4 @@
-//! Files that could not be saved.
+//! Files that could not be saved, or mounted.
 
 use pg_agents_tests::{Backend, Postgres};
 use serde_json::json;
@@ -34,4 +34,20 @@ pub async fn a_program_whose_files_could_not_be_saved_fails_whatever_it_answered
         assert_says(&result["error"], words);
     }
     assert_eq!(run("heap /tmp/scratch; echo 1 | tee report /data/report").await["status"], "completed");
+}
+
+#[tokio::test]
+async fn the_owner_is_warned_of_a_volume_that_another_keeps_from_being_mounted() {
+    let db = Postgres::start().await;
+    let _worker = Backend::Bubblewrap.worker(&db).start().await;
+    let alice = db.owner("alice").await;
+    let older = alice.value("SELECT create_shared_volume('/data')", &[]).await;
+    let hidden = alice.value("SELECT create_shared_volume('/data/inner')", &[]).await;
+    alice.define("idler", json!({"command": ["true"]})).await;
+
+    alice
+        .run(json!({"definition": "idler", "prompt": "Go", "options": {"resources": [older, hidden]}}))
+        .await;
+
+    assert_says(alice.value("SELECT text FROM warnings", &[]).await, "is not mounted at /data/inner");
 }

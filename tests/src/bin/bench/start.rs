@@ -95,7 +95,8 @@ async fn sandboxed(size: Size, backend: &str, bare_command: &str, rounds: usize,
     let rounds = WARM_UP + size.pick(rounds, 1);
     let rig = Rig::start().await;
     let floor = Floor::of(&rig.db, size).await;
-    let _worker = rig.worker().flag("--sandbox", backend).start().await;
+    let _worker =
+        rig.worker().flag("--sandbox", backend).flag("--allow-unenforced-limits", true).start().await;
     rig.owner.define("boxed", json!({"sandbox": "isolated"})).await;
 
     let (mut ours, mut bare) = (Vec::new(), Vec::new());
