@@ -1,13 +1,14 @@
 -- Whose rows a caller has, and which snapshots it means.
 
+-- A column named owner holds the key that pg_agents knows the role by, and so follows it through a rename.
 -- A role's name has the collation "C", and no index serves a comparison in that.
-CREATE FUNCTION my_role() RETURNS text
-LANGUAGE sql STABLE RETURN current_user::text COLLATE "default";
+CREATE FUNCTION my_key() RETURNS text
+LANGUAGE sql STABLE RETURN agents.owner_key(current_user) COLLATE "default";
 
 -- As in pg_agents, a role shares what belongs to the roles that it inherits from.
 CREATE FUNCTION my_owners() RETURNS text[]
 LANGUAGE sql STABLE
-RETURN ARRAY(SELECT r.rolname::text FROM pg_roles r
+RETURN ARRAY(SELECT agents.owner_key(r.rolname) FROM pg_roles r
              WHERE r.rolname NOT IN ('agents_user', 'agents_admin') AND pg_has_role(r.oid, 'USAGE'));
 
 -- An agent is a critic, a grader or an optimizer only by a row of its own owner's. Its type and its
@@ -15,7 +16,7 @@ RETURN ARRAY(SELECT r.rolname::text FROM pg_roles r
 CREATE FUNCTION owner_of(_agent_id uuid) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = review_private, review, pg_temp AS $$
 BEGIN
-    RETURN (SELECT a.owner FROM agents.agents a WHERE a.id = _agent_id);
+    RETURN (SELECT a.owner_key FROM agents.agents a WHERE a.id = _agent_id);
 END $$;
 
 -- No part of a volume's path may begin with a dot.
@@ -31,7 +32,7 @@ BEGIN
         PERFORM bad_input(format('unknown split "%s"', left(_split, 100)), 'The valid ones are: train, valid, test.');
     END IF;
     RETURN QUERY SELECT * FROM snapshots s
-                 WHERE s.owner = my_role() AND s.slug = coalesce(_slug, s.slug)
+                 WHERE s.owner = my_key() AND s.slug = coalesce(_slug, s.slug)
                    AND coalesce(s.split = _split, _slug IS NOT NULL OR s.split <> 'test')
                  ORDER BY s.slug;
     IF NOT FOUND THEN

@@ -63,7 +63,7 @@ BEGIN
     -- The tools are just the public functions that run with the extension's rights.
     FOR _tool IN
         SELECT p.proname::text AS name, t.spec
-        FROM pg_proc p LEFT JOIN agents.tools t ON (t.owner, t.name) = (my_role(), p.proname::text)
+        FROM pg_proc p LEFT JOIN agents.tools t ON (t.owner, t.name) = (current_user::text, p.proname::text)
         WHERE p.pronamespace = 'review'::regnamespace AND p.prosecdef
     LOOP
         IF _tool.spec IS NULL THEN
@@ -75,7 +75,7 @@ BEGIN
         END IF;
     END LOOP;
     PERFORM agents.define_agent('review_' || job, default_spec(job)) FROM unnest(ARRAY['critic', 'grader', 'optimizer']) job
-    WHERE NOT EXISTS (SELECT FROM agents.agent_definitions d WHERE (d.owner, d.name) = (my_role(), 'review_' || job));
+    WHERE NOT EXISTS (SELECT FROM agents.agent_definitions d WHERE (d.owner, d.name) = (current_user::text, 'review_' || job));
 END $$;
 COMMENT ON FUNCTION review.set_up IS
     'Defines the kit''s tools, and review_critic, review_grader and review_optimizer, where the caller lacks them.';
@@ -87,7 +87,7 @@ DECLARE
     _definition agents.agent_definitions;
 BEGIN
     SELECT * INTO _definition FROM agents.agent_definitions d
-    WHERE _name IN (d.name, d.id) AND coalesce(d.owner = ANY (my_owners()), true)
+    WHERE _name IN (d.name, d.id) AND (d.owner IS NULL OR agents.owner_key(d.owner::name) = ANY (my_owners()))
     ORDER BY d.owner = current_user DESC NULLS LAST, d.name LIMIT 1;
     IF NOT FOUND THEN
         PERFORM bad_input(format('unknown definition "%s"', left(_name, 100)),

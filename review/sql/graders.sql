@@ -9,7 +9,7 @@ COMMENT ON VIEW review.assigned_pending IS 'The pending pairs of the grader that
 
 CREATE VIEW daemon_graders WITH (security_invoker) AS
 SELECT g.owner, g.snapshot, g.agent_id, d.name, d.stalls
-FROM graders g JOIN agents.automations d ON (d.owner, d.agent_id) = (g.owner, g.agent_id);
+FROM graders g JOIN agents.automations d ON d.agent_id = g.agent_id AND agents.owner_key(d.owner::name) = g.owner;
 
 CREATE VIEW review.stalled_grading WITH (security_invoker) AS
 SELECT s.owner, s.slug AS snapshot, d.agent_id AS grader_id,
@@ -86,7 +86,7 @@ DECLARE
     _agent_id uuid;
 BEGIN
     SELECT s.* INTO _snapshot FROM critiques c JOIN snapshots s ON (s.owner, s.slug) = (c.owner, c.snapshot)
-    WHERE (c.owner, c.id) = (my_role(), critique_id) AND c.status = 'completed';
+    WHERE (c.owner, c.id) = (my_key(), critique_id) AND c.status = 'completed';
     IF NOT FOUND THEN
         PERFORM not_allowed('no such completed critique', 'review.critiques lists yours, with their status.');
     END IF;

@@ -5,7 +5,7 @@ CREATE FUNCTION import_occurrence(_snapshot text, _gt_id text, _id text, _given 
 LANGUAGE plpgsql SET search_path = review_private, review, pg_temp AS $$
 BEGIN
     INSERT INTO occurrences AS o
-    SELECT current_user, _snapshot, _gt_id, _id, g.files, g.note, g.critic_scopes_expected_to_recall,
+    SELECT my_key(), _snapshot, _gt_id, _id, g.files, g.note, g.critic_scopes_expected_to_recall,
            g.graders_match_only_if_reported_on, g.relevant_files
     FROM jsonb_populate_record(NULL::occurrences, _given) g
     ON CONFLICT (owner, snapshot, gt_id, id) DO UPDATE
@@ -32,7 +32,7 @@ BEGIN
     ELSIF coalesce(_issue ->> 'occurrences', '[]') = '[]' THEN
         PERFORM bad_input('occurrences is missing or empty', 'List at least one, with its files.');
     END IF;
-    INSERT INTO ground_truth AS g VALUES (current_user, _snapshot, _id, (_issue -> 'should_flag')::boolean, _issue ->> 'rationale')
+    INSERT INTO ground_truth AS g VALUES (my_key(), _snapshot, _id, (_issue -> 'should_flag')::boolean, _issue ->> 'rationale')
     ON CONFLICT (owner, snapshot, id) DO UPDATE SET should_flag = excluded.should_flag, rationale = excluded.rationale
     WHERE g IS DISTINCT FROM excluded;
     _is_changed := FOUND;
@@ -50,7 +50,7 @@ BEGIN
         _ids := _ids || _occurrence.id;
         _is_changed := import_occurrence(_snapshot, _id, _occurrence.id, _occurrence.given) OR _is_changed;
     END LOOP;
-    DELETE FROM occurrences o WHERE (o.owner, o.snapshot, o.gt_id) = (my_role(), _snapshot, _id) AND o.id <> ALL (_ids);
+    DELETE FROM occurrences o WHERE (o.owner, o.snapshot, o.gt_id) = (my_key(), _snapshot, _id) AND o.id <> ALL (_ids);
     RETURN _is_changed OR FOUND;
 EXCEPTION WHEN data_exception THEN
     GET STACKED DIAGNOSTICS _hint = PG_EXCEPTION_HINT;
@@ -70,7 +70,7 @@ LANGUAGE plpgsql SET search_path = review_private, review, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     _old snapshots;
-    _known text[] := ARRAY(SELECT g.id FROM ground_truth g WHERE (g.owner, g.snapshot) = (my_role(), slug));
+    _known text[] := ARRAY(SELECT g.id FROM ground_truth g WHERE (g.owner, g.snapshot) = (my_key(), slug));
     _ids text[] := ARRAY(SELECT i ->> 'id' FROM jsonb_array_elements(issues) i);
     _changed text[];
 BEGIN
@@ -79,11 +79,11 @@ BEGIN
         PERFORM bad_input(format('split is "%s"', left(split, 100)), 'It is train, valid or test.');
     ELSIF jsonb_typeof(files) IS DISTINCT FROM 'object' OR files = '{}' THEN
         PERFORM bad_input('the snapshot has no files', 'Put its code in code/.');
-    ELSIF NOT EXISTS (SELECT FROM agents.resources r WHERE (r.id, r.owner, r.name) = (volume_id, my_role(), mount_path(slug))) THEN
+    ELSIF NOT EXISTS (SELECT FROM agents.resources r WHERE (r.id, r.owner, r.name) = (volume_id, current_user::text, mount_path(slug))) THEN
         PERFORM bad_input('volume_id is not this snapshot''s volume', format('Make one with the path %s.', mount_path(slug)));
     END IF;
-    SELECT * INTO _old FROM snapshots s WHERE (s.owner, s.slug) = (my_role(), slug) FOR NO KEY UPDATE;
-    INSERT INTO snapshots AS s VALUES (current_user, slug, split, volume_id, code_hash)
+    SELECT * INTO _old FROM snapshots s WHERE (s.owner, s.slug) = (my_key(), slug) FOR NO KEY UPDATE;
+    INSERT INTO snapshots AS s VALUES (my_key(), slug, split, volume_id, code_hash)
     ON CONFLICT ON CONSTRAINT snapshots_pkey DO UPDATE SET split = split, volume_id = volume_id, code_hash = code_hash
     WHERE (s.split, s.volume_id, s.code_hash) <> (split, volume_id, code_hash);
     IF _old.volume_id <> volume_id THEN
@@ -91,12 +91,12 @@ BEGIN
     END IF;
     IF _old.code_hash IS DISTINCT FROM code_hash THEN
         -- Critiques of the old code are kept, and no longer count.
-        UPDATE critiques c SET status = 'outdated' WHERE (c.owner, c.snapshot) = (my_role(), slug);
-        DELETE FROM snapshot_files f WHERE (f.owner, f.snapshot) = (my_role(), slug);
-        INSERT INTO snapshot_files SELECT current_user, slug, f.key, f.value::int FROM jsonb_each(files) f;
+        UPDATE critiques c SET status = 'outdated' WHERE (c.owner, c.snapshot) = (my_key(), slug);
+        DELETE FROM snapshot_files f WHERE (f.owner, f.snapshot) = (my_key(), slug);
+        INSERT INTO snapshot_files SELECT my_key(), slug, f.key, f.value::int FROM jsonb_each(files) f;
     END IF;
 
-    DELETE FROM ground_truth g WHERE (g.owner, g.snapshot) = (my_role(), slug) AND g.id <> ALL (_ids);
+    DELETE FROM ground_truth g WHERE (g.owner, g.snapshot) = (my_key(), slug) AND g.id <> ALL (_ids);
     _changed := ARRAY(SELECT i.id FROM jsonb_to_recordset(issues) i(id text, file text, content jsonb)
                       WHERE import_issue(slug, i.id, coalesce(i.file, i.id), i.content));
     RETURN jsonb_build_object(
@@ -105,9 +105,9 @@ BEGIN
         'added', (SELECT count(*) FROM unnest(_changed) i WHERE i <> ALL (_known)),
         'edited', (SELECT count(*) FROM unnest(_changed) i WHERE i = ANY (_known)),
         'removed', (SELECT count(*) FROM unnest(_known) i WHERE i <> ALL (_ids)),
-        'true_positives', (SELECT count(*) FROM true_positives t WHERE (t.owner, t.snapshot) = (my_role(), slug)),
-        'false_positives', (SELECT count(*) FROM false_positives f WHERE (f.owner, f.snapshot) = (my_role(), slug)),
-        'occurrences', (SELECT count(*) FROM occurrences o WHERE (o.owner, o.snapshot) = (my_role(), slug)));
+        'true_positives', (SELECT count(*) FROM true_positives t WHERE (t.owner, t.snapshot) = (my_key(), slug)),
+        'false_positives', (SELECT count(*) FROM false_positives f WHERE (f.owner, f.snapshot) = (my_key(), slug)),
+        'occurrences', (SELECT count(*) FROM occurrences o WHERE (o.owner, o.snapshot) = (my_key(), slug)));
 END $$;
 COMMENT ON FUNCTION review.import_snapshot IS
     'What pg-agents review import calls. files maps each path to its lines, and issues is a list of {id, file, content}.';

@@ -38,12 +38,12 @@ DECLARE
 BEGIN
     IF _name IN (_optimizer.critic, _optimizer.critic_id) THEN
         SELECT * INTO _definition FROM agents.agent_definitions d
-        WHERE d.id = _optimizer.critic_id AND coalesce(d.owner = _optimizer.owner, true);
+        WHERE d.id = _optimizer.critic_id AND (d.owner IS NULL OR agents.owner_key(d.owner::name) = _optimizer.owner);
         _definition.name := _optimizer.critic;
         _definition.author_agent_id := NULL;
     ELSE
         SELECT * INTO _definition FROM agents.agent_definitions d
-        WHERE (d.owner, d.author_agent_id, d.id) = (_optimizer.owner, _optimizer.agent_id, _name);
+        WHERE (agents.owner_key(d.owner::name), d.author_agent_id, d.id) = (_optimizer.owner, _optimizer.agent_id, _name);
     END IF;
     IF NOT FOUND THEN
         PERFORM not_allowed(format('you have no critic "%s"', left(_name, 100)),
@@ -160,7 +160,7 @@ BEGIN
     _agent_id := agents.spawn_agent(concat_ws(' ', 'Improve this critic.', advice), definition,
         jsonb_build_object('definition', critic, 'spec', _critic.spec, 'valid_runs', valid_runs), model, budget_usd => budget_usd,
         options => jsonb_build_object('resources', _volumes, 'completion_check', 'review_private.check_choice'));
-    INSERT INTO optimizers VALUES (current_user, _agent_id, coalesce(_critic.name, critic), _critic.id, critic_model, valid_runs);
+    INSERT INTO optimizers VALUES (my_key(), _agent_id, coalesce(_critic.name, critic), _critic.id, critic_model, valid_runs);
     RETURN _agent_id;
 END $$;
 COMMENT ON FUNCTION review.optimize IS

@@ -2,7 +2,7 @@
 -- The foreign keys also make a dump restore the tables in an order that the triggers accept.
 
 CREATE TABLE review.snapshots (
-    owner text NOT NULL DEFAULT current_user,
+    owner text NOT NULL DEFAULT agents.owner_key(),
     slug text NOT NULL,
     split text NOT NULL CHECK (split IN ('train', 'valid', 'test')),
     volume_id uuid NOT NULL,
@@ -13,7 +13,7 @@ CREATE TABLE review.snapshots (
 COMMENT ON TABLE review.snapshots IS 'Frozen code, in the split train, valid or test. Its volume is mounted at /snapshots/SLUG.';
 
 CREATE TABLE review.snapshot_files (
-    owner text NOT NULL DEFAULT current_user,
+    owner text NOT NULL DEFAULT agents.owner_key(),
     snapshot text NOT NULL,
     path text NOT NULL,
     lines int NOT NULL,
@@ -23,7 +23,7 @@ CREATE TABLE review.snapshot_files (
 COMMENT ON TABLE review.snapshot_files IS 'The files of each snapshot, which issues are checked against.';
 
 CREATE TABLE review.ground_truth (
-    owner text NOT NULL DEFAULT current_user,
+    owner text NOT NULL DEFAULT agents.owner_key(),
     snapshot text NOT NULL,
     id text NOT NULL,
     should_flag boolean NOT NULL,
@@ -34,7 +34,7 @@ CREATE TABLE review.ground_truth (
 COMMENT ON TABLE review.ground_truth IS 'The known issues of each snapshot: its true and its false positives.';
 
 CREATE TABLE review.occurrences (
-    owner text NOT NULL DEFAULT current_user,
+    owner text NOT NULL DEFAULT agents.owner_key(),
     snapshot text NOT NULL,
     gt_id text NOT NULL,
     id text NOT NULL,
@@ -50,7 +50,7 @@ COMMENT ON TABLE review.occurrences IS
     'Where each known issue is. files maps a path to its inclusive [start, end] ranges, or to null for all of it.';
 
 CREATE TABLE review.critiques (
-    owner text NOT NULL DEFAULT current_user,
+    owner text NOT NULL DEFAULT agents.owner_key(),
     id uuid NOT NULL DEFAULT gen_random_uuid(),
     parent_id uuid,
     snapshot text NOT NULL,
@@ -73,7 +73,7 @@ COMMENT ON TABLE review.critiques IS
     'One run of a critic on one example. id is the critic''s agent id, and files is NULL for a whole snapshot.';
 
 CREATE TABLE review.reported_issues (
-    owner text NOT NULL DEFAULT current_user,
+    owner text NOT NULL DEFAULT agents.owner_key(),
     critique_id uuid NOT NULL,
     id text NOT NULL,
     rationale text NOT NULL,
@@ -84,7 +84,7 @@ CREATE TABLE review.reported_issues (
 COMMENT ON TABLE review.reported_issues IS 'What critics reported. files is as in occurrences.';
 
 CREATE TABLE review.grading_edges (
-    owner text NOT NULL DEFAULT current_user,
+    owner text NOT NULL DEFAULT agents.owner_key(),
     snapshot text NOT NULL,
     critique_id uuid NOT NULL,
     issue_id text NOT NULL,
@@ -105,7 +105,7 @@ COMMENT ON TABLE review.grading_edges IS
     'How far a reported issue matches an occurrence, from 0 to 1. One critique''s credits on an occurrence sum to at most 1.';
 
 CREATE TABLE review.graders (
-    owner text NOT NULL DEFAULT current_user,
+    owner text NOT NULL DEFAULT agents.owner_key(),
     agent_id uuid NOT NULL,
     snapshot text NOT NULL,
     critique_id uuid,
@@ -120,7 +120,7 @@ CREATE UNIQUE INDEX ON graders (owner, snapshot) WHERE critique_id IS NULL;
 COMMENT ON TABLE review.graders IS 'The agents that grade: one critique, or as a daemon all of a snapshot''s.';
 
 CREATE TABLE review.optimizers (
-    owner text NOT NULL DEFAULT current_user,
+    owner text NOT NULL DEFAULT agents.owner_key(),
     agent_id uuid NOT NULL,
     critic text NOT NULL,
     critic_id text NOT NULL,

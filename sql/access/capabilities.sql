@@ -87,7 +87,7 @@ RETURN CASE WHEN (_target).kind = 'agent' THEN all_capabilities()
 CREATE FUNCTION may(_caller caller, _id uuid, _owner text, _user_id text, _capability text, _or_admin boolean)
 RETURNS boolean
 LANGUAGE sql STABLE
-RETURN owns(_caller, _owner, _user_id) OR _or_admin AND (_caller).is_admin AND (_caller).user_id IS NULL
+RETURN owns(_caller, _owner, _user_id) OR _or_admin AND (_caller).is_admin AND (_caller).user_id IS NULL AND acts_for(_caller, _user_id)
     OR holds((_caller).agent_id, _id, _capability);
 
 CREATE FUNCTION target_for(_caller caller, _id uuid, _capability text, _or_admin boolean = false) RETURNS target

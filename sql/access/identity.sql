@@ -2,7 +2,7 @@
 
 CREATE TYPE caller AS (
     role text,
-    -- The owners whose trees it shares, its own role first. For an agent, its owner.
+    -- The keys of the owners whose trees it shares, its own first. For an agent, its owner's.
     owners text[],
     is_admin boolean,
     is_superuser boolean,
@@ -12,7 +12,9 @@ CREATE TYPE caller AS (
     run_id uuid,
     -- Set when an owner's function runs for an agent: SECURITY DEFINER, or a callback.
     via_agent_id uuid,
-    schemas text[]
+    schemas text[],
+    -- It has no end user, and has asked for the trees of them all.
+    all_users boolean
 );
 
 CREATE FUNCTION role_name(_run_id uuid) RETURNS text
@@ -96,12 +98,23 @@ END $$;
 COMMENT ON FUNCTION agents.current_end_user IS
     'The end user: the stamp of an agent''s tree, or else the setting agents.user_id. Call it in your policies.';
 
+CREATE FUNCTION asks_for_all_users() RETURNS boolean
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+DECLARE
+    _setting text := lower(coalesce(current_setting('agents.all_users', true), ''));
+BEGIN
+    IF _setting NOT IN ('on', 'true', 'yes', '1', 'off', 'false', 'no', '0', '') THEN
+        PERFORM bad_input(format('agents.all_users is "%s"', left(_setting, 100)), 'Set it to on or off.');
+    END IF;
+    RETURN _setting IN ('on', 'true', 'yes', '1');
+END $$;
+
 CREATE FUNCTION caller_of_run(_run_id uuid) RETURNS caller
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _caller caller;
 BEGIN
-    SELECT role_name(r.id), ARRAY[r.owner], false, false, r.user_id, r.agent_id, r.id, NULL, '{}'
+    SELECT role_name(r.id), ARRAY[r.owner], false, false, r.user_id, r.agent_id, r.id, NULL, '{}', false
     INTO _caller FROM live_runs r WHERE r.id = _run_id;
     IF NOT FOUND THEN
         PERFORM not_allowed('this run has ended', 'An agent''s role and key last for one run.');
@@ -111,7 +124,7 @@ END $$;
 
 -- Every entry point calls this first, with the role and the search path that it was called under.
 CREATE FUNCTION identify(_role_oid oid, _schemas name[]) RETURNS caller
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     _caller caller;
 BEGIN
@@ -131,7 +144,7 @@ BEGIN
         PERFORM not_allowed(format('role "%s" may not use agents', _caller.role),
             format('Run: GRANT agents_user TO %I;', _caller.role));
     END IF;
-    _caller.owners := owners_of(_caller.role);
+    _caller.owners := coalesce(registered_key(_role_oid), register_owner(_role_oid)) || inherited_owners(_caller.role);
     _caller.schemas := _schemas;
     IF callback_agent() IS NOT NULL THEN
         _caller.via_agent_id := callback_agent();
@@ -139,14 +152,30 @@ BEGIN
         _caller.via_agent_id := (caller_of_run(agents.current_agent_run_id())).agent_id;
     END IF;
     _caller.user_id := CASE WHEN _caller.via_agent_id IS NULL THEN named_end_user() ELSE agents.current_end_user() END;
+    -- No policy hides a row from a superuser, and the functions agree with the views.
+    _caller.all_users := _caller.user_id IS NULL
+        AND (_caller.is_superuser OR current_setting('agents.all_users', true) IS NOT NULL AND asks_for_all_users());
     RETURN _caller;
 END $$;
+
+CREATE FUNCTION acts_for(_caller caller, _user_id text) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN (_caller).all_users OR (_caller).user_id IS NOT DISTINCT FROM _user_id;
 
 CREATE FUNCTION owns(_caller caller, _owner text, _user_id text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (_caller).agent_id IS NULL
    AND ((_caller).is_superuser OR _owner = ANY ((_caller).owners))
-   AND ((_caller).user_id IS NULL OR (_caller).user_id IS NOT DISTINCT FROM _user_id);
+   AND acts_for(_caller, _user_id);
+
+-- For a change to what all of an owner's end users share.
+CREATE FUNCTION require_no_end_user(_caller caller, _action text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF _caller.user_id IS NOT NULL THEN
+        PERFORM not_allowed(format('a session with an end user may not %s', _action),
+            'That would reach every end user. Do it with agents.user_id unset.');
+    END IF;
+END $$;
 
 CREATE FUNCTION require_admin(_caller caller, _action text) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -154,6 +183,7 @@ BEGIN
     IF NOT _caller.is_admin THEN
         PERFORM not_allowed(format('only an admin may %s', _action), 'Use a role that is a member of agents_admin.');
     END IF;
+    PERFORM require_no_end_user(_caller, _action);
 END $$;
 
 CREATE FUNCTION require_owner(_caller caller, _action text) RETURNS void

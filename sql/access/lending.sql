@@ -1,11 +1,11 @@
 -- What an owner lends to its agents: database roles, and functions that run as the owner.
 
--- Says why _lender may not lend _role, or returns NULL. Checked at definition, and again at each run.
+-- Says why the owner _lender may not lend _role, or returns NULL. Checked at definition, and again at each run.
 CREATE FUNCTION lending_problem(_lender text, _role text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _oid oid := role_oid(_role);
-    _lender_oid oid := role_oid(_lender);
+    _lender_oid oid := owner_role(_lender);
 BEGIN
     IF _oid IS NULL THEN
         RETURN format('role "%s" does not exist', _role);
@@ -16,7 +16,7 @@ BEGIN
         OR current_setting('server_version_num')::int < 160000
            AND (SELECT r.rolcreaterole FROM pg_roles r WHERE r.oid = _lender_oid))
     THEN
-        RETURN format('role "%s" has no ADMIN OPTION on role "%s"', _lender, _role);
+        RETURN format('role "%s" has no ADMIN OPTION on role "%s"', owner_name(_lender), _role);
     END IF;
     RETURN (
         WITH RECURSIVE reached(oid) AS (
@@ -51,7 +51,7 @@ BEGIN
         IF _problem IS NOT NULL THEN
             PERFORM not_allowed(_problem, format(
                 'Lend a plain NOLOGIN role that has just the grants the agent needs, after GRANT role TO %I WITH ADMIN OPTION.',
-                _lender));
+                owner_name(_lender)));
         END IF;
     END LOOP;
 END $$;
@@ -91,25 +91,28 @@ BEGIN
 END $$;
 
 -- Runs _query, with _argument as $1, as an owner, in a security-restricted context. Returns its first value.
-CREATE FUNCTION run_as_owner(_role text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
+CREATE FUNCTION run_as_owner(_owner text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
 LANGUAGE plpgsql AS $$
+DECLARE
+    _role_id oid := owner_role(_owner);
 BEGIN
-    IF role_oid(_role) IS NULL THEN
-        PERFORM wrong_state(format('role "%s" no longer exists', _role), 'Create it again, or purge its agents.');
+    IF _role_id IS NULL THEN
+        PERFORM wrong_state(format('the role of owner "%s" no longer exists', _owner),
+            'Terminate and purge its agents. After a restore, create the role and run activate_database().');
     END IF;
-    RETURN run_as(role_oid(_role),
+    RETURN run_as(_role_id,
                   array_to_string(ARRAY(SELECT quote_ident(s) FROM unnest(_schemas) s WHERE s !~ '^pg_temp')
                                   || 'pg_temp'::text, ', '),
                   coalesce(_agent_id::text, ''), _query, _argument);
 END $$;
 
 -- The same for a query that may write, in a transaction of the worker's.
-CREATE FUNCTION call_back(_role text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
+CREATE FUNCTION call_back(_owner text, _schemas text[], _agent_id uuid, _query text, _argument text) RETURNS text
 LANGUAGE plpgsql AS $$
 BEGIN
     -- A deferred trigger cannot fire in that context.
     SET CONSTRAINTS ALL IMMEDIATE;
-    RETURN run_as_owner(_role, _schemas, _agent_id, _query, _argument);
+    RETURN run_as_owner(_owner, _schemas, _agent_id, _query, _argument);
 END $$;
 
 -- What the run's completion check finds wrong with a result, or ''.

@@ -5,7 +5,7 @@ REVOKE ALL ON ALL ROUTINES IN SCHEMA agents, agents_private, agents_worker FROM 
 -- Everyone may call the current_* functions, so that users' own policies can.
 GRANT USAGE ON SCHEMA agents TO PUBLIC;
 GRANT EXECUTE ON FUNCTION agents.current_agent_id, agents.current_agent_run_id, agents.current_agent_type,
-                          agents.current_end_user TO PUBLIC;
+                          agents.current_end_user, agents.version TO PUBLIC;
 
 GRANT EXECUTE ON ALL ROUTINES IN SCHEMA agents TO agents_user, agents_admin, agents_agent;
 GRANT SELECT ON ALL TABLES IN SCHEMA agents TO agents_user, agents_admin, agents_agent;
@@ -15,9 +15,10 @@ GRANT SELECT ON agent_states, all_grants, current_models, live_grants, live_reso
 TO agents_user, agents_admin, agents_agent;
 GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, default_model, definition_label, expand,
                           few_elements, foreign_messages, holds, item_bodies, item_ids, my_definitions, my_grants, my_inbox,
-                          my_owner, owners_of, read_cursor, read_event, read_items, readable_agents, readable_lineage,
+                          my_owner, read_cursor, read_event, read_items, readable_agents, readable_lineage,
                           received_messages, run_of_role, spent_in, stops_of, task_at, unprobed, usable_resources, utc_today
 TO agents_user, agents_admin, agents_agent;
+GRANT EXECUTE ON FUNCTION asks_for_all_users, changed_names, owners_of_role, shown_owner TO agents_user, agents_admin, agents_agent;
 
 GRANT USAGE ON SCHEMA agents_worker TO agents_worker;
 GRANT EXECUTE ON ALL ROUTINES IN SCHEMA agents_worker TO agents_worker;

@@ -1,4 +1,17 @@
--- Rights on agents and resources, and the record of their changes.
+-- Owners, rights on agents and resources, and the record of their changes.
+
+-- The key is not unique, so that no caller waits for another. The key '' is that of the built-ins.
+CREATE TABLE owners (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    key text NOT NULL,
+    role_id oid,
+    -- In a dump, and until activate_database binds it: the name that its role had at the time.
+    restored_name text,
+    -- The database in which workers may act for it. A dump has NULL.
+    database_id oid
+);
+CREATE INDEX ON owners (key);
+CREATE INDEX ON owners (role_id);
 
 CREATE TABLE grants (
     id bigint PRIMARY KEY DEFAULT nextval('ticks'),

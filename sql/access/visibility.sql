@@ -33,14 +33,15 @@ CREATE FUNCTION foreign_messages(_owners text[]) RETURNS uuid[]
 LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
     _user_id text := agents.current_end_user();
+    _all_users boolean := _user_id IS NULL AND asks_for_all_users();
 BEGIN
     RETURN ARRAY(
         SELECT t.message_id FROM tasks t
-        WHERE t.is_foreign AND t.owner = ANY (_owners) AND (_user_id IS NULL OR t.user_id = _user_id)
+        WHERE t.is_foreign AND t.owner = ANY (_owners) AND (_all_users OR t.user_id IS NOT DISTINCT FROM _user_id)
         UNION ALL
         SELECT t.reply_id FROM tasks t
         CROSS JOIN LATERAL (SELECT a.owner, a.user_id FROM agents a WHERE a.id = t.sender_agent_id OFFSET 0) sender
-        WHERE t.is_foreign AND sender.owner = ANY (_owners) AND (_user_id IS NULL OR sender.user_id = _user_id));
+        WHERE t.is_foreign AND sender.owner = ANY (_owners) AND (_all_users OR sender.user_id IS NOT DISTINCT FROM _user_id));
 END $$;
 
 CREATE FUNCTION my_definitions() RETURNS bigint[]
@@ -68,10 +69,14 @@ END $$;
 DO $$
 DECLARE
     -- A role's name has the collation "C", and no index serves a comparison in that.
-    _owners CONSTANT text := 'owners_of(current_user::text COLLATE "default")';
+    _owners CONSTANT text := 'owners_of_role(current_user::text COLLATE "default")';
     _owned CONSTANT text := format('owner = ANY ((SELECT %s)::text[])', _owners);
     _no_end_user CONSTANT text := '(SELECT agents.current_end_user()) IS NULL';
-    _in_trees CONSTANT text := format('%s AND (%s OR user_id = (SELECT agents.current_end_user()))', _owned, _no_end_user);
+    _all_users CONSTANT text := '(SELECT agents.current_end_user() IS NULL AND asks_for_all_users())';
+    _of_end_user CONSTANT text := format('(%s OR user_id IS NOT DISTINCT FROM (SELECT agents.current_end_user()))', _all_users);
+    _in_trees CONSTANT text := format('%s AND %s', _owned, _of_end_user);
+    -- For a table with no user_id.
+    _of_visible_agent CONSTANT text := format('(%s OR (SELECT true FROM agents a WHERE a.id = %%s))', _all_users);
     _readable CONSTANT text := ' = ANY ((SELECT readable_agents())::uuid[])';
     _policy record;
 BEGIN
@@ -105,20 +110,26 @@ BEGIN
         ('automation_states', _in_trees, 'false'),
         ('automation_errors', _in_trees, 'false'),
         ('webhooks', format('%s AND %s', _owned, _no_end_user), 'false'),
-        ('deliveries', format('%s AND %s', _owned, _no_end_user), 'false'),
+        ('deliveries', format('%s AND %s', _in_trees, _no_end_user), 'false'),
         ('tools', _owned, 'false'),
-        ('definitions', format('owner = '''' OR %s AND (author_agent_id IS NULL OR %s)', _owned, _no_end_user),
+        ('definitions', format('owner = '''' OR %s AND (author_agent_id IS NULL OR %s AND %s)',
+                               _owned, _no_end_user, format(_of_visible_agent, 'author_agent_id')),
             'owner = '''' OR ref = ANY ((SELECT my_definitions())::bigint[])'),
         ('definition_names', 'owner = '''' OR ' || _owned, 'owner = '''' OR ref = ANY ((SELECT my_definitions())::bigint[])'),
         ('message_schemas', 'owner = '''' OR ' || _owned, 'owner IN ('''', (SELECT my_owner()))'),
         ('owner_limits', 'owner = '''' OR ' || _owned, 'false'),
         ('models', 'true', 'true'),
-        ('queue', _owned || ' AND ' || _no_end_user, 'false'),
+        ('model_changes', 'true', 'true'),
+        ('queue', format('%s AND %s AND %s', _owned, _no_end_user, format(_of_visible_agent, 'agent_id')), 'false'),
         ('workers', 'true', 'false')
     ) p(relation, for_owners, for_agents) LOOP
         EXECUTE format('CREATE POLICY owners ON %I FOR SELECT TO agents_user USING (%s)', _policy.relation, _policy.for_owners);
         EXECUTE format('CREATE POLICY agents ON %I FOR SELECT TO agents_agent USING (%s)', _policy.relation, _policy.for_agents);
-        EXECUTE format('CREATE POLICY admins ON %I FOR SELECT TO agents_admin USING (%s)', _policy.relation, _no_end_user);
+        EXECUTE format('CREATE POLICY admins ON %I FOR SELECT TO agents_admin USING (%s AND %s)', _policy.relation, _no_end_user, CASE
+            WHEN _policy.relation IN ('forks', 'queue') THEN format(_of_visible_agent, 'agent_id')
+            WHEN _policy.relation = 'definitions' THEN format('(author_agent_id IS NULL OR %s)', format(_of_visible_agent, 'author_agent_id'))
+            WHEN EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = _policy.relation::regclass AND a.attname = 'user_id') THEN _of_end_user
+            ELSE 'true' END);
         EXECUTE format('GRANT SELECT %s ON %I TO agents_user, agents_agent, agents_admin',
                        CASE _policy.relation WHEN 'tokens' THEN '(id, expires_at)'
                                              WHEN 'webhooks' THEN '(id, owner, name, url, events, created_at)' END,

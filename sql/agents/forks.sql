@@ -35,9 +35,9 @@ BEGIN
     FOREACH _text IN ARRAY _continuations LOOP
         _fork := place_under(_caller, _parent);
         SELECT _source.definition_ref, _source.definition_kind, _source.model, _source.input_schema, _source.output_schema,
-               _source.output_schema_type, _source.type_config, _source.labels, _source.timeout_seconds
+               _source.output_schema_type, _source.type_config, _source.labels, _source.timeout_seconds, _source.completion_check
         INTO _fork.definition_ref, _fork.definition_kind, _fork.model, _fork.input_schema, _fork.output_schema,
-             _fork.output_schema_type, _fork.type_config, _fork.labels, _fork.timeout_seconds;
+             _fork.output_schema_type, _fork.type_config, _fork.labels, _fork.timeout_seconds, _fork.completion_check;
         _fork.budget_usd := CASE WHEN _parent.id <> _source_id THEN _source.budget_usd END;
         _fork.run_at := CASE WHEN _ids <> '{}' AND _is_cache_cold THEN clock_timestamp() + interval '3 seconds' END;
         PERFORM check_limits(_fork);

@@ -1,109 +1,133 @@
--- Deleting trees that are at rest, with all that belongs to them.
+-- Purging the trees that have been at rest for some time.
 
-CREATE FUNCTION purge_subtree(_top_id uuid, _before timestamptz) RETURNS bigint
-LANGUAGE plpgsql AS $$
-DECLARE
-    _tree uuid[] := subtree(_top_id);
-    _message_ids uuid[];
+-- What became of one tree: how many agents were deleted, or why it was kept though it is old enough.
+CREATE TYPE purge_outcome AS (deleted bigint, kept_because text);
+
+CREATE FUNCTION reason_to_keep(_top agents, _tree uuid[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF EXISTS (SELECT FROM agents a WHERE a.id = ANY (_tree) AND a.created_at > _before)
-       OR EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = ANY (_tree))
-       OR EXISTS (SELECT FROM tasks t WHERE t.agent_id = ANY (_tree) AND coalesce(t.closed_at, t.created_at) > _before)
-       OR EXISTS (SELECT FROM runs r WHERE r.agent_id = ANY (_tree) AND coalesce(r.ended_at, 'infinity') > _before)
-       OR EXISTS (SELECT FROM callbacks c WHERE c.agent_id = ANY (_tree) AND c.last_error IS NULL)
-       OR EXISTS (SELECT FROM accounts c WHERE c.id = _top_id AND c.reserved_usd > 0) THEN
-        RETURN 0;
+    IF EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = ANY (_tree))
+       OR EXISTS (SELECT FROM runs r WHERE r.agent_id = ANY (_tree) AND r.status = 'running')
+       OR EXISTS (SELECT FROM accounts c WHERE c.id = _top.id AND c.reserved_usd > 0) THEN
+        RETURN 'still at work or asleep';
+    -- Terminating the tree is how its owner gives up on a callback that keeps failing.
+    ELSIF EXISTS (SELECT FROM callbacks c WHERE c.agent_id = ANY (_tree) AND (c.last_error IS NULL OR NOT EXISTS (
+                      SELECT FROM stop_requests s WHERE s.agent_id = ANY (_top.path || c.agent_id) AND s.kind = 'terminate'))) THEN
+        RETURN 'with an on_complete call or a write that is still owed';
+    ELSIF EXISTS (SELECT FROM deliveries d JOIN webhooks h ON h.id = d.webhook_id
+                  WHERE d.agent_id = ANY (_tree) AND d.next_attempt_at IS NOT NULL) THEN
+        RETURN 'with a webhook delivery that is still owed';
+    -- A fork may point at a sibling of its own.
+    ELSIF _top.parent_id IS NOT NULL AND EXISTS (
+        SELECT FROM forks f WHERE f.source_id = ANY (_tree) AND f.agent_id <> ALL (_tree)) THEN
+        RETURN 'needed by a fork';
     END IF;
-
-    _message_ids := ARRAY(SELECT t.message_id FROM tasks t WHERE t.agent_id = ANY (_tree)
-                          UNION
-                          SELECT t.reply_id FROM tasks t WHERE t.sender_agent_id = ANY (_tree)
-                          UNION
-                          SELECT m.id FROM messages m WHERE m.created_by_agent_id = ANY (_tree)
-                          UNION
-                          SELECT answer_id(k.id) FROM asks k WHERE k.agent_id = ANY (_tree));
-    DELETE FROM audit_log l WHERE l.target_agent_id = ANY (ARRAY(SELECT r.id FROM resources r WHERE r.path @> ARRAY[_top_id]));
-    PERFORM delete_resource(r) FROM resources r WHERE r.path @> ARRAY[_top_id];
-    DELETE FROM attachments t WHERE t.agent_id = ANY (_tree);
-    DELETE FROM answers w USING tasks t WHERE t.id = w.task_id AND t.agent_id = ANY (_tree);
-    DELETE FROM tasks t WHERE t.agent_id = ANY (_tree);
-    DELETE FROM agents a WHERE a.id = ANY (_tree);
-    -- A message stays while another tree has written it or was given it.
-    DELETE FROM messages m
-    WHERE m.id = ANY (_message_ids)
-      AND NOT EXISTS (SELECT FROM tasks t WHERE t.message_id = m.id)
-      AND NOT EXISTS (SELECT FROM agents a WHERE a.id = m.created_by_agent_id);
-    DELETE FROM definitions d
-    WHERE d.author_agent_id = ANY (_tree)
-      AND NOT EXISTS (SELECT FROM agents a WHERE a.owner = d.owner AND a.definition_ref = d.ref);
-    DELETE FROM grants g WHERE g.target_agent_id = ANY (_tree) OR g.grantee_agent_id = ANY (_tree);
-    DELETE FROM tokens t WHERE t.target_agent_id = ANY (_tree) OR t.creator_agent_id = ANY (_tree);
-    DELETE FROM audit_log l WHERE l.target_agent_id = ANY (_tree);
-    DELETE FROM stop_requests s WHERE s.agent_id = ANY (_tree);
-    DELETE FROM callbacks c WHERE c.agent_id = ANY (_tree);
-    DELETE FROM waits w WHERE w.agent_id = ANY (_tree);
-    DELETE FROM warnings w WHERE w.agent_id = ANY (_tree);
-    DELETE FROM asks k WHERE k.agent_id = ANY (_tree);
-    DELETE FROM deliveries d WHERE d.agent_id = ANY (_tree);
-    -- With it go the older ones for its row, whose results it had made stale.
-    DELETE FROM fired_rows old USING fired_rows f
-    WHERE f.agent_id = _top_id AND old.automation_id = f.automation_id AND old.tick <= f.tick AND old.row_key = f.row_key
-      AND jsonb_hash_extended(old.row_key, 0) = jsonb_hash_extended(f.row_key, 0);
-    DELETE FROM fired_rows f WHERE f.agent_id = ANY (_tree);
-    DELETE FROM automation_states s WHERE s.id = _top_id;
-    DELETE FROM forks f WHERE f.agent_id = ANY (_tree);
-    DELETE FROM runs r WHERE r.agent_id = ANY (_tree);
-    DELETE FROM events e WHERE e.agent_id = ANY (_tree);
-    DELETE FROM items i WHERE i.agent_id = ANY (_tree);
-    DELETE FROM ledger l WHERE l.agent_id = ANY (_tree);
-    DELETE FROM accounts c WHERE c.id = ANY (_tree);
-    DELETE FROM file_changes c WHERE c.agent_id = ANY (_tree);
-    DELETE FROM chunks c WHERE c.root_id = _top_id;
-    RETURN cardinality(_tree);
+    RETURN NULL;
 END $$;
 
--- An automation keeps its batch, and loses the agents under it one by one.
-CREATE FUNCTION purge_tree(_root_id uuid, _before timestamptz, _user_id text = NULL) RETURNS bigint
+CREATE FUNCTION purge_subtree(_top agents, _before timestamptz) RETURNS purge_outcome
 LANGUAGE plpgsql AS $$
+DECLARE
+    _tree uuid[];
+    _reason text;
+BEGIN
+    -- This much is known without walking a large batch.
+    IF _top.parent_id IS NULL AND EXISTS (SELECT FROM open_tasks t WHERE t.outcome IS NULL AND t.path[1] = _top.id) THEN
+        RETURN (0, 'still at work or asleep')::purge_outcome;
+    END IF;
+    _tree := subtree(_top.id);
+    IF EXISTS (SELECT FROM agents a WHERE a.id = ANY (_tree) AND a.created_at > _before)
+       OR EXISTS (SELECT FROM tasks t WHERE t.agent_id = ANY (_tree) AND coalesce(t.closed_at, t.created_at) > _before)
+       OR EXISTS (SELECT FROM runs r WHERE r.agent_id = ANY (_tree) AND r.ended_at > _before) THEN
+        RETURN (0, NULL)::purge_outcome;
+    END IF;
+    _reason := reason_to_keep(_top, _tree);
+    IF _reason IS NOT NULL THEN
+        RETURN (0, _reason)::purge_outcome;
+    END IF;
+    PERFORM delete_agents(_tree);
+    RETURN (cardinality(_tree), NULL)::purge_outcome;
+END $$;
+
+-- An automation keeps its batch, and loses the agents under it one by one. Those may have end users of their own,
+-- and so may those under the batch of a trigger that was dropped.
+CREATE FUNCTION purge_tree(_root_id uuid, _before timestamptz, _user_id text, _all_users boolean) RETURNS SETOF purge_outcome
+LANGUAGE plpgsql AS $$
+DECLARE
+    _root agents;
+    _child agents;
+    _outcome purge_outcome;
+    _has_deleted boolean := false;
 BEGIN
     -- A claim locks the root too, so no run starts in a tree that is being deleted.
-    PERFORM FROM agents a WHERE a.id = _root_id FOR UPDATE SKIP LOCKED;
+    SELECT * INTO _root FROM agents a WHERE a.id = _root_id FOR UPDATE SKIP LOCKED;
     IF NOT FOUND THEN
-        RETURN 0;
-    ELSIF EXISTS (SELECT FROM automations m WHERE m.id = _root_id) THEN
-        -- A fork may point at a sibling of its own, and a daemon's at the daemon.
-        RETURN (SELECT coalesce(sum(purge_subtree(old.id, _before)), 0) FROM (
-            SELECT a.id FROM agents a WHERE a.parent_id = _root_id AND a.created_at <= _before AND (_user_id IS NULL OR a.user_id = _user_id)
-              AND NOT EXISTS (SELECT FROM forks f WHERE f.source_id = a.id
-                              AND (SELECT a.id <> ALL (fork.path) FROM agents fork WHERE fork.id = f.agent_id))
-            ORDER BY a.tick) old);
+        RETURN NEXT (0, 'in use by another transaction')::purge_outcome;
+        RETURN;
+    ELSIF NOT EXISTS (SELECT FROM automations m WHERE m.id = _root_id) AND (_all_users OR _root.user_id IS NOT DISTINCT FROM _user_id
+          AND NOT EXISTS (SELECT FROM agents a WHERE a.parent_id = _root_id AND a.user_id IS DISTINCT FROM _user_id)) THEN
+        RETURN NEXT purge_subtree(_root, _before);
+        RETURN;
     END IF;
-    RETURN CASE WHEN EXISTS (SELECT FROM open_tasks t WHERE t.outcome IS NULL AND t.path[1] = _root_id) THEN 0
-                ELSE purge_subtree(_root_id, _before) END;
+    FOR _child IN SELECT * FROM agents a
+                  WHERE a.parent_id = _root_id AND a.created_at <= _before AND (_all_users OR a.user_id IS NOT DISTINCT FROM _user_id)
+                  ORDER BY a.tick DESC LOOP
+        _outcome := purge_subtree(_child, _before);
+        _has_deleted := _has_deleted OR _outcome.deleted > 0;
+        RETURN NEXT _outcome;
+    END LOOP;
+    IF _has_deleted THEN
+        PERFORM delete_unused_chunks(_root_id);
+    END IF;
 END $$;
 
 CREATE FUNCTION purge_agents(_caller caller, _older_than interval, _root_id uuid, _user_id text) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
+    _owners text[] := owners_to_clear(_caller);
     _before timestamptz;
     _roots uuid[];
+    _deleted bigint;
+    _kept text;
 BEGIN
     PERFORM require_owner(_caller, 'purge agents');
     IF _older_than IS NULL OR _older_than NOT BETWEEN interval '0' AND interval '1000 years' THEN
         PERFORM bad_input('older_than is NULL, negative or too long', 'Give an interval, such as ''30 days''.');
     END IF;
+    -- Naming an end user is as good as the setting.
+    _caller.all_users := _caller.all_users OR _user_id IS NOT NULL AND _caller.user_id IS NULL;
     IF _root_id IS NOT NULL AND (readable_agent(_caller, _root_id)).parent_id IS NOT NULL THEN
         PERFORM bad_input(format('agent %s is not the root of its tree', _root_id),
             'Trees are purged whole. Pass its root_id, from agents.agents.');
+    ELSIF _user_id <> _caller.user_id THEN
+        PERFORM require_no_end_user(_caller, 'purge another end user''s agents');
     END IF;
+    _user_id := coalesce(_user_id, _caller.user_id);
     _before := clock_timestamp() - _older_than;
-    _roots := ARRAY(
-        SELECT a.id FROM agents a
-        WHERE a.parent_id IS NULL AND a.created_at <= _before
-          AND a.id = coalesce(_root_id, a.id)
-          AND (_user_id IS NULL OR a.user_id = _user_id OR EXISTS (SELECT FROM automations m WHERE m.id = a.id))
-          AND (owns(_caller, a.owner, a.user_id) OR _caller.is_admin AND _caller.user_id IS NULL));
-    RETURN (SELECT coalesce(sum(purge_tree(id, _before, _user_id)), 0) FROM unnest(_roots) id);
+    _roots := CASE WHEN _user_id IS NULL
+        THEN ARRAY(SELECT a.id FROM agents a
+                   WHERE a.parent_id IS NULL AND a.created_at <= _before AND a.owner = ANY (_owners) AND acts_for(_caller, a.user_id))
+        ELSE ARRAY(SELECT DISTINCT a.root_id FROM agents a
+                   WHERE a.owner = ANY (_owners) AND a.user_id = _user_id AND a.created_at <= _before) END;
+
+    SELECT coalesce(sum(o.deleted), 0), string_agg(o.trees || ' ' || o.kept_because, '; ' ORDER BY o.kept_because)
+    INTO _deleted, _kept
+    FROM (SELECT o.kept_because, count(*) AS trees, sum(o.deleted) AS deleted
+          FROM unnest(_roots) root(id), purge_tree(root.id, _before, _user_id, _caller.all_users AND _user_id IS NULL) o
+          WHERE root.id = coalesce(_root_id, root.id) GROUP BY 1) o;
+    IF _kept IS NOT NULL THEN
+        RAISE NOTICE 'trees that were kept: %', _kept USING HINT =
+            'cancel_agent stops work, drop_webhook gives up deliveries, and terminate_agent gives up a callback that fails.';
+    END IF;
+    IF _user_id IS NOT NULL AND _root_id IS NULL THEN
+        RAISE NOTICE 'an end user''s volumes, servers, schedules, daemons and unsent messages are not purged'
+            USING HINT = 'erase_user deletes all that is theirs.';
+    ELSIF _user_id IS NULL AND NOT _caller.all_users AND EXISTS (
+        SELECT FROM agents a WHERE a.owner = ANY (_owners) AND a.user_id IS NOT NULL AND a.created_at <= _before
+                               AND a.root_id = coalesce(_root_id, a.root_id)) THEN
+        RAISE NOTICE 'the trees of end users were kept' USING HINT = 'Pass user_id, or first run: SET agents.all_users = on;';
+    END IF;
+    RETURN _deleted;
 END $$;
 
 CREATE FUNCTION agents.purge_agents(older_than interval, root_id uuid = NULL, user_id text = NULL) RETURNS bigint
@@ -124,7 +148,7 @@ BEGIN
                  WHERE a.parent_id IS NULL AND a.created_at <= _before
                    AND a.created_at > coalesce(_after::timestamptz, '-infinity')
                  ORDER BY a.created_at LIMIT 100 LOOP
-        PERFORM purge_tree(_root.id, _before);
+        PERFORM purge_tree(_root.id, _before, NULL, true);
         _cursor := to_jsonb(_root.created_at) #>> '{}';
     END LOOP;
     RETURN _cursor;

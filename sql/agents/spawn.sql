@@ -85,11 +85,11 @@ BEGIN
     _agent.priority := coalesce((_options -> 'priority')::int, _agent.priority);
     _agent.budget_period := _options ->> 'budget_period';
     IF _options ? 'on_complete' THEN
-        _agent.on_complete := jsonb_build_object('role', _caller.role, 'schemas', _caller.schemas, 'function',
+        _agent.on_complete := jsonb_build_object('role', _caller.owners[1], 'schemas', _caller.schemas, 'function',
             resolve_callback(_caller, 'on_complete', _options ->> 'on_complete', 'agents.agent_result'));
     END IF;
     IF _options ? 'completion_check' THEN
-        _agent.completion_check := jsonb_build_object('role', _caller.role, 'schemas', _caller.schemas, 'function',
+        _agent.completion_check := jsonb_build_object('role', _caller.owners[1], 'schemas', _caller.schemas, 'function',
             resolve_callback(_caller, 'completion_check', _options ->> 'completion_check', 'uuid, jsonb'));
     END IF;
     IF _options ? 'run_at' THEN
@@ -112,7 +112,7 @@ BEGIN
     _agent.id := gen_random_uuid();
     _agent.tick := nextval('ticks');
     _agent.created_at := clock_timestamp();
-    _agent.owner := coalesce(_parent.owner, _caller.role);
+    _agent.owner := coalesce(_parent.owner, _caller.owners[1]);
     _agent.user_id := CASE WHEN _parent.id IS NULL THEN _caller.user_id ELSE _parent.user_id END;
     _agent.parent_id := _parent.id;
     _agent.root_id := coalesce(_parent.root_id, _agent.id);
@@ -168,7 +168,7 @@ BEGIN
     IF _problem IS NOT NULL THEN
         PERFORM past_limit(_problem, 'Do the work with fewer agents, or have an admin raise it with set_owner_limits.');
     ELSIF _limits.require_user_id AND _agent.user_id IS NULL THEN
-        PERFORM not_allowed(format('owner "%s" may spawn only for an end user', _agent.owner),
+        PERFORM not_allowed(format('owner "%s" may spawn only for an end user', owner_name(_agent.owner)),
             'First run: SET LOCAL agents.user_id = ''...'';');
     ELSIF length(_agent.user_id) > 200 THEN
         PERFORM check_name('agents.user_id', _agent.user_id);

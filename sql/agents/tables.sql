@@ -39,7 +39,7 @@ CREATE TABLE agents (
     timeout_seconds int NOT NULL,
     priority int NOT NULL,
     run_at timestamptz,
-    -- {function, role, schemas}
+    -- {function, role, schemas}, where role is an owner's key.
     on_complete jsonb,
     -- The same, where the spawn put one in the place of the definition's.
     completion_check jsonb,

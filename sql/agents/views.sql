@@ -9,7 +9,8 @@ BEGIN
 END $$;
 
 CREATE VIEW agents.agents WITH (security_invoker) AS
-SELECT a.id, unprobed(a.name) AS name, (definition_label(a.definition_ref)).type, a.parent_id, a.root_id, a.owner, a.user_id,
+SELECT a.id, unprobed(a.name) AS name, (definition_label(a.definition_ref)).type, a.parent_id, a.root_id,
+       shown_owner(a.owner, (SELECT changed_names())) AS owner, a.user_id,
        (definition_label(a.definition_ref)).id AS definition_id, a.model, a.status, a.waiting_for, a.input_schema,
        a.output_schema, a.type_config, a.labels, a.budget_usd, a.budget_period, a.timeout_seconds, a.priority,
        (SELECT count(*)::int FROM events e WHERE e.agent_id = a.id AND e.event_type = 'assistant') AS step_count,
@@ -17,7 +18,8 @@ SELECT a.id, unprobed(a.name) AS name, (definition_label(a.definition_ref)).type
        greatest(a.created_at,
                 (SELECT e.created_at FROM events e WHERE e.agent_id = a.id ORDER BY e.seq DESC LIMIT 1),
                 (SELECT coalesce(r.ended_at, r.started_at) FROM runs r WHERE r.agent_id = a.id
-                 ORDER BY r.started_at DESC LIMIT 1)) AS last_active_at
+                 ORDER BY r.started_at DESC LIMIT 1)) AS last_active_at,
+       a.owner AS owner_key
 FROM agent_states a;
 COMMENT ON VIEW agents.agents IS 'Agents, with their place in a tree and their status.';
 
@@ -125,8 +127,8 @@ SELECT l.action, l.actor_role, l.actor_agent_id, l.target_agent_id, l.grantee_ag
        l.created_at, l.detail
 FROM audit_log l
 UNION ALL
-SELECT 'grant', CASE WHEN a.spawner_id IS NULL THEN a.owner END, a.spawner_id, a.id, a.parent_id, c, NULL, a.created_at,
-       NULL
+SELECT 'grant', CASE WHEN a.spawner_id IS NULL THEN shown_owner(a.owner, (SELECT changed_names())) END, a.spawner_id, a.id,
+       a.parent_id, c, NULL, a.created_at, NULL
 FROM agents a, unnest(all_capabilities()) c WHERE a.parent_id IS NOT NULL AND a.seal_id IS DISTINCT FROM a.id;
 COMMENT ON VIEW agents.audit_log IS
     'Each grant, redemption, revocation, token, termination, decision on an approval, connection, push and conflict.';

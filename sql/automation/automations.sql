@@ -2,14 +2,16 @@
 
 CREATE FUNCTION owner_as_caller(_automation automations) RETURNS caller
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _role_id oid := owner_role(_automation.owner);
+    _role text := pg_get_userbyid(_role_id);
 BEGIN
-    IF (pg_has_role(role_oid(_automation.owner), 'agents_user', 'USAGE')
-        OR pg_has_role(role_oid(_automation.owner), 'agents_admin', 'USAGE')) IS NOT TRUE THEN
-        PERFORM not_allowed(format('role "%s" is gone, or may no longer use agents', _automation.owner),
-            'Grant it agents_user again, or drop what it made.');
+    IF (pg_has_role(_role_id, 'agents_user', 'USAGE') OR pg_has_role(_role_id, 'agents_admin', 'USAGE')) IS NOT TRUE THEN
+        PERFORM not_allowed(format('role "%s" is gone, or may no longer use agents', owner_name(_automation.owner)),
+            'Grant it agents_user again, or drop what it made. After a restore, run activate_database().');
     END IF;
-    RETURN (_automation.owner, owners_of(_automation.owner), false, false, _automation.user_id, NULL, NULL, NULL,
-            _automation.schemas)::caller;
+    RETURN (_role, _automation.owner || inherited_owners(_role), false, false, _automation.user_id, NULL, NULL, NULL,
+            _automation.schemas, _automation.user_id IS NULL)::caller;
 END $$;
 
 -- The options that go on to each agent.
@@ -36,7 +38,7 @@ CREATE FUNCTION create_automation(_caller caller, _kind text, _name text, _defin
                                   _keys jsonb, _options jsonb) RETURNS automations
 LANGUAGE plpgsql AS $$
 DECLARE
-    _automation automations := (NULL, _kind, _caller.role, _caller.user_id, _name, _definition, _relation,
+    _automation automations := (NULL, _kind, _caller.owners[1], _caller.user_id, _name, _definition, _relation,
                                 coalesce(_options, '{}'), _caller.schemas, now());
     _agent agents;
 BEGIN
@@ -53,7 +55,7 @@ BEGIN
         _automation.options := _options || jsonb_build_object('output_schema', accept_schema('output_schema', _options -> 'output_schema'));
     END IF;
     -- Every agent's options are tried once here, so that a mistake shows now.
-    _agent := automated_agent(_caller, _automation, definition_for(_caller, _caller.role, _definition), NULL);
+    _agent := automated_agent(_caller, _automation, definition_for(_caller, _automation.owner, _definition), NULL);
     PERFORM resource_for(_caller, as_id(r), NULL, 'use') FROM unnest(texts(_options -> 'resources')) r
     WHERE (live_token(as_id(r))).id IS NULL;
     IF _kind <> 'daemon' THEN
@@ -111,14 +113,15 @@ BEGIN
     RETURN _automation;
 END $$;
 
-CREATE FUNCTION note_error(_automation automations, _error text) RETURNS void
+CREATE FUNCTION note_error(_automation automations, _error text, _quoted_user_id text = NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     -- One that repeats is noted once an hour.
     IF NOT EXISTS (SELECT FROM (SELECT * FROM automation_errors e WHERE e.automation_id = _automation.id
                                 ORDER BY e.created_at DESC LIMIT 1) last
                    WHERE last.error = left(_error, 2000) AND last.created_at > now() - interval '1 hour') THEN
-        INSERT INTO automation_errors VALUES (_automation.id, _automation.owner, _automation.user_id, left(_error, 2000));
+        INSERT INTO automation_errors (automation_id, owner, user_id, error, quoted_user_id)
+        VALUES (_automation.id, _automation.owner, _automation.user_id, left(_error, 2000), _quoted_user_id);
     END IF;
 END $$;
 
@@ -163,8 +166,9 @@ BEGIN
 END $$;
 
 CREATE VIEW agents.automations WITH (security_invoker) AS
-SELECT m.id AS agent_id, m.kind, m.name, m.owner, m.user_id, m.definition, m.relation, m.options, s.next_fire_at,
-       greatest(s.stalls, 0) AS stalls, e.error AS last_error, e.created_at AS last_error_at, m.created_at
+SELECT m.id AS agent_id, m.kind, m.name, shown_owner(m.owner, (SELECT changed_names())) AS owner, m.user_id, m.definition,
+       m.relation, m.options, s.next_fire_at, greatest(s.stalls, 0) AS stalls,
+       e.error AS last_error, e.created_at AS last_error_at, m.created_at
 FROM automations m
 LEFT JOIN automation_states s ON s.id = m.id
 LEFT JOIN LATERAL (

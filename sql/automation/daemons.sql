@@ -19,7 +19,7 @@ CREATE FUNCTION create_daemon(_caller caller, _name text, _definition_name text,
 LANGUAGE plpgsql AS $$
 DECLARE
     _automation automations;
-    _definition definitions := definition_for(_caller, _caller.role, _definition_name);
+    _definition definitions := definition_for(_caller, _caller.owners[1], _definition_name);
 BEGIN
     PERFORM check_relation(_caller, 'pending', _pending, '{r,p,v,m,f}', '{SELECT}');
     IF _definition.kind = 'external' THEN

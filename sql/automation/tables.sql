@@ -37,7 +37,10 @@ CREATE TABLE automation_errors (
     owner text NOT NULL,
     user_id text,
     error text NOT NULL,
-    created_at timestamptz NOT NULL DEFAULT clock_timestamp()
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    -- The end user whose row it may quote.
+    quoted_user_id text
 );
 CREATE INDEX ON automation_errors (automation_id, created_at);
 
@@ -46,7 +49,9 @@ CREATE TABLE fired_rows (
     agent_id uuid PRIMARY KEY,
     tick bigint NOT NULL,
     automation_id uuid NOT NULL,
-    row_key jsonb NOT NULL
+    row_key jsonb NOT NULL,
+    -- The key's columns and the written ones, as describe_columns found them.
+    columns jsonb
 );
 CREATE INDEX ON fired_rows (automation_id, jsonb_hash_extended(row_key, 0), tick);
 

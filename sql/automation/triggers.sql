@@ -14,6 +14,14 @@ BEGIN
                  WHERE c.conrelid = _table AND c.contype = 'p');
 END $$;
 
+-- A column that is renamed, retyped, or dropped and added again no longer matches its entry here.
+CREATE FUNCTION describe_columns(_table regclass, _names text[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT coalesce(jsonb_object_agg(a.attname, ARRAY[a.attnum, a.atttypid::bigint]), '{}')
+            FROM columns_of(_table) a WHERE a.attname = ANY (_names));
+END $$;
+
 CREATE FUNCTION only_keys(_object jsonb, _keys text[]) RETURNS jsonb
 LANGUAGE sql IMMUTABLE
 RETURN (SELECT coalesce(jsonb_object_agg(e.key, e.value), '{}') FROM jsonb_each(_object) e WHERE e.key = ANY (_keys));
@@ -45,15 +53,39 @@ END $$;
 CREATE FUNCTION no_row(_table regclass) RETURNS text
 LANGUAGE sql STABLE RETURN format('(SELECT (NULL::%s).*)', _table);
 
+-- A trigger is shown every row, so its owner must be allowed to read them all. That is checked for each row.
+CREATE FUNCTION check_trigger_rights(_caller caller, _table regclass) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM check_relation(_caller, 'on_table', _table, '{r,p}', '{SELECT,TRIGGER}');
+    IF EXISTS (SELECT FROM pg_class c WHERE c.oid = _table AND c.relrowsecurity
+               AND NOT pg_has_role(role_oid(_caller.role), c.relowner, 'USAGE')) THEN
+        PERFORM not_allowed(format('%s has row-level security, and another owner', _table), 'Make the trigger as the table''s owner.');
+    END IF;
+END $$;
+
+-- The writer's end user. Anybody can set agents.user_id, and only the word of the trigger's owner counts.
+CREATE FUNCTION writers_end_user(_automation automations) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _user_id text := agents.current_end_user();
+BEGIN
+    IF _user_id IS NULL THEN
+        RETURN NULL;
+    END IF;
+    RETURN CASE WHEN coalesce((SELECT a.owner = _automation.owner FROM agents a WHERE a.id = agents.current_agent_id()),
+                              pg_has_role(session_user, owner_role(_automation.owner), 'MEMBER')) THEN _user_id END;
+END $$;
+
 -- What stands in the way is noted for the owner, and never fails the write.
-CREATE FUNCTION fire(_automation automations, _new jsonb, _old jsonb, _is_met boolean) RETURNS void
+CREATE FUNCTION fire(_caller caller, _automation automations, _new jsonb, _old jsonb, _is_met boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _cause agents := (SELECT a FROM agents a WHERE a.id = agents.current_agent_id());
     _input jsonb := CASE WHEN _automation.options ? 'columns' THEN only_keys(_new, texts(_automation.options -> 'columns')) ELSE _new END;
     _written text[] := written_columns(_automation.options);
     _batch agents := (SELECT a FROM agents a WHERE a.id = _automation.id);
-    _caller caller;
+    _key text[];
     _definition definitions;
     _agent agents;
 BEGIN
@@ -65,28 +97,31 @@ BEGIN
     END IF;
     -- Nothing in this block writes, so it takes no transaction id of its own.
     BEGIN
-        _caller := owner_as_caller(_automation);
         IF NOT _is_met AND NOT meets_condition(_automation, _new, _old) THEN
             RETURN;
+        ELSIF _written <> '{}' THEN
+            _key := key_columns(_automation.relation);
+            IF _key = '{}' THEN
+                PERFORM wrong_state(format('%s no longer has a primary key', _automation.relation), '"write" finds the row by it.');
+            END IF;
         END IF;
         PERFORM require_not_terminated(_batch), check_columns(_automation, ARRAY(SELECT jsonb_object_keys(_new)));
         _definition := definition_for(_caller, _automation.owner, _automation.definition);
         _agent := automated_agent(_caller, _automation, _definition, _batch);
-        -- Anybody can set agents.user_id, and only the owner's word for it counts.
-        _agent.user_id := CASE WHEN coalesce(_cause.owner = _automation.owner, pg_has_role(session_user, role_oid(_automation.owner), 'MEMBER'))
-                               THEN agents.current_end_user() END;
+        _agent.user_id := writers_end_user(_automation);
         _agent.depth := greatest(_agent.depth, _cause.depth + 1);
         PERFORM check_limits(_agent), check_fits('the row', _agent.input_schema, _input);
         PERFORM check_json('the row', jsonb_build_object('text', _automation.options -> 'prompt', 'input', _input)::text);
         PERFORM resource_for(_caller, as_id(r), NULL, 'use') FROM unnest(texts(_automation.options -> 'resources')) r;
     EXCEPTION WHEN OTHERS THEN
-        PERFORM note_error(_automation, 'a row got no agent: ' || SQLERRM);
+        PERFORM note_error(_automation, 'a row got no agent: ' || SQLERRM, writers_end_user(_automation));
         RETURN;
     END;
 
     IF _written <> '{}' THEN
         _agent.on_complete := coalesce(_agent.on_complete, '{}');
-        INSERT INTO fired_rows VALUES (_agent.id, _agent.tick, _automation.id, only_keys(_new, key_columns(_automation.relation)));
+        INSERT INTO fired_rows
+        VALUES (_agent.id, _agent.tick, _automation.id, only_keys(_new, _key), describe_columns(_automation.relation, _key || _written));
     END IF;
     PERFORM launch(_caller, _agent, _definition, _automation.options ->> 'prompt', _input, _automation.options, _automation.id);
 END $$;
@@ -96,16 +131,19 @@ CREATE FUNCTION fire_on_text(_automation automations, _table regclass, _new text
 LANGUAGE plpgsql AS $$
 DECLARE
     _query text := format('SELECT pg_catalog.to_jsonb($1::%s)', _table);
+    _caller caller;
     _rows jsonb[];
 BEGIN
     BEGIN
+        _caller := owner_as_caller(_automation);
+        PERFORM check_trigger_rights(_caller, _automation.relation);
         _rows[1] := run_as_owner(_automation.owner, _automation.schemas, NULL, _query, _new);
         _rows[2] := CASE WHEN _old <> '' THEN run_as_owner(_automation.owner, _automation.schemas, NULL, _query, _old) END;
     EXCEPTION WHEN OTHERS THEN
-        PERFORM note_error(_automation, 'a row got no agent: ' || SQLERRM);
+        PERFORM note_error(_automation, 'a row got no agent: ' || SQLERRM, writers_end_user(_automation));
         RETURN;
     END;
-    PERFORM fire(_automation, _rows[1], _rows[2], NOT _automation.options ? 'when');
+    PERFORM fire(_caller, _automation, _rows[1], _rows[2], NOT _automation.options ? 'when');
 END $$;
 
 -- A row's key must be the same JSON whoever writes it, and so the writer's settings have no say.
@@ -134,7 +172,7 @@ CREATE FUNCTION check_write(_caller caller, _automation automations) RETURNS jso
 LANGUAGE plpgsql AS $$
 DECLARE
     _write jsonb := _automation.options -> 'write';
-    _schema jsonb := (automated_agent(_caller, _automation, definition_for(_caller, _caller.role, _automation.definition), NULL)).output_schema;
+    _schema jsonb := (automated_agent(_caller, _automation, definition_for(_caller, _automation.owner, _automation.definition), NULL)).output_schema;
     _column record;
 BEGIN
     IF key_columns(_automation.relation) = '{}' THEN
@@ -164,6 +202,7 @@ END $$;
 CREATE FUNCTION backfill(_automation automations) RETURNS void
 LANGUAGE plpgsql SET timezone = 'UTC' AS $$
 DECLARE
+    _caller caller := owner_as_caller(_automation);
     _row jsonb;
 BEGIN
     PERFORM run_as_owner(_automation.owner, _automation.schemas, NULL, format(
@@ -172,7 +211,7 @@ BEGIN
     LOOP
         _row := run_as_owner(_automation.owner, _automation.schemas, NULL, 'FETCH pg_agents_backfill', '');
         EXIT WHEN _row IS NULL;
-        PERFORM fire(_automation, _row, NULL, true);
+        PERFORM fire(_caller, _automation, _row, NULL, true);
     END LOOP;
     EXECUTE 'CLOSE pg_agents_backfill';
 END $$;
@@ -182,14 +221,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _automation automations;
 BEGIN
-    PERFORM check_relation(_caller, 'on_table', _table, '{r,p}', '{SELECT,TRIGGER}');
-    -- A trigger is shown every row, and for every end user.
-    IF _caller.user_id IS NOT NULL THEN
-        PERFORM not_allowed('a trigger cannot belong to one end user', 'Make it with agents.user_id unset.');
-    ELSIF EXISTS (SELECT FROM pg_class c WHERE c.oid = _table AND c.relrowsecurity
-                  AND NOT pg_has_role(role_oid(_caller.role), c.relowner, 'USAGE')) THEN
-        PERFORM not_allowed(format('%s has row-level security, and another owner', _table), 'Make the trigger as the table''s owner.');
-    END IF;
+    PERFORM check_trigger_rights(_caller, _table), require_no_end_user(_caller, 'make a trigger');
     _automation := create_automation(_caller, 'trigger', _name, _definition, _table, '{
         "events": {"type": "array", "minItems": 1, "uniqueItems": true, "items": {"enum": ["insert", "update"]}},
         "when": {"type": "string"},
@@ -203,14 +235,14 @@ BEGIN
     END IF;
     BEGIN
         -- A cursor takes one statement only, and this one is planned and never run.
-        PERFORM run_as_owner(_caller.role, _caller.schemas, NULL, format('DO %L', format(
+        PERFORM run_as_owner(_automation.owner, _caller.schemas, NULL, format('DO %L', format(
             'DECLARE c refcursor; BEGIN OPEN c FOR EXECUTE %L; CLOSE c; END',
             'SELECT ' || condition_on(_automation, no_row(_table), no_row(_table)) || ' WHERE false')), '');
     EXCEPTION WHEN OTHERS THEN
         PERFORM bad_input(format('"when" is not a condition on %s: %s', _table, SQLERRM),
             'Write a boolean SQL expression on the row''s columns, such as status = ''open''. NEW and OLD may be named.');
     END;
-    PERFORM run_as_owner(_caller.role, _caller.schemas, NULL, format(
+    PERFORM run_as_owner(_automation.owner, _caller.schemas, NULL, format(
         'CREATE TRIGGER %I AFTER %s ON %s FOR EACH ROW EXECUTE FUNCTION agents.fire_agent_trigger(%L)', trigger_name(_automation),
         array_to_string(texts(coalesce(_options -> 'events', '["insert"]')), ' OR '), _table, _automation.id), '');
     IF _options @> '{"backfill": true}' THEN
@@ -238,6 +270,23 @@ CREATE FUNCTION agents.drop_agent_trigger(name text) RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'entry';
 COMMENT ON FUNCTION agents.drop_agent_trigger IS 'Removes a trigger. Its agents go on, and write nothing.';
 
+-- Part of a key would match many rows, and another column of the same name is not the one that was meant.
+CREATE FUNCTION check_unchanged(_automation automations, _fired fired_rows) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _key text[] := key_columns(_automation.relation);
+    _old_key text[] := ARRAY(SELECT jsonb_object_keys(_fired.row_key));
+    _names text[] := _old_key || written_columns(_automation.options);
+    _columns jsonb := describe_columns(_automation.relation, _names);
+    _changed text := (SELECT min(n) FROM unnest(_names) n WHERE NOT _columns ? n OR _columns -> n <> _fired.columns -> n);
+BEGIN
+    IF _changed IS NOT NULL OR _key = '{}' OR NOT (_key <@ _old_key AND _key @> _old_key) THEN
+        PERFORM wrong_state(format('%s of %s has changed since this row fired', coalesce('the column "' || _changed || '"', 'the primary key'),
+                                   _automation.relation),
+            'Change it back, and the result is written. Or drop the trigger, and make it again with "backfill".');
+    END IF;
+END $$;
+
 -- Writes a result to its row, unless the row has fired again since.
 CREATE FUNCTION write_back(_agent_id uuid, _result jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -253,6 +302,10 @@ BEGIN
     IF _values IS NULL OR NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = _automation.relation) THEN
         RETURN;
     END IF;
+    -- The lock comes first, so that the columns stay as they are found.
+    PERFORM call_back(_automation.owner, _automation.schemas, _agent_id,
+                      format('SELECT 1 FROM %s WHERE false FOR NO KEY UPDATE', _automation.relation), '');
+    PERFORM check_unchanged(_automation, _fired);
     SELECT format('(%s) = (SELECT * FROM pg_catalog.jsonb_to_record(%L) key(%s))', string_agg(format('target.%I', a.attname), ', '),
                   _fired.row_key, string_agg(format('%I %s', a.attname, format_type(a.atttypid, a.atttypmod)), ', '))
     INTO _where FROM columns_of(_automation.relation) a WHERE _fired.row_key ? a.attname;

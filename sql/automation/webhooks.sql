@@ -75,7 +75,7 @@ BEGIN
         PERFORM bad_input(format('no worker may reach the host %s', _to.host),
             format('The operator allows it with --allow-host %s:%s.', _to.host, _to.port));
     END IF;
-    INSERT INTO webhooks (owner, name, url, events, secret) VALUES (_caller.role, _name, _url, _events, _secret) ON CONFLICT DO NOTHING;
+    INSERT INTO webhooks (owner, name, url, events, secret) VALUES (_caller.owners[1], _name, _url, _events, _secret) ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         PERFORM wrong_state(format('there is a webhook "%s" already', _name), 'Drop it first, or pick another name.');
     END IF;
@@ -111,7 +111,7 @@ DECLARE
     _webhook webhooks;
     _claimed json[] := '{}';
 BEGIN
-    FOR _webhook IN SELECT * FROM webhooks h WHERE h.id <> ALL (_busy) AND (
+    FOR _webhook IN SELECT * FROM webhooks h WHERE h.id <> ALL (_busy) AND is_activated(h.owner) AND (
         SELECT true FROM deliveries d WHERE d.webhook_id = h.id AND d.next_attempt_at <= now() LIMIT 1)
     LOOP
         WITH taken AS (
@@ -156,7 +156,7 @@ BEGIN
 END $$;
 
 CREATE VIEW agents.webhooks WITH (security_invoker) AS
-SELECT h.name, h.owner, h.url, h.events, h.created_at FROM webhooks h;
+SELECT h.name, shown_owner(h.owner, (SELECT changed_names())) AS owner, h.url, h.events, h.created_at FROM webhooks h;
 COMMENT ON VIEW agents.webhooks IS 'Webhooks, without their secrets.';
 
 CREATE VIEW agents.webhook_deliveries WITH (security_invoker) AS

@@ -14,6 +14,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _usd CONSTANT jsonb := '{"type": ["number", "null"], "minimum": 0, "maximum": 1e9}';
     _count CONSTANT jsonb := '{"type": ["integer", "null"], "minimum": 0, "maximum": 100000000}';
+    _key text;
     _new owner_limits;
 BEGIN
     PERFORM require_admin(_caller, 'set an owner''s limits');
@@ -23,8 +24,9 @@ BEGIN
     PERFORM check_settings('limits', jsonb_build_object(
         'daily_budget_usd', _usd, 'user_daily_budget_usd', _usd, 'max_running', _count, 'max_depth', _count,
         'max_descendants', _count, 'require_user_id', '{"type": "boolean"}'::jsonb), _limits);
-    _new := jsonb_populate_record(limits_of(_owner::text COLLATE "default"), _limits);
-    _new.owner := _owner;
+    _key := coalesce(registered_key(role_oid(_owner)), register_owner(role_oid(_owner)));
+    _new := jsonb_populate_record(limits_of(_key), _limits);
+    _new.owner := _key;
     INSERT INTO owner_limits SELECT _new.*
     ON CONFLICT (owner) DO UPDATE
     SET daily_budget_usd = _new.daily_budget_usd, user_daily_budget_usd = _new.user_daily_budget_usd,
@@ -70,7 +72,7 @@ RETURN CASE WHEN _period IS NULL THEN (_account).total_usd
                 THEN (_account).month_usd
             ELSE 0 END;
 
--- No role's name holds a zero byte, so no two owners or end users share an account.
+-- No owner's key holds a zero byte, so no two owners or end users share an account.
 CREATE FUNCTION end_user_account(_owner text, _user_id text) RETURNS uuid
 LANGUAGE sql STABLE
 RETURN encode(substr(sha256(convert_to(_owner, 'UTF8') || decode('00', 'hex') || convert_to(_user_id, 'UTF8')), 1, 16), 'hex')::uuid;
@@ -111,7 +113,7 @@ BEGIN
     RETURN (
         SELECT format('%s, %s USD, ran out. Raise it with %s, then call resume_agent.',
             CASE b.kind WHEN 'agent' THEN format('the budget of agent %s', b.id)
-                        WHEN 'owner' THEN format('the daily budget of owner "%s"', b.owner)
+                        WHEN 'owner' THEN format('the daily budget of owner "%s"', owner_name(b.owner))
                         ELSE format('the daily budget of end user "%s"', b.user_id) END,
             trim_scale(b.limit_usd), CASE b.kind WHEN 'agent' THEN 'set_budget' ELSE 'set_owner_limits' END)
         FROM budgets b WHERE b.id = _account_id);

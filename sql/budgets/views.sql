@@ -13,7 +13,7 @@ CREATE VIEW agents.llm_request_costs WITH (security_invoker) AS
 SELECT l.id, l.agent_id, l.run_id AS agent_run_id, l.model, l.input_tokens, l.cached_input_tokens,
        l.cache_write_tokens, l.output_tokens, l.input_usd AS input_cost_usd, l.output_usd AS output_cost_usd,
        trim_scale(l.input_usd + l.output_usd) AS cost_usd, l.estimated, l.created_at,
-       l.owner, r.path[1] AS root_id, d.id AS definition_id
+       shown_owner(l.owner, (SELECT changed_names())) AS owner, r.path[1] AS root_id, d.id AS definition_id
 FROM ledger l LEFT JOIN runs r ON r.id = l.run_id LEFT JOIN definitions d ON d.ref = r.definition_ref;
 COMMENT ON VIEW agents.llm_request_costs IS 'The tokens and the cost of each call, at the price of its day.';
 

@@ -225,6 +225,7 @@ BEGIN
     IF _caller.agent_id IS NOT NULL THEN
         _spec := narrow_spec(_caller, _own, _spec);
     ELSE
+        PERFORM require_no_end_user(_caller, 'define an agent');
         PERFORM check_name('the definition''s name', _name), check_db_roles(_owner, texts(_spec -> 'db_roles'));
         FOREACH _child IN ARRAY array_remove(texts(_spec -> 'can_spawn'), _name) LOOP
             PERFORM definition_for(_caller, _owner, _child);

@@ -1,22 +1,26 @@
 -- The public views of what agents are made from, and of the workers. A built-in has no owner.
 
 CREATE VIEW agents.agent_definitions WITH (security_invoker) AS
-SELECT d.id, n.name, nullif(d.owner, '') AS owner, d.spec, d.author_agent_id, d.created_at
+SELECT d.id, n.name, shown_owner(d.owner, (SELECT changed_names())) AS owner, d.spec, d.author_agent_id, d.created_at
 FROM definitions d LEFT JOIN definition_names n ON (n.owner, n.ref) = (d.owner, d.ref);
 COMMENT ON VIEW agents.agent_definitions IS 'Definitions by hash. One that no name points at any more has a NULL name.';
 
 CREATE VIEW agents.message_schemas WITH (security_invoker) AS
-SELECT s.name, nullif(s.owner, '') AS owner, s.json_schema, s.description, s.created_at FROM message_schemas s;
+SELECT s.name, shown_owner(s.owner, (SELECT changed_names())) AS owner, s.json_schema, s.description, s.created_at
+FROM message_schemas s;
 COMMENT ON VIEW agents.message_schemas IS 'The JSON Schemas that messages and results can name.';
 
 CREATE VIEW agents.tools WITH (security_invoker) AS
-SELECT t.name, t.owner, t.spec ->> 'description' AS description, t.spec ->> 'signature' AS function, t.spec -> 'http' AS http,
+SELECT t.name, shown_owner(t.owner, (SELECT changed_names())) AS owner, t.spec ->> 'description' AS description,
+       t.spec ->> 'signature' AS function, t.spec -> 'http' AS http,
        t.spec -> 'parameters' AS parameters, t.spec, t.created_at
 FROM tools t;
 COMMENT ON VIEW agents.tools IS 'The tools that define_tool made.';
 
 CREATE VIEW agents.resources WITH (security_invoker) AS
-SELECT r.id, r.kind, unprobed(r.name) AS name, r.spec, r.owner, r.user_id, r.creator_agent_id, r.created_at FROM live_resources r;
+SELECT r.id, r.kind, unprobed(r.name) AS name, r.spec, shown_owner(r.owner, (SELECT changed_names())) AS owner, r.user_id,
+       r.creator_agent_id, r.created_at
+FROM live_resources r;
 COMMENT ON VIEW agents.resources IS 'Volumes, MCP servers and Kubernetes scopes. An agent sees those that it may use.';
 
 CREATE VIEW agents.model_metadata WITH (security_invoker) AS
@@ -31,8 +35,8 @@ FROM current_models m;
 COMMENT ON VIEW agents.model_metadata IS 'The models that agents may use, with the prices in force.';
 
 CREATE VIEW agents.owner_limits WITH (security_invoker) AS
-SELECT nullif(l.owner, '') AS owner, l.daily_budget_usd, l.user_daily_budget_usd, l.max_running, l.max_depth,
-       l.max_descendants, l.require_user_id
+SELECT shown_owner(l.owner, (SELECT changed_names())) AS owner, l.daily_budget_usd, l.user_daily_budget_usd,
+       l.max_running, l.max_depth, l.max_descendants, l.require_user_id
 FROM owner_limits l;
 COMMENT ON VIEW agents.owner_limits IS 'Owners'' limits. The row with no owner holds the defaults.';
 
@@ -44,5 +48,5 @@ FROM workers w, pg_has_role('agents_admin', 'USAGE') a(is_admin);
 COMMENT ON VIEW agents.workers IS 'The workers that hold a lease. Only admins see more than that they are alive.';
 
 CREATE VIEW agents.queue WITH (security_invoker) AS
-SELECT q.agent_id, q.owner, q.priority, q.needs_sandbox, q.not_before FROM queue q;
+SELECT q.agent_id, shown_owner(q.owner, (SELECT changed_names())) AS owner, q.priority, q.needs_sandbox, q.not_before FROM queue q;
 COMMENT ON VIEW agents.queue IS 'The agents that a worker has yet to look at. not_before is NULL once one is due.';

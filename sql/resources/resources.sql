@@ -16,7 +16,7 @@ BEGIN
         END IF;
     END IF;
     INSERT INTO resources (id, owner, user_id, kind, name, spec, creator_agent_id, path, seal_id)
-    VALUES (gen_random_uuid(), coalesce(_creator.owner, _caller.role),
+    VALUES (gen_random_uuid(), coalesce(_creator.owner, _caller.owners[1]),
             CASE WHEN _creator.id IS NULL THEN _caller.user_id ELSE _creator.user_id END,
             _kind, _name, _spec, _creator.id, coalesce(_creator.path, '{}'), _creator.seal_id)
     RETURNING * INTO _resource;

@@ -44,6 +44,13 @@ CREATE TABLE chunks (
     PRIMARY KEY (root_id, hash)
 );
 
+-- An agent stores a chunk before the change that names it. This keeps the chunk meanwhile, if a sibling is purged.
+CREATE TABLE stored_chunks (
+    agent_id uuid NOT NULL,
+    hash text NOT NULL,
+    PRIMARY KEY (agent_id, hash)
+);
+
 -- Whoever changes a volume locks its row. Workers never wait for that lock.
 CREATE TABLE volumes (
     id uuid PRIMARY KEY,

@@ -81,15 +81,21 @@ BEGIN
     RETURN volume_contents((target_for(caller_of_run(_run_id), _volume_id, 'use')).id, _hashes);
 END $$;
 
--- Returns false if the volume is busy.
+-- Returns false if the volume or the tree is busy.
 CREATE FUNCTION agents_worker.store_chunks(_run_id uuid, _volume_id uuid, _hashes text[], _contents bytea[]) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _root_id uuid := (occupant_of(_run_id)).root_id;
+    _agent_id uuid := (SELECT r.agent_id FROM runs r WHERE r.id = _run_id);
     _volume resources;
 BEGIN
     IF _volume_id IS NULL THEN
+        -- A purge locks the root, and then deletes the chunks that nobody has stored.
+        IF _agent_id IS NOT NULL AND (SELECT true FROM agents root WHERE root.id = _root_id FOR KEY SHARE SKIP LOCKED) IS NULL THEN
+            RETURN false;
+        END IF;
+        INSERT INTO stored_chunks SELECT _agent_id, unnest(_hashes) WHERE _agent_id IS NOT NULL ON CONFLICT DO NOTHING;
         -- In one order, so that forks that store the same chunks can't deadlock.
         INSERT INTO chunks (root_id, hash, content)
         SELECT _root_id, c.hash, c.content FROM unnest(_hashes, _contents) c(hash, content) ORDER BY c.hash

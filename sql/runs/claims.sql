@@ -196,6 +196,7 @@ BEGIN
     END IF;
     FOR _turn IN 1..cardinality(_owners) LOOP
         EXIT WHEN _slots <= 0;
+        CONTINUE WHEN NOT is_activated(_owners[_turn]);
         _limits := limits_of(_owners[_turn]);
         _share := least(ceil(_slots::float8 / (cardinality(_owners) - _turn + 1)), room_of(_limits));
         _sandbox_share := least(_share, ceil(_sandboxes::float8 / (cardinality(_owners) - _turn + 1)));

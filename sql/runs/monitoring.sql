@@ -17,7 +17,7 @@ SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SE
 BEGIN
     RETURN (
         SELECT coalesce(json_object_agg(r.id, json_build_object(
-            'root_id', r.path[1], 'agent_id', r.agent_id, 'owner', r.owner, 'is_external', r.worker_id IS NULL,
+            'root_id', r.path[1], 'agent_id', r.agent_id, 'owner', owner_name(r.owner), 'is_external', r.worker_id IS NULL,
             'agent_name', (SELECT a.name FROM agents a WHERE a.id = r.agent_id),
             'definition_id', d.id,
             'definition_name', (SELECT min(n.name) FROM definition_names n WHERE (n.owner, n.ref) = (d.owner, d.ref)),

@@ -71,7 +71,7 @@ BEGIN
     IF (SELECT a.seal_id IS NOT NULL FROM agents a WHERE a.id = _run.agent_id) THEN
         EXECUTE format('ALTER ROLE %I SET pg_agents.sealed = on', _role);
     END IF;
-    UPDATE runs r SET role_oid = role_oid(_role) WHERE r.id = _run.id;
+    UPDATE runs r SET role_oid = role_oid(_role), role_database_id = this_database() WHERE r.id = _run.id;
 END $$;
 
 -- Does nothing if the role is there, so the worker calls it again in case a failover has lost it.
@@ -99,7 +99,7 @@ DECLARE
     _role text := role_name(_run_id);
     _oid oid := role_oid(_role);
 BEGIN
-    IF _oid IS NULL THEN
+    IF _oid IS NULL OR NOT EXISTS (SELECT FROM runs r WHERE r.id = _run_id AND made_role_of(r)) THEN
         RETURN;
     END IF;
     PERFORM pg_stat_clear_snapshot();
@@ -155,9 +155,9 @@ BEGIN
         CONTINUE WHEN (CASE
             -- It may have logged in just as its role was dropped. Most are only on their way out.
             WHEN _session.is_orphan THEN CASE WHEN _session.pid <> ALL (_suspects) THEN true
-                ELSE EXISTS (SELECT FROM runs r WHERE r.role_oid = _session.usesysid) END
+                ELSE EXISTS (SELECT FROM runs r WHERE r.role_oid = _session.usesysid AND made_role_of(r)) END
             WHEN _session.run_id IS NOT NULL THEN
-                EXISTS (SELECT FROM runs r WHERE r.id = _session.run_id AND coalesce(r.worker_id = _worker_id, true))
+                EXISTS (SELECT FROM runs r WHERE r.id = _session.run_id AND coalesce(r.worker_id = _worker_id, made_role_of(r)))
                 AND (_session.backend_xid IS NOT NULL OR NOT EXISTS (
                     SELECT FROM pg_locks l
                     WHERE l.pid = _session.pid AND l.locktype = 'object'

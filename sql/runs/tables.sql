@@ -52,7 +52,9 @@ CREATE TABLE runs (
     stdout text,
     stderr text,
     error text,
-    image_digest text
+    image_digest text,
+    -- The database that made its role, which in a copy is another.
+    role_database_id oid
 );
 -- As with tasks, a query by id keeps off this index by saying "status = 'running'".
 CREATE UNIQUE INDEX ON runs (agent_id) WHERE ended_at IS NULL;

@@ -5,6 +5,7 @@ CREATE FUNCTION agents_worker.register(_id uuid, _host text, _version text, _max
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
+    PERFORM require_active();
     INSERT INTO workers (id, host, version, max_running, lease, allowed_hosts, k8s_scopes)
     VALUES (_id, _host, _version, _max_running, make_interval(secs => _lease_seconds), _allowed_hosts, _k8s_scopes)
     ON CONFLICT DO NOTHING;
@@ -18,6 +19,7 @@ CREATE FUNCTION agents_worker.renew_lease(_id uuid) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
+    PERFORM require_active();
     UPDATE workers w SET last_seen_at = clock_timestamp() WHERE w.id = _id;
     RETURN CASE WHEN FOUND THEN (SELECT e.extversion FROM pg_extension e WHERE e.extname = 'pg_agents') END;
 END $$;

@@ -15,7 +15,8 @@ LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'schema_violation_wrapper';
 CREATE FUNCTION nearest(_name text, _candidates text[]) RETURNS text
 LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'nearest_wrapper';
 
-CREATE FUNCTION owners_of(_role text) RETURNS text[]
+-- That role, and then those whose rights it inherits.
+CREATE FUNCTION inherited_roles(_role text) RETURNS text[]
 LANGUAGE c STABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'owners_of_wrapper';
 
 CREATE FUNCTION scram_verifier(_key text) RETURNS text

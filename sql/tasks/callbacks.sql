@@ -64,7 +64,7 @@ BEGIN
     SET attempts = c.attempts + 1, last_error = left(_error, 10000),
         next_attempt_at = now() + least(2 ^ least(c.attempts, 12), 3600) * interval '1 second'
     WHERE c.task_id = _task_id RETURNING c.agent_id INTO _agent_id;
-    PERFORM note_error(m, 'a result was not written: ' || _error)
+    PERFORM note_error(m, 'a result was not written: ' || _error, (SELECT a.user_id FROM agents a WHERE a.id = _agent_id))
     FROM fired_rows f JOIN automations m ON m.id = f.automation_id WHERE f.agent_id = _agent_id;
     RETURN _agent_id IS NOT NULL;
 END $$;

@@ -62,22 +62,22 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _old jsonb;
 BEGIN
-    PERFORM require_owner(_caller, 'register a message schema');
+    PERFORM require_owner(_caller, 'register a message schema'), require_no_end_user(_caller, 'register a message schema');
     PERFORM check_name('the schema''s name', _name), require_argument('json_schema', _schema IS NOT NULL);
     SELECT s.json_schema INTO _old FROM message_schemas s
-    WHERE s.owner IN (_caller.role, '') AND s.name = _name ORDER BY s.owner DESC LIMIT 1;
+    WHERE s.owner IN (_caller.owners[1], '') AND s.name = _name ORDER BY s.owner DESC LIMIT 1;
     _schema := accept_schema('json_schema', _schema, _old);
     PERFORM check_schema('json_schema', _schema::text);
     IF _old <> _schema AND (
         _name IN ('plaintext', 'json', 'task')
-        OR EXISTS (SELECT FROM messages m WHERE m.owner = _caller.role AND m.schema_type = _name)
-        OR EXISTS (SELECT FROM agents a WHERE a.owner = _caller.role AND a.output_schema_type = _name))
+        OR EXISTS (SELECT FROM messages m WHERE m.owner = _caller.owners[1] AND m.schema_type = _name)
+        OR EXISTS (SELECT FROM agents a WHERE a.owner = _caller.owners[1] AND a.output_schema_type = _name))
     THEN
         PERFORM wrong_state(format('message schema "%s" is in use, and cannot change', _name),
             format('Register the new form under another name, such as "%s_v2".', _name));
     END IF;
     INSERT INTO message_schemas (owner, name, json_schema, description)
-    VALUES (_caller.role, _name, _schema, _description)
+    VALUES (_caller.owners[1], _name, _schema, _description)
     ON CONFLICT (owner, name) DO UPDATE SET json_schema = _schema, description = _description;
 END $$;
 

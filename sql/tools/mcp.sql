@@ -16,7 +16,7 @@ DECLARE
     _own definitions := definition_of_run(_caller.run_id);
 BEGIN
     RETURN json_build_object(
-        'tools', describe_tools(coalesce(_own.owner, _caller.role), mcp_tool_names(_caller), texts(_own.spec -> 'can_spawn')),
+        'tools', describe_tools(coalesce(_own.owner, _caller.owners[1]), mcp_tool_names(_caller), texts(_own.spec -> 'can_spawn')),
         'servers', ARRAY(SELECT s FROM attached_servers(_caller.agent_id) s));
 END $$;
 
@@ -29,7 +29,7 @@ CREATE FUNCTION mcp_call(_caller caller, _tool text, _arguments jsonb) RETURNS j
 LANGUAGE plpgsql AS $$
 DECLARE
     _definition definitions := definition_of_run(_caller.run_id);
-    _owner text := coalesce(_definition.owner, _caller.role);
+    _owner text := coalesce(_definition.owner, _caller.owners[1]);
     _own tools := user_tool(_owner, _tool);
 BEGIN
     IF (_tool = ANY (mcp_tool_names(_caller))) IS NOT TRUE THEN

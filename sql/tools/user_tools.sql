@@ -48,7 +48,7 @@ DECLARE
     _oid oid;
 BEGIN
     BEGIN
-        _oid := run_as_owner(_caller.role, _caller.schemas, NULL, format('SELECT pg_catalog.%s($1)::pg_catalog.oid',
+        _oid := run_as_owner(_caller.owners[1], _caller.schemas, NULL, format('SELECT pg_catalog.%s($1)::pg_catalog.oid',
             CASE WHEN _name LIKE '%)' THEN 'to_regprocedure' ELSE 'to_regproc' END), _name);
     EXCEPTION WHEN syntax_error OR invalid_name OR undefined_object OR invalid_text_representation
                    OR feature_not_supported OR invalid_schema_name THEN
@@ -217,7 +217,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _function pg_proc;
 BEGIN
-    PERFORM require_owner(_caller, 'define a tool');
+    PERFORM require_owner(_caller, 'define a tool'), require_no_end_user(_caller, 'define a tool');
     IF _name IS NULL OR _name !~ '^[a-zA-Z0-9_-]{1,64}$' THEN
         PERFORM bad_input('the tool''s name is missing or malformed', 'Providers take 1 to 64 letters, digits, _ and -.');
     ELSIF _name IN ('exec', 'sql', 'submit', 'report_failure') THEN
@@ -237,9 +237,9 @@ BEGIN
         _spec := jsonb_build_object('description', coalesce(obj_description(_function.oid, 'pg_proc'), _name))
                  || _spec || describe_function(_function);
     ELSE
-        _spec := jsonb_build_object('description', _name) || _spec || checked_http_tool(_spec, (user_tool(_caller.role, _name)).spec);
+        _spec := jsonb_build_object('description', _name) || _spec || checked_http_tool(_spec, (user_tool(_caller.owners[1], _name)).spec);
     END IF;
-    INSERT INTO tools (owner, name, spec, schemas) VALUES (_caller.role, _name, _spec, _caller.schemas)
+    INSERT INTO tools (owner, name, spec, schemas) VALUES (_caller.owners[1], _name, _spec, _caller.schemas)
     ON CONFLICT (name, owner) DO UPDATE SET spec = _spec, schemas = _caller.schemas;
 END $$;
 
@@ -251,9 +251,9 @@ COMMENT ON FUNCTION agents.define_tool IS
 CREATE FUNCTION drop_tool(_caller caller, _name text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _owner text := (user_tool(_caller.role, _name)).owner;
+    _owner text := (user_tool(_caller.owners[1], _name)).owner;
 BEGIN
-    PERFORM require_owner(_caller, 'drop a tool');
+    PERFORM require_owner(_caller, 'drop a tool'), require_no_end_user(_caller, 'drop a tool');
     DELETE FROM tools t WHERE (t.name, t.owner) = (_name, _owner);
     IF NOT FOUND THEN
         PERFORM unknown_name('tool', _name, ARRAY(SELECT t.name FROM tools t WHERE t.owner = ANY (_caller.owners)),

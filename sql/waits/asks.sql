@@ -157,10 +157,11 @@ DECLARE
 BEGIN
     IF _ask.id IS NULL OR NOT owns(_caller, _ask.owner, _ask.user_id) THEN
         PERFORM not_allowed(format('no such %s, or no right to reply to it', _kind),
-            format('agents.%ss lists those that wait for you. An agent replies to none.', _kind));
+            format('agents.%ss lists those that wait for you. An end user''s needs agents.user_id or agents.all_users. '
+                   'An agent replies to none.', _kind));
     ELSIF _caller.user_id IS NOT NULL AND NOT _ask.is_for_end_user THEN
         PERFORM not_allowed('an end user may not decide this approval',
-            'Decide it with agents.user_id unset, or give the definition "end_user_approves": true.');
+            'Decide it with agents.all_users on and agents.user_id unset, or give the definition "end_user_approves": true.');
     END IF;
     PERFORM check_json('the reply', to_jsonb(_reply)::text);
     IF NOT EXISTS (SELECT FROM open_asks k WHERE k.id = _id) OR NOT close_ask(_id, _outcome, _reply, _caller.role) THEN

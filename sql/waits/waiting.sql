@@ -44,8 +44,9 @@ END $$;
 CREATE FUNCTION pause(_since timestamptz) RETURNS void
 LANGUAGE sql RETURN pg_sleep(least(greatest(extract(epoch FROM clock_timestamp() - _since) / 10, 0.002), 0.1));
 
--- Returns the agents that are still busy when the time is up.
-CREATE FUNCTION poll_until_at_rest(_agent_ids uuid[], _patience interval) RETURNS uuid[]
+-- Returns the agents that are still busy when the time is up. A trigger's write that is not failing is waited for
+-- too, and so is an on_complete, until _callback_patience after its task closed.
+CREATE FUNCTION poll_until_at_rest(_agent_ids uuid[], _patience interval, _callback_patience interval) RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 DECLARE
     _since timestamptz := clock_timestamp();
@@ -54,11 +55,11 @@ DECLARE
 BEGIN
     PERFORM mark_waiting(true);
     WHILE _next <= cardinality(_ids) LOOP
-        -- A prompt on_complete and a trigger's write are waited for too, so that their effect is there when the wait returns.
         IF is_at_rest(_ids[_next]) AND NOT EXISTS (
             SELECT FROM callbacks c JOIN tasks t ON t.id = c.task_id
             WHERE c.last_error IS NULL AND _ids[_next] = ANY (t.path)
-              AND (t.closed_at > clock_timestamp() - interval '2 seconds' OR EXISTS (SELECT FROM fired_rows f WHERE f.agent_id = t.agent_id)))
+              AND (coalesce(t.closed_at > clock_timestamp() - _callback_patience, true)
+                   OR EXISTS (SELECT FROM fired_rows f WHERE f.agent_id = t.agent_id)))
         THEN
             _next := _next + 1;
         ELSE
@@ -92,7 +93,8 @@ BEGIN
         PERFORM refuse_endless_wait(pg_current_xact_id_if_assigned() IS NOT NULL AND EXISTS (
             SELECT FROM unnest(_agent_ids) a(id), awaited_tasks(a.id) t WHERE is_uncommitted(t)));
         PERFORM warn_if_no_worker();
-        PERFORM poll_until_at_rest(_agent_ids, make_interval(secs => _timeout_seconds));
+        -- This may be a callback's own wait, which holds up its owner's other callbacks.
+        PERFORM poll_until_at_rest(_agent_ids, make_interval(secs => _timeout_seconds), interval '2 seconds');
         -- The right to read may have been revoked in the meantime.
         PERFORM readable_agent(_caller, id) FROM unnest(_agent_ids) id;
     END IF;
@@ -163,12 +165,16 @@ COMMENT ON FUNCTION agents.await_reply IS
 CREATE FUNCTION wait_briefly(_caller caller, _agent_ids uuid[], _timeout_seconds int, _since timestamptz,
                              OUT busy uuid[])
 LANGUAGE plpgsql AS $$
+DECLARE
+    _deadline timestamptz := _since + make_interval(secs => _timeout_seconds);
 BEGIN
-    PERFORM check_wait(_caller, _agent_ids, _timeout_seconds);
-    IF clock_timestamp() < _since + make_interval(secs => _timeout_seconds) THEN
-        busy := nullif(poll_until_at_rest(_agent_ids, interval '200 ms'), '{}');
-    END IF;
-    IF busy IS NOT NULL AND clock_timestamp() < _since + interval '400 ms' THEN
+    PERFORM check_wait(_caller, _agent_ids, coalesce(_timeout_seconds, 0));
+    busy := nullif(poll_until_at_rest(_agent_ids, least(interval '200 ms', _deadline - clock_timestamp()), NULL), '{}');
+    IF busy IS NOT NULL AND clock_timestamp() >= _deadline THEN
+        RAISE WARNING 'the wait ended after % seconds, and agent % has not finished', _timeout_seconds, busy[1]
+            USING HINT = 'The agents go on. Leave timeout_seconds out to wait for as long as they take.';
+        busy := NULL;
+    ELSIF busy IS NOT NULL AND clock_timestamp() < _since + interval '400 ms' THEN
         PERFORM warn_if_no_worker();
     END IF;
 END $$;
@@ -189,7 +195,7 @@ COMMENT ON PROCEDURE agents.commit_now IS
     'COMMIT, for run_agent and wait_for, with an error that says what to do inside a transaction block.';
 
 -- A procedure that commits can have no SET clause, so these two qualify every name.
-CREATE PROCEDURE agents.wait_for(agent_ids uuid[], timeout_seconds int = 300)
+CREATE PROCEDURE agents.wait_for(agent_ids uuid[], timeout_seconds int = NULL)
 LANGUAGE plpgsql AS $$
 DECLARE
     _since pg_catalog.timestamptz := pg_catalog.clock_timestamp();
@@ -201,7 +207,7 @@ BEGIN
     END LOOP;
     CALL agents.commit_now();
 END $$;
-COMMENT ON PROCEDURE agents.wait_for IS 'Commits, then waits for agents without holding a snapshot. For long waits.';
+COMMENT ON PROCEDURE agents.wait_for IS 'Commits, then waits for agents and their on_complete calls, holding no snapshot.';
 
 CREATE PROCEDURE agents.run_agent(prompt text = NULL, definition text = 'basic', input jsonb = NULL,
                                   model text = NULL, output_schema jsonb = NULL, budget_usd numeric = NULL,
@@ -213,7 +219,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     agent_id := agents.spawn_agent(prompt, definition, input, model, output_schema, budget_usd, timeout_seconds,
                                    name, parent_id, idempotency_key, options);
-    CALL agents.wait_for(ARRAY[agent_id], 2147483647);
+    CALL agents.wait_for(ARRAY[agent_id]);
     SELECT r.status, r.final_result, r.error INTO status, final_result, error
     FROM agents.get_status(run_agent.agent_id) r;
 END $$;

@@ -22,6 +22,21 @@ pub struct ExternalRun {
 }
 
 impl Session {
+    /// The notices and warnings that a statement gives this role in psql.
+    pub fn notices_of(&self, db: &Postgres, statement: &str) -> String {
+        let ran =
+            db.client("psql").args(["-X", "-U", &self.role, "-c", statement]).output().expect("psql starts");
+        let said = String::from_utf8_lossy(&ran.stderr).into_owned();
+        assert!(ran.status.success(), "{statement}: {said}");
+        said
+    }
+
+    /// Lets this session see and act on the trees of all end users.
+    pub async fn for_all_users(self) -> Session {
+        self.execute("SET agents.all_users = on").await;
+        self
+    }
+
     /// Calls `define_agent`, and returns the hash.
     pub async fn define(&self, name: &str, spec: Value) -> String {
         let hash = self.value("SELECT define_agent($1, $2)", &[&name, &spec]).await;
@@ -88,7 +103,11 @@ impl Session {
     /// prompt, if they have none) and starts its run.
     pub async fn live_agent(&self, db: &Postgres, mut spec: Value, mut arguments: Value) -> ExternalRun {
         spec["sandbox"] = json!("external");
+        // A session with an end user may define nothing.
+        let user_id = self.value("SELECT current_end_user()", &[]).await;
+        self.execute("RESET agents.user_id").await;
         arguments["definition"] = json!(self.define("live", spec).await);
+        self.rows("SELECT set_config('agents.user_id', $1, false)", &[&user_id]).await;
         if arguments["prompt"].is_null() && arguments["input"].is_null() {
             arguments["prompt"] = json!("Do as the test says");
         }

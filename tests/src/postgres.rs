@@ -218,7 +218,12 @@ impl Postgres {
 
     /// A new session of a role that exists.
     pub async fn login(&self, role: &str) -> Session {
-        Session::connect(&self.config(role)).await.unwrap_or_else(|error| panic!("{role}: {error:?}"))
+        self.login_to(DATABASE, role).await
+    }
+
+    pub async fn login_to(&self, database: &str, role: &str) -> Session {
+        let session = Session::connect(self.config(role).dbname(database)).await;
+        session.unwrap_or_else(|error| panic!("{role}: {error:?}"))
     }
 
     /// A new session over TCP, as an agent makes one.

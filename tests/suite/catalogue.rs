@@ -17,7 +17,9 @@ const SHARED: &[&str] = &[
     "agents.workers",
     "agents_private.current_models",
     "agents_private.default_models",
+    "agents_private.model_changes",
     "agents_private.models",
+    "agents_private.owners",
     "agents_private.workers",
 ];
 
@@ -96,6 +98,8 @@ const CALLS_ON_A_NAME: &[&str] = &[
     "SELECT wake_daemon($1)",
 ];
 const CALLS_FOR_ADMINS: &[&str] = &[
+    "SELECT activate_database()",
+    "SELECT alter_model('scripted', '{}')",
     "SELECT load_prices('[]')",
     "SELECT register_model('free', 'chat', 0, 0)",
     "SELECT set_owner_limits('bob', '{}')",
@@ -115,17 +119,21 @@ const CALLS_ON_ONESELF: &[&str] = &[
     "current_agent_run_id",
     "current_agent_type",
     "current_end_user",
+    "database_is_active",
     "define_agent",
     "define_tool",
     "drop_tool",
+    "erase_user",
     "fire_agent_trigger",
     "mcp_tools",
+    "owner_key",
     "register_message_schema",
     "report_failure",
     "spawn_mcp_server",
     "sql_tool_record",
     "sql_tool_run",
     "submit",
+    "version",
 ];
 
 /// Private functions that views and policies call, with their reader's rights.
@@ -133,6 +141,8 @@ const CALLED_BY_VIEWS: &[&str] = &[
     "all_capabilities",
     "answer_id",
     "as_json",
+    "asks_for_all_users",
+    "changed_names",
     "chat_text",
     "default_model",
     "definition_label",
@@ -146,7 +156,7 @@ const CALLED_BY_VIEWS: &[&str] = &[
     "my_grants",
     "my_inbox",
     "my_owner",
-    "owners_of",
+    "owners_of_role",
     "read_cursor",
     "read_event",
     "read_items",
@@ -154,6 +164,7 @@ const CALLED_BY_VIEWS: &[&str] = &[
     "readable_lineage",
     "received_messages",
     "run_of_role",
+    "shown_owner",
     "spent_in",
     "stops_of",
     "task_at",
@@ -240,6 +251,8 @@ pub async fn plant_secrets(db: &Postgres, provider: &Provider) -> [Uuid; 6] {
              CREATE VIEW nothing AS SELECT WHERE false",
         )
         .await;
+    alice.define("SECRET", json!({"instructions": "SECRET", "tools": ["exec"], "timeout_seconds": 0})).await;
+    alice.define("SECRET napper", json!({"tools": ["sleep"]})).await;
     alice
         .execute(
             r#"SELECT define_tool('secret_tool', '{"function": "secret_tool", "description": "SECRET"}');
@@ -253,8 +266,6 @@ pub async fn plant_secrets(db: &Postgres, provider: &Provider) -> [Uuid; 6] {
         )
         .await;
     provider.wait_for_calls(1).await;
-    alice.define("SECRET", json!({"instructions": "SECRET", "tools": ["exec"], "timeout_seconds": 0})).await;
-    alice.define("SECRET napper", json!({"tools": ["sleep"]})).await;
 
     let options = json!({"labels": {"a": "SECRET"}, "type_config": {"a": "SECRET"}, "on_complete": "fail"});
     let worked = alice
@@ -262,6 +273,7 @@ pub async fn plant_secrets(db: &Postgres, provider: &Provider) -> [Uuid; 6] {
                       "idempotency_key": "SECRET", "options": options}))
         .await;
     alice.completed(worked).await;
+    db.superuser().await.rows("SELECT agents_worker.warn($1, 'SECRET')", &[&worked]).await;
     alice.rows("SELECT fork_agent($1, '{SECRET hang}')", &[&worked]).await;
     provider.wait_for_calls(4).await;
     let napper = alice.spawn(json!({"definition": "SECRET napper", "prompt": "SECRET nap"})).await;
@@ -311,7 +323,7 @@ async fn nothing_of_an_owners_shows_to_another_owner_end_user_or_agent() {
     let bobs = bob.live_agent(&db, endless.clone(), json!({})).await;
     let alices = dave.live_agent(&db, endless, json!({})).await;
     // The name will move on to a secret definition, which would show as a change to this agent's own.
-    dave.define("live", json!({})).await;
+    alice.define("live", json!({})).await;
     // Each outsider, the agent that it may act on, and which of alice's things it does share.
     let outsiders: [(&Session, Uuid, &[&str]); 4] = [
         (&bob, bobs.agent_id, &[]),
@@ -327,6 +339,13 @@ async fn nothing_of_an_owners_shows_to_another_owner_end_user_or_agent() {
 
     let hidden = plant_secrets(&db, &provider).await;
 
+    for session in [&alice, &admin] {
+        let seen = format!("{:?}", everything_visible(session, "c.relname <> 'automation_errors'").await);
+        for id in hidden.iter().map(Uuid::to_string).chain(["SECRET user".into()]) {
+            assert!(!seen.contains(&id), "{} sees {id} without asking for all users", session.role);
+        }
+    }
+    let (alice, admin) = (alice.for_all_users().await, admin.for_all_users().await);
     let all = everything_visible(&superuser, "true").await;
     let (hers, admins) = (everything_visible(&alice, "true").await, everything_visible(&admin, "true").await);
     for relation in all.keys().filter(|name| ![SHARED, PERSONAL, FLEETING].concat().contains(&name.as_str()))

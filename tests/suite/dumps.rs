@@ -32,8 +32,8 @@ async fn a_dump_restores_every_row_and_the_agents_go_on_in_the_new_cluster() {
     assert!(restored.status.success(), "{}", String::from_utf8_lossy(&restored.stderr));
     assert!(dump.wait().unwrap().success());
 
-    // The built-ins are made anew, so their times differ. Leases die with their cluster.
-    let tables = "c.relkind = 'r' AND c.relname <> 'workers'";
+    // The built-ins are made anew, so their times differ. Leases and roles belong to their cluster.
+    let tables = "c.relkind = 'r' AND c.relname NOT IN ('owners', 'workers')";
     let (before, after) = (
         everything_visible(&old.superuser().await, tables).await,
         everything_visible(&superuser, tables).await,
@@ -47,9 +47,10 @@ async fn a_dump_restores_every_row_and_the_agents_go_on_in_the_new_cluster() {
     superuser
         .execute("GRANT agents_user TO alice; GRANT agents_admin TO admin; GRANT agents_worker TO worker")
         .await;
+    superuser.execute("SELECT activate_database()").await;
     let provider = Provider::start(|call| Reply::text(format!("{} replies so far", call.step()))).await;
     let _worker = scripted::worker(&new, &provider, "chat").await.start().await;
-    let alice = new.login("alice").await;
+    let alice = new.login("alice").await.for_all_users().await;
     let agent =
         uuid(&alice.value("SELECT id FROM agents WHERE name = 'SECRET' AND status = 'completed'", &[]).await);
     alice.rows("SELECT send_text($1, 'Still there?')", &[&agent]).await;

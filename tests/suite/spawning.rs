@@ -163,6 +163,7 @@ async fn each_spawn_of_a_statement_goes_by_its_own_arguments_and_end_user() {
         )
         .await;
 
+    alice.execute("SET agents.all_users = on").await;
     let made = "SELECT concat_ws(' ', type, budget_usd, timeout_seconds, root_id = id, user_id, labels)
                 FROM agents WHERE name LIKE '%.' || $1 ORDER BY name";
     let expected = json!([

@@ -25,6 +25,7 @@ mod sandbox;
 mod scheduler;
 mod secret;
 mod servers;
+mod starting;
 mod telemetry;
 mod vital;
 mod volumes;

@@ -60,7 +60,12 @@ pub async fn serve(settings: Settings, tables: Tables) -> anyhow::Result<()> {
         .with_context(|| format!("could not listen on {}; pass another --listen", settings.listen))?;
     let dashboard = settings.dashboard.bind().await?;
     let target = Target::of_worker(None)?;
-    let worker = Arc::new(Worker::new(settings, &target, providers, secrets, tables.k8s_scopes).await?);
+    // On a copy of a database, this waits for an admin.
+    let worker = tokio::select! {
+        worker = Worker::new(settings, &target, providers, secrets, tables.k8s_scopes) => Arc::new(worker?),
+        error = crate::starting::refuse_until_ready(&listener) => return Err(error.into()),
+        () = signalled() => return Ok(()),
+    };
 
     tracing::info!("listening on {}", listener.local_addr()?);
     let routes = worker.gateway.router().merge(worker.mcp(Callers::AgentsAndOwners));

@@ -19,6 +19,7 @@ async fn a_refund_waits_for_approval_runs_once_as_approved_and_never_if_refused(
     let mut worker = team.mortal_worker().start().await;
     let (alice, ann) = (&team.alice, team.db.owner("alice").await);
     alice.execute(&format!("{REFUNDS}; REVOKE ALL ON FUNCTION refund FROM PUBLIC")).await;
+    alice.execute("SET agents.all_users = on").await;
     ann.execute("SET agents.user_id = 'ann'").await;
     let spec =
         json!({"tools": ["refund", "sql", "define_agent", "spawn_subagent"], "require_approval": ["refund"]});

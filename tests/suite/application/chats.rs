@@ -129,6 +129,7 @@ async fn two_end_users_on_one_role_share_no_chat_question_or_order() {
         clerk.is_refused("sql", json!({"query": trick})).await;
     }
     clerk.begins("ask_user", json!({"question": "Milk?"})).await;
+    team.alice.execute("SET agents.all_users = on").await;
     team.until_asleep(clerk.id, "user").await;
     let question = uuid(&ann.value("SELECT id FROM questions", &[]).await);
     for relation in ["questions", "chat_messages", "tasks", "tool_calls", "changes()"] {

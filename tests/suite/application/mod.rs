@@ -1,8 +1,12 @@
 //! Chats, people in the loop, and automation.
 
 mod approvals;
+mod changed_tables;
 mod chats;
+mod copies;
 mod daemons;
+mod erasing;
+mod owners;
 mod restoring;
 mod schedules;
 mod triggers;

@@ -94,6 +94,7 @@ async fn a_trigger_backfills_keeps_to_its_condition_and_columns_and_never_writes
     gate.reached_by(1).await;
     alice.execute("BEGIN; SET LOCAL agents.user_id = 'ann'; UPDATE reviews SET body = 'a newer one' WHERE id = 1; COMMIT").await;
     alice.until("SELECT length = 11 FROM reviews", &[]).await;
+    alice.execute("SET agents.all_users = on").await;
     gate.open();
     assert_eq!(lengths().await, json!([11, null]));
     assert_eq!(

@@ -4,7 +4,7 @@ mod end_to_end;
 mod guide;
 mod held_out;
 mod importing;
-mod lab;
+pub mod lab;
 pub mod models;
 mod real_model;
 mod scoring;

@@ -124,3 +124,24 @@ async fn a_fork_takes_the_same_storage_however_long_its_sources_transcript_is() 
     let program = team.alice.live_agent(&team.db, json!({}), json!({})).await;
     team.alice.refused("SELECT fork_agent($1, '{Go on}')", &[&program.agent_id]).await.is("55000");
 }
+
+#[tokio::test]
+async fn a_fork_keeps_the_completion_check_of_its_sources_spawn() {
+    let team = Team::new(Api::Chat).await;
+    let _worker = team.worker().start().await;
+    let check = "CREATE FUNCTION polite(agent uuid, result jsonb) RETURNS text
+                 RETURN CASE WHEN result ->> 'text' <> 'Please' THEN 'Say please' END";
+    team.alice.execute(check).await;
+    let options = json!({"completion_check": "polite"});
+    let source =
+        team.alice.spawn(json!({"definition": "member", "prompt": "Say Please", "options": options})).await;
+    team.alice.completed(source).await;
+
+    let forks = team.alice.value("SELECT fork_agent($1, '{You are twin}')", &[&source]).await;
+
+    let twin = team.cast.actor("twin", uuid(&forks[0]));
+    twin.begins("submit", json!({"result": {"text": "Now"}})).await;
+    assert!(twin.is_told().await.contains("Say please"));
+    twin.begins("submit", json!({"result": {"text": "Please"}})).await;
+    assert_eq!(team.alice.completed(twin.id).await["text"], "Please");
+}

@@ -49,7 +49,7 @@ async fn a_purge_takes_only_the_callers_trees_that_it_names_and_refunds_nothing(
         alice.execute(&format!("SET agents.user_id = '{end_user}'")).await;
         roots.push(alice.run(json!({"prompt": "Say hi"})).await["agent_id"].clone());
     }
-    alice.execute("RESET agents.user_id").await;
+    alice.execute("RESET agents.user_id; SET agents.all_users = on").await;
     let child = alice.spawn(json!({"parent_id": roots[0]})).await;
     let bobs = uuid(&bob.run(json!({"prompt": "Say hi"})).await["agent_id"]);
     team.until_nothing_is_held().await;

@@ -12,12 +12,13 @@ use super::team::Team;
 
 type Contents = BTreeMap<String, Vec<Value>>;
 
-/// The rows of each table, and the state of each sequence. What an install makes is left out, and so are leases.
+/// The rows of each table, and the state of each sequence. What an install makes is left out, and so are leases and
+/// the roles that owners are bound to.
 pub async fn contents(db: &Postgres) -> Contents {
     let superuser = db.superuser().await;
     let relations = "SELECT c.oid::regclass::text AS name, c.relkind = 'S' AS is_sequence FROM pg_class c
                      WHERE c.relnamespace::regnamespace::text IN ('agents_private', 'review')
-                       AND c.relkind IN ('r', 'S') AND c.relname <> 'workers'";
+                       AND c.relkind IN ('r', 'S') AND c.relname NOT IN ('owners', 'workers')";
     let mut contents = Contents::new();
     for relation in superuser.rows(relations, &[]).await {
         let name = relation["name"].as_str().unwrap();
@@ -42,7 +43,11 @@ pub fn assert_rows_kept(before: &Contents, after: &Contents) {
     assert!(before.values().flatten().count() > 10, "{before:?}");
     for (table, rows) in before {
         for row in rows {
-            assert!(after[table].iter().any(|new| is_kept(row, new)), "{table} lost {row}");
+            assert!(
+                after[table].iter().any(|new| is_kept(row, new)),
+                "{table} lost {row}, and has {:?}",
+                after[table]
+            );
         }
     }
 }
@@ -77,7 +82,13 @@ pub async fn move_to_a_fresh_cluster(team: &mut Team) {
     assert_rows_kept(&before, &after);
     assert_rows_kept(&after, &before);
 
-    fresh.superuser().await.execute("GRANT agents_user TO alice; GRANT agents_worker TO worker").await;
+    settle_in(team, fresh).await;
+}
+
+/// Goes on in a cluster that the team's database was restored to.
+pub async fn settle_in(team: &mut Team, fresh: Postgres) {
+    let steps = "GRANT agents_user TO alice; GRANT agents_worker TO worker; SELECT activate_database()";
+    fresh.superuser().await.execute(steps).await;
     (team.alice, team.db) = (fresh.login("alice").await, fresh);
 }
 

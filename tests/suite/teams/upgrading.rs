@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::actor::{Actor, Cast, assert_says, order};
-use super::restoring::{assert_rows_kept, contents, fresh_cluster, restore};
+use super::restoring::{assert_rows_kept, contents, fresh_cluster, restore, settle_in};
 use super::team::Team;
 use crate::application::webhooks::verified;
 use crate::cli::program::Cli;
@@ -131,6 +131,7 @@ impl Filled {
         let Filled { team, receiver, mason, clerk, .. } = self;
         let (alice, ann) = (&team.alice, end_user(&team.db).await);
         let (since, delivered) = (alice.value("SELECT now()::text", &[]).await, receiver.visits().len());
+        assert_eq!(alice.value("SELECT agents.version()", &[]).await, env!("CARGO_PKG_VERSION"));
         let _worker = team.worker().flag("--allow-host", &receiver.address).start().await;
 
         team.tell(clerk.id, "Wake up").await;
@@ -255,8 +256,8 @@ async fn a_dump_of_the_last_release_loads_whole_into_this_version() {
     restore(&filled.team.db, &fresh, DATABASE);
 
     assert_rows_kept(&contents(&filled.team.db).await, &contents(&fresh).await);
-    fresh.superuser().await.execute("GRANT agents_user TO alice; GRANT agents_worker TO worker").await;
-    (filled.team.alice, filled.team.db) = (fresh.login("alice").await, fresh);
+    assert_eq!(fresh.superuser().await.value("SELECT database_is_active()", &[]).await, false);
+    settle_in(&mut filled.team, fresh).await;
     filled.assert_all_works().await;
     filled.assert_catalogue_is_fresh().await;
 }

@@ -33,6 +33,15 @@ pub fn print_array<T>(rows: &[Row<T>]) {
     print_json(&format!("[{}]", objects.join(",\n ")));
 }
 
+/// Runs a query with `agents.all_users` on, for its transaction alone. Behind a pooler, a `SET` for the session
+/// would pass to the application's sessions. `LATERAL` has the setting made before the query begins.
+pub fn for_all_users(query: &str) -> String {
+    format!(
+        "SELECT q.* FROM (SELECT pg_catalog.set_config('agents.all_users', 'on', true) OFFSET 0) setting(value),
+         LATERAL (SELECT q.* FROM ({query}\n) q WHERE setting.value IS NOT NULL OFFSET 0) q"
+    )
+}
+
 impl Database {
     pub async fn open() -> anyhow::Result<Database> {
         Ok(Database(super::connect().await?))
@@ -43,7 +52,7 @@ impl Database {
         sql: &str,
         params: Params<'_>,
     ) -> anyhow::Result<Vec<Row<T>>> {
-        let sql = format!("SELECT pg_catalog.row_to_json(answer)::text FROM ({sql}\n) answer");
+        let sql = format!("SELECT pg_catalog.row_to_json(answer)::text FROM ({}) answer", for_all_users(sql));
         let parse = |row: tokio_postgres::Row| {
             let json: String = row.try_get(0)?;
             let value = serde_json::from_str(&json).context(
@@ -59,11 +68,11 @@ impl Database {
     }
 
     pub async fn value<T: FromSqlOwned>(&self, sql: &str, params: Params<'_>) -> anyhow::Result<T> {
-        Ok(self.0.query_typed_one(sql, params).await.map_err(explain)?.try_get(0)?)
+        Ok(self.0.query_typed_one(&for_all_users(sql), params).await.map_err(explain)?.try_get(0)?)
     }
 
     pub async fn execute(&self, sql: &str, params: Params<'_>) -> anyhow::Result<()> {
-        self.0.query_typed(sql, params).await.map(drop).map_err(explain)
+        self.0.query_typed(&for_all_users(sql), params).await.map(drop).map_err(explain)
     }
 
     /// Statements that take no parameters.

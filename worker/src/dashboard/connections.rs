@@ -19,7 +19,8 @@ const AT_ONCE_PER_ROLE: usize = 2;
 /// Then it logs in anew, so a role that has lost its password or its `LOGIN` is soon out.
 const LONGEST_USE: Duration = Duration::from_secs(60);
 
-const SETTINGS: [(&str, &str); 6] = [
+const SETTINGS: [(&str, &str); 7] = [
+    ("agents.all_users", "on"),
     // An admin must not run what some owner has put in `public`.
     ("search_path", "pg_catalog,pg_temp"),
     ("statement_timeout", "15s"),

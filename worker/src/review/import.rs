@@ -89,7 +89,7 @@ async fn store(db: &Database, slug: &str, specimen: &Specimen) -> anyhow::Result
     let Specimen { split, code, code_hash, files, issues } = specimen;
     let same_code =
         "SELECT (SELECT s.volume_id FROM review.snapshots s JOIN agents.resources r ON r.id = s.volume_id
-                      WHERE s.owner = current_user AND s.slug = $1 AND s.code_hash = $2)";
+                      WHERE s.owner = agents.owner_key() AND s.slug = $1 AND s.code_hash = $2)";
     let volume: Uuid = match db.value(same_code, params![slug, *code_hash]).await? {
         Some(volume) => volume,
         None => {

@@ -68,7 +68,7 @@ impl Lease {
             id,
             renewals: Mutex::new(Renewals { latest: Instant::now(), resumed: None }),
         };
-        match lease.register().await {
+        match lease.register_once_active().await {
             Ok(install) => Ok((lease, install)),
             Err(DbError::Refused { code, .. }) if code == "42501" => {
                 let role: String =
@@ -78,6 +78,22 @@ impl Lease {
                 ))
             }
             Err(error) => Err(error.into()),
+        }
+    }
+
+    /// A copy of a database refuses workers until an admin activates it.
+    async fn register_once_active(&self) -> Result<String, DbError> {
+        let mut has_warned = false;
+        loop {
+            match self.register().await {
+                Err(DbError::Refused { code, message, hint }) if code == "55000" => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!("waiting: {message}. {}", hint.unwrap_or_default());
+                    }
+                    sleep(Duration::from_secs(1)).await;
+                }
+                registered => return registered,
+            }
         }
     }
 

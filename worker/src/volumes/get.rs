@@ -12,13 +12,15 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 use uuid::Uuid;
 
+use crate::cli::database::for_all_users;
+
 /// `id` is a volume's, or an agent's for its workspace. Files that are in `folder` already are replaced, and
 /// none is deleted. Returns the symbolic links that were left out because they could lead outside.
 ///
 /// It is one statement, so it sees one moment, and is part of the client's transaction if one is open.
 pub async fn get_folder(client: &Client, id: Uuid, folder: &Path) -> anyhow::Result<Vec<String>> {
     const READ: &str = "SELECT path, content, executable, target FROM agents.read_files($1)";
-    let mut rows = pin!(client.query_typed_raw(READ, [(id, Type::UUID)]).await?);
+    let mut rows = pin!(client.query_typed_raw(&for_all_users(READ), [(id, Type::UUID)]).await?);
     // A refusal comes in place of the first row, and should leave no folder behind.
     let mut next = rows.try_next().await?;
     fs::create_dir_all(folder).with_context(|| format!("could not make {}", folder.display()))?;

@@ -1,0 +1,9 @@
+ALTER TABLE snapshots ALTER owner SET DEFAULT agents.owner_key();
+ALTER TABLE snapshot_files ALTER owner SET DEFAULT agents.owner_key();
+ALTER TABLE ground_truth ALTER owner SET DEFAULT agents.owner_key();
+ALTER TABLE occurrences ALTER owner SET DEFAULT agents.owner_key();
+ALTER TABLE critiques ALTER owner SET DEFAULT agents.owner_key();
+ALTER TABLE reported_issues ALTER owner SET DEFAULT agents.owner_key();
+ALTER TABLE grading_edges ALTER owner SET DEFAULT agents.owner_key();
+ALTER TABLE graders ALTER owner SET DEFAULT agents.owner_key();
+ALTER TABLE optimizers ALTER owner SET DEFAULT agents.owner_key();

@@ -92,6 +92,7 @@ struct Server {
     version: String,
     available: Option<String>,
     installed: Option<String>,
+    review_kit: Option<String>,
     missing_groups: Vec<String>,
     is_member: bool,
     worker_logins: Vec<String>,
@@ -125,6 +126,13 @@ async fn examine(db: &Database, args: &Args, report: &mut Report) -> anyhow::Res
     check_extension(&server, report);
     if server.installed.is_some() {
         check_roles(&server, report);
+    }
+    if !report.has_failure() && !db.value::<bool>("SELECT agents.database_is_active()", params![]).await? {
+        report.fail(
+            "database",
+            "it is a copy, from a dump or a TEMPLATE, so no worker runs on it",
+            "If it may spend and call out, run as an admin: SELECT agents.activate_database();",
+        );
     }
     if report.has_failure() {
         report.add("workers", Status::Skipped, "mend the above first", None);
@@ -164,6 +172,12 @@ fn check_extension(server: &Server, report: &mut Report) {
         (None, _) => report.fail("extension", "it is not available", format!("Cause: {NO_FILES}.")),
         (_, None) => {
             report.fail("extension", "this database lacks it", "As a superuser, run `pg-agents init`.")
+        }
+        (_, Some(installed))
+            if installed == VERSION && server.review_kit.as_ref().is_some_and(|kit| kit != VERSION) =>
+        {
+            let remedy = "As a superuser, run: ALTER EXTENSION pg_agents_review UPDATE;";
+            report.fail("extension", format!("the review kit is older than pg_agents {installed}"), remedy)
         }
         (_, Some(installed)) if installed == VERSION => {
             report.ok("extension", format!("pg_agents {installed}"))

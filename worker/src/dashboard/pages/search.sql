@@ -3,9 +3,9 @@
 --   $4 words, in lower case   $5 whether to look in tasks too   $6 status   $7 definition   $8 parent   $9 roots only
 WITH RECURSIVE owners(owner) AS (
     -- The index begins with the owner, so that a small owner never reads a large one's rows.
-    (SELECT a.owner FROM agents.agents a ORDER BY a.owner LIMIT 1)
+    (SELECT a.owner_key FROM agents.agents a ORDER BY a.owner_key LIMIT 1)
     UNION ALL
-    SELECT (SELECT a.owner FROM agents.agents a WHERE a.owner > o.owner ORDER BY a.owner LIMIT 1)
+    SELECT (SELECT a.owner_key FROM agents.agents a WHERE a.owner_key > o.owner ORDER BY a.owner_key LIMIT 1)
     FROM owners o WHERE o.owner IS NOT NULL
 ), stretch AS MATERIALIZED (
     SELECT a.*, ((extract(epoch FROM a.created_at) * 1e6)::bigint || '.' || a.id) AS cursor
@@ -15,7 +15,7 @@ WITH RECURSIVE owners(owner) AS (
         FROM agents.agents a,
         LATERAL (SELECT $4 IS NULL OR starts_with(a.id::text, $4)
                         OR strpos(lower(concat_ws(' ', a.name, a.user_id, nullif(a.labels, '{}'))), $4) > 0) words(is_named)
-        WHERE a.owner = o.owner AND (a.created_at, a.id) < ('epoch'::timestamptz + $1 * interval '1 microsecond', $2)
+        WHERE a.owner_key = o.owner AND (a.created_at, a.id) < ('epoch'::timestamptz + $1 * interval '1 microsecond', $2)
           AND ($5 OR words.is_named) AND ($8 IS NULL OR a.parent_id = $8) AND (NOT $9 OR a.parent_id IS NULL)
         ORDER BY a.created_at DESC, a.id DESC LIMIT $3) a
     ORDER BY a.created_at DESC, a.id DESC LIMIT $3

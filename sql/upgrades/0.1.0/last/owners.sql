@@ -1,0 +1,2 @@
+SELECT adopt_unregistered_data();
+SELECT bind_restored_owners();
