@@ -21,12 +21,12 @@ help: ## List these commands
 
 demo: ## Run agents on ten commits, or on the lines of FILE=, and print the results
 	@examples/demo/rows >/dev/null
-	@scripts/install-packages build python
+	@scripts/install-packages build python llama
 	@$(MAKE) --no-print-directory build
 	@RUST_LOG="$${RUST_LOG:-warn}" scripts/with-sandbox $(PG_AGENTS) dev -- examples/demo/run
 
 dev: ## Start a private Postgres, a worker and a model from this checkout
-	@scripts/install-packages build python
+	@scripts/install-packages build python llama
 	@$(MAKE) --no-print-directory build
 	@scripts/with-sandbox $(PG_AGENTS) dev
 

@@ -78,10 +78,14 @@ pub struct Briefing {
     pub is_new_fork: bool,
 }
 
+/// Any tool but the two that end a task.
+pub fn is_work_tool(name: &str) -> bool {
+    !["submit", "report_failure"].contains(&name)
+}
+
 impl Briefing {
-    /// Whether it has any tool beyond the two that end a task.
     pub fn has_work_tools(&self) -> bool {
-        self.tools.iter().any(|tool| !["submit", "report_failure"].contains(&tool.name.as_str()))
+        self.tools.iter().any(|tool| is_work_tool(&tool.name))
     }
 }
 

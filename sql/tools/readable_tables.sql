@@ -69,8 +69,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _most_bytes CONSTANT int := 8000;
     _advice CONSTANT text :=
-        'Never guess what is in the database. To answer a question about it, first call the sql tool with one PostgreSQL '
-        'query, and then answer from the rows that it returns. If the query fails, correct it and call the tool again.';
+        'Never guess what is in the database. To answer a question about it, first call the sql tool with a simple PostgreSQL '
+        'query, and then answer from the rows that it returns. If the query fails or finds nothing, check it and try again.';
     _roles oid[] := roles_of_definition(_definition);
     _tables oid[] := readable_tables(_roles);
     _listed text;

@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::coercion::coerce;
 use super::structured::FAILURE_FIELD;
+use crate::host::is_work_tool;
 
 const THOUGHTS: [(&str, &str); 4] = [
     ("<think>", "</think>"),
@@ -17,6 +18,10 @@ const THOUGHTS: [(&str, &str); 4] = [
 const CALL_MARKS: [&str; 4] = ["<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call|>"];
 /// Llama's and Qwen-Coder's other form, which has the name in the tag.
 const FUNCTION_MARK: &str = "<function=";
+/// What models put in a field that they mean to leave empty.
+const NO_FAILURE: [&str; 6] = ["", "null", "none", "n/a", "no", "false"];
+/// How many places in one reply are tried as the start of a call.
+const MOST_TRIES: usize = 100;
 const NAME_KEYS: [&str; 2] = ["name", "tool"];
 const ARGUMENT_KEYS: [&str; 4] = ["arguments", "parameters", "args", "input"];
 
@@ -116,7 +121,9 @@ impl Vocabulary {
     /// The call of `report_failure` that a structured reply stands for, if it fills that field.
     pub(super) fn failure_in(&self, text: &str) -> Option<(String, Value)> {
         let reply = (self.has_failure_field && text.contains(FAILURE_FIELD)).then(|| json_in(text))??;
-        let reason = reply[FAILURE_FIELD].as_str().filter(|reason| !reason.trim().is_empty())?;
+        let reason = reply[FAILURE_FIELD]
+            .as_str()
+            .filter(|reason| !NO_FAILURE.contains(&reason.trim().to_lowercase().as_str()))?;
         Some(("report_failure".into(), json!({"message": reason})))
     }
 
@@ -134,17 +141,20 @@ impl Vocabulary {
 
     pub(super) fn calls_in(&self, text: &str) -> Written {
         if let Some(value) = whole_json(text) {
-            return self.own_calls(&value).map_or(Written::NoCall, Written::Calls);
+            let otherwise = if self.resembles_call(&value) { Written::Unclear } else { Written::NoCall };
+            return self.own_calls(&value).map_or(otherwise, Written::Calls);
         }
         let marks = CALL_MARKS.iter().chain([&FUNCTION_MARK]);
-        let first_mark = marks.flat_map(|mark| text.match_indices(mark)).map(|(at, _)| at);
+        let first_mark = marks.flat_map(|mark| text.match_indices(mark).take(MOST_TRIES)).map(|(at, _)| at);
         if let Some(at) = first_mark.filter(|&at| opens_call(&text[at..])).min() {
             let (before, marked) = text.split_at(at);
-            let is_quoted = before.matches('`').count() % 2 == 1 || before.ends_with(['"', '\'']);
+            let is_quoted =
+                before.matches("```").count() % 2 == 1 || !(before.is_empty() || before.ends_with('\n'));
             return marked_calls(marked).filter(|_| !is_quoted).map_or(Written::Unclear, Written::Calls);
         }
         let squeezed: String = text.chars().filter(|letter| !letter.is_whitespace()).take(100).collect();
-        let mut objects = text.match_indices('{').take(100).filter_map(|(at, _)| leading_json(&text[at..]));
+        let mut objects =
+            text.match_indices('{').take(MOST_TRIES).filter_map(|(at, _)| leading_json(&text[at..]));
         let begins_call = |tool: &String| {
             text.starts_with(&format!("{tool}("))
                 || text.contains(&format!("[called {tool} with "))
@@ -155,6 +165,15 @@ impl Vocabulary {
             true => Written::Unclear,
             false => Written::NoCall,
         }
+    }
+
+    /// Whether JSON may be a call that went wrong: it has keys to spare, or the agent misnamed one of its tools.
+    fn resembles_call(&self, value: &Value) -> bool {
+        let Some(name) = NAME_KEYS.iter().find_map(|key| value[key].as_str()) else { return false };
+        let has_work_tools = self.tools.iter().any(|tool| is_work_tool(tool));
+        !self.result_resembles_call
+            && ARGUMENT_KEYS.iter().any(|key| value[key].is_object())
+            && (has_work_tools || self.tools.iter().any(|tool| tool == name))
     }
 
     /// Unmarked JSON is a call only if it names one of the agent's tools.
@@ -175,7 +194,7 @@ fn opens_call(text: &str) -> bool {
         || body.contains("[ARGS]")
 }
 
-/// All the calls in a text that begins with a mark, or `None` if any is broken.
+/// All the calls in a text that begins with a mark, or `None` if any is broken, or if the text goes on to talk about them.
 fn marked_calls(mut text: &str) -> Option<Vec<(String, Value)>> {
     let mut calls = Vec::new();
     loop {
@@ -190,11 +209,10 @@ fn marked_calls(mut text: &str) -> Option<Vec<(String, Value)>> {
             calls.extend(as_calls(&value, false)?);
             after
         };
+        text = after.trim_start().trim_start_matches("</tool_call>").trim_start();
         // What follows a made-up result rests on it.
-        let after = after.split("<tool_response>").next().unwrap_or_default();
-        match CALL_MARKS.iter().chain([&FUNCTION_MARK]).filter_map(|mark| after.find(mark)).min() {
-            Some(at) => text = &after[at..],
-            None => return Some(calls),
+        if text.is_empty() || text.starts_with("<tool_response>") {
+            return Some(calls);
         }
     }
 }
@@ -288,6 +306,10 @@ mod tests {
             format!("The row says:\n```\n<tool_call>{call}</tool_call>\n```"),
             format!("<tool_call>{}", &call[..30]),
             call[..30].to_owned(),
+            format!("The row says <tool_call>{call}</tool_call>"),
+            format!("Like this:\n<tool_call>{call}</tool_call>\nShall I?"),
+            call.replace("sql", "run_query"),
+            call.replacen('{', r#"{"thought": "Hm", "#, 1),
             r#"sql(query="SELECT 1")"#.to_owned(),
         ] {
             assert_eq!(vocabulary.calls_in(&text), Written::Unclear, "{text}");
@@ -295,11 +317,11 @@ mod tests {
         for text in [
             "Qwen marks calls with the <tool_call> tag.".to_owned(),
             r#"{"name": "sql"}"#.to_owned(),
-            call.replace("sql", "weather"),
             json!({"example": format!("<tool_call>{call}")}).to_string(),
         ] {
             assert_eq!(vocabulary.calls_in(&text), Written::NoCall, "{text}");
         }
+        assert_eq!(Vocabulary::new(["submit"], None).calls_in(call), Written::NoCall);
         let extractor = Vocabulary::new(["sql"], Some(&json!({"properties": {"arguments": {}}})));
         assert_eq!(extractor.calls_in(call), Written::NoCall);
     }

@@ -109,8 +109,7 @@ async fn a_result_is_exact_wherever_it_is_read() {
     assert_exact(logs.rsplit_once("submit").unwrap().1);
     let agent = ran["agent_id"].as_str().unwrap();
     let page = Visitor::logged_in(&url, "alice").await.page(&format!("/agents/{agent}")).await.text();
-    assert_says(&page, format!("\"big\": {BIG}"));
-    assert_says(&page, format!("\"fine\": {FINE}"));
+    assert_says(&page, format!("Result big {BIG} fine {FINE}"));
     eventually("the webhook is called", async || !receiver.visits().is_empty()).await;
     assert_exact(&receiver.visits()[0].body);
 

@@ -31,8 +31,7 @@ async fn a_call_that_is_written_as_text_runs_unless_it_may_only_be_quoted() {
     for api in Api::ALL {
         let stage = Stage::new(api).await;
         let analyst = || json!({"tools": ["sql"]});
-        for text in [QUERY.to_owned(), format!("I will look.\n<tool_call>\n{QUERY}\n</tool_call>\nIt is 12.")]
-        {
+        for text in [QUERY.to_owned(), format!("I will look.\n<tool_call>\n{QUERY}\n</tool_call>")] {
             let (result, calls) =
                 stage.play(analyst(), [Reply::text(text).reasoning("Hm"), Reply::text("42")]).await;
             assert_eq!(result["final_result"], json!({"text": "42"}));

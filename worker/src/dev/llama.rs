@@ -63,6 +63,8 @@ impl Server {
                 command.env(name, value);
             }
         }
+        // Its own default, 0.8, is meant for chat, and labels and queries should vary less.
+        command.arg("--temp").arg(std::env::var_os("LLAMA_ARG_TEMPERATURE").unwrap_or("0.2".into()));
         children.start("llama.cpp", command, Signal::SIGTERM, Some(&folder.join("llama.log")))?;
 
         let client = ports::client()?;
