@@ -108,11 +108,20 @@ impl Work {
         let results = call.tool_results();
         let results: Vec<Value> =
             results.iter().map(|r| serde_json::from_str(&r.text).expect("JSON")).collect();
-        if let Some(failure) = results.iter().find(|result| result["hint"].is_string()) {
+        // A model's own statement may meet a statement_timeout. No other fault may show.
+        let timed_out =
+            |result: &&Value| result["error"].as_str().is_some_and(|it| it.contains("statement timeout"));
+        if let Some(failure) = results.iter().find(|result| result["error"].is_string() && !timed_out(result))
+        {
             return Reply::tool("report_failure", json!({"message": format!("a tool failed: {failure}")}));
         }
         let children: Vec<_> = results.iter().filter_map(|result| result.get("agent_id")).collect();
-        match call.step() {
+        let is_written = |result: &&Value| result["rows_affected"] == 1;
+        let last_note = results.iter().rfind(|result| is_written(result) || timed_out(result));
+        if last_note.as_ref().is_some_and(timed_out) {
+            return Reply::tool("sql", note(results.iter().filter(is_written).count()));
+        }
+        match call.step() - results.iter().filter(timed_out).count() {
             0 => (4 * n + 1..self.agents).take(4).fold(Reply::tool("sql", note(0)), |reply, child| {
                 let definition = if child % 13 == 2 { "isolated" } else { "auto" };
                 reply.and_tool(
@@ -126,7 +135,9 @@ impl Work {
             2 => Reply::tool("sql", note(2)).reasoning("Nearly there"),
             _ if children.is_empty() => Reply::text("1"),
             _ => {
-                let sizes = each(&each(&results[children.len() + 2], "final_result"), "text");
+                let awaited =
+                    results.iter().find(|result| result.is_array()).expect("the children's results");
+                let sizes = each(&each(awaited, "final_result"), "text");
                 let sizes = sizes
                     .as_array()
                     .into_iter()
