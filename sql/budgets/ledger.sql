@@ -123,7 +123,7 @@ BEGIN
 
     FOR _bid IN
         SELECT b.account_ids, b.revision, b.input_usd, b.usd_per_output_token AS price, b.wanted_cap, b.least_cap,
-               b.is_impatient, b.epoch,
+               b.is_impatient, b.epoch, b.seq, b.run_id,
                (SELECT true FROM live_runs r WHERE r.id = b.run_id AND has_events(r.agent_id, b.seq)) AS is_live,
                -- A duplicate of the bid has arrived after its settlement.
                (SELECT true FROM ledger l WHERE l.id = b.id) AS is_settled,
@@ -152,7 +152,11 @@ BEGIN
         ELSIF _bid.is_live IS NULL OR _bid.is_settled THEN
             _answers := _answers || '"ended"'::jsonb;
         ELSIF _bid.epoch <> _epoch THEN
-            _answers := _answers || jsonb_build_object('restarted', jsonb_build_array(_epoch, nextval('item_blocks')));
+            -- A volume's versions may have been used again for other content, so a loop that mounts one starts anew.
+            _answers := _answers || CASE
+                WHEN _bid.seq IS NOT NULL AND mount_paths((SELECT r.agent_id FROM runs r WHERE r.id = _bid.run_id)) <> '{}'
+                THEN '"ended"'
+                ELSE jsonb_build_object('restarted', jsonb_build_array(_epoch, nextval('item_blocks'))) END;
         ELSIF _bid.revision <> ALL (_revisions) THEN
             _answers := _answers || '"stale"'::jsonb;
         ELSIF _cap >= _bid.least_cap AND (_bid.is_impatient OR _cap = _affordable) THEN

@@ -192,8 +192,8 @@ async fn a_worker_behind_a_pooler_and_its_agents_read_committed_whatever_the_dat
 #[tokio::test]
 async fn a_completion_check_that_a_restart_cuts_off_is_made_again() {
     let mut team = Team::new(Api::Chat).await;
-    let check = "CREATE FUNCTION has_notes(jsonb) RETURNS boolean LANGUAGE plpgsql
-                 AS $$ BEGIN RETURN (SELECT count(*) >= 0 FROM notes); END $$";
+    let check = "CREATE FUNCTION has_notes(agent_id uuid, result jsonb) RETURNS text LANGUAGE plpgsql
+                 AS $$ BEGIN RETURN (SELECT min(text) FROM notes); END $$";
     team.alice.execute(check).await;
     let _worker = team.worker().start().await;
     let locker = team.db.owner("alice").await;

@@ -63,7 +63,7 @@ impl Ends {
             tracing::error!(run = %end.run_id, "could not record the end of a run, and will retry: {error}");
             if error.is_about_data() {
                 let words = format!("the run ended, but its output could not be stored: {error}");
-                end = End::bare(end.run_id, verdict(Status::Failed, Some(ErrorCode::NoResult), words));
+                end = End::bare(end.run_id, Verdict::failed(ErrorCode::NoResult, words));
             }
             sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
@@ -74,18 +74,13 @@ impl Ends {
     /// it is claimed again, unless it is a program that may have had its effects.
     pub async fn hand_back(&self, run: RunId, problem: Option<String>) {
         let verdict = match problem {
-            Some(problem) => verdict(Status::Failed, Some(ErrorCode::StartFailed), problem),
-            None if lock(&self.programs).contains(&run) => verdict(
+            Some(problem) => Verdict::failed(ErrorCode::StartFailed, problem),
+            None if lock(&self.programs).contains(&run) => Verdict::because(
                 Status::Lost,
-                None,
-                "the program ended, but a failover or a crash lost the record of that".into(),
+                "the program ended, but a failover or a crash lost the record of that",
             ),
             None => Verdict::of(Status::Moved),
         };
         self.record(End::bare(run, verdict)).await;
     }
-}
-
-fn verdict(status: Status, error_code: Option<ErrorCode>, error: String) -> Verdict {
-    Verdict { error_code, error: Some(error), ..Verdict::of(status) }
 }

@@ -50,7 +50,7 @@ impl Verdict {
         Verdict { status, error_code: None, error: None, exit_code: None }
     }
 
-    fn because(status: Status, error: impl AsRef<str>) -> Verdict {
+    pub fn because(status: Status, error: impl AsRef<str>) -> Verdict {
         let error = error.as_ref();
         Verdict {
             error: Some(error[..error.floor_char_boundary(10_000)].replace('\0', "\u{FFFD}")),
@@ -58,7 +58,7 @@ impl Verdict {
         }
     }
 
-    fn failed(code: ErrorCode, error: impl AsRef<str>) -> Verdict {
+    pub fn failed(code: ErrorCode, error: impl AsRef<str>) -> Verdict {
         Verdict { error_code: Some(code), ..Verdict::because(Status::Failed, error) }
     }
 }
