@@ -77,7 +77,7 @@ async fn a_programs_requests_are_stored_whole_though_the_replica_lacks_their_ite
     team.alice.completed(team.spawn("member", "Take the next ids").await).await;
     ask(&["one", "two"]).await;
 
-    let stored = "SELECT request #>> '{messages,0,content}' FROM llm_requests WHERE agent_id = $1";
+    let stored = "SELECT request_body #>> '{messages,0,content}' FROM llm_requests WHERE agent_id = $1";
     assert_eq!(team.alice.column(stored, &[&program.agent_id]).await, json!(["one"]));
     assert_all_that_is_stored_is_whole(&team).await;
 }
@@ -105,13 +105,13 @@ async fn a_definition_that_takes_a_lost_ones_place_gets_its_own_instructions() {
     let mut team = Team::new(Api::Chat).await;
     let _worker = team.worker().start().await;
     let replica = Replica::of(&team.db).await;
-    team.define("before", json!({"instructions": "Keep the first secret"})).await;
+    team.define("before", json!({"tools": [], "instructions": "Keep the first secret"})).await;
     team.alice.completed(team.spawn("before", "Say hello").await).await;
     let place = "SELECT max(ref) FROM agents_private.definitions";
     let lost_ref = team.db.superuser().await.value(place, &[]).await;
 
     fail_over(&mut team, replica).await;
-    team.define("after", json!({"instructions": "Be the second"})).await;
+    team.define("after", json!({"tools": [], "instructions": "Be the second"})).await;
     // Where a sequence goes on after a failover depends on what it had logged.
     let reuse = "WITH old AS (SELECT max(ref) AS ref FROM agents_private.definitions),
                       named AS (UPDATE agents_private.definition_names n SET ref = $1 FROM old WHERE n.ref = old.ref)
@@ -127,7 +127,7 @@ async fn a_definition_that_takes_a_lost_ones_place_gets_its_own_instructions() {
 async fn a_volume_that_has_gone_back_is_fetched_anew() {
     let mut team = Team::new(Api::Chat).await;
     let _worker = team.worker().start().await;
-    let volume = team.alice.value("SELECT create_volume('/shared')", &[]).await;
+    let volume = team.alice.value("SELECT create_shared_volume('/shared')", &[]).await;
     let write = "SELECT write_file($1, 'note', convert_to($2, 'UTF8'))";
     let options = json!({"resources": [volume]});
     let id = team

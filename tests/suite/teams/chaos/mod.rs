@@ -102,7 +102,7 @@ pub(super) async fn assert_all_that_is_stored_is_whole(team: &Team) {
         assert_eq!(json!(superuser.rows(broken, &[]).await), json!([]), "{broken}");
     }
     let sent: Vec<_> = team.provider.calls().iter().map(|call| call.raw.to_string()).collect();
-    let garbled = "SELECT request FROM llm_requests WHERE status_code = 200
+    let garbled = "SELECT request_body FROM llm_requests WHERE status_code = 200
                    EXCEPT SELECT sent::jsonb FROM jsonb_array_elements_text($1) sent";
     assert_eq!(json!(team.alice.rows(garbled, &[&json!(sent)]).await), json!([]));
 }

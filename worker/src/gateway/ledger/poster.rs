@@ -56,8 +56,15 @@ impl Batched for Poster {
         owners.dedup();
         let mut locked_until = self.locked_until.lock().await;
         locked_until.retain(|_, until| Instant::now() < *until);
-        if owners.iter().any(|owner| locked_until.contains_key(owner)) {
-            return Err(DbError::unavailable("an owner's account is locked"));
+        match batch {
+            // Told to wait, the call gives its place at the provider to another owner's.
+            [(bid, _)] if bid.is_bid && locked_until.contains_key(&bid.owner_account) => {
+                return Ok(vec![Ok(Some(Verdict::Blocked(bid.owner_account)))]);
+            }
+            _ if owners.iter().any(|owner| locked_until.contains_key(owner)) => {
+                return Err(DbError::unavailable("an owner's account is locked"));
+            }
+            _ => {}
         }
 
         let list = |is_bid| {
