@@ -159,17 +159,18 @@ BEGIN
     RETURN _runs;
 END $$;
 
--- An entry whose claim has failed is tried again later. An error that is no lock fails its tasks the third time.
+-- An entry whose claim has failed is tried again later. An error that would come again fails its tasks the third time.
 CREATE FUNCTION postpone_entry(_entry_id bigint, _sqlstate text, _error text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _is_locked boolean := _sqlstate IN ('55P03', '40P01');
+    -- A lock, a deadlock, or an internal error, as which Postgres also reports a disk quota.
+    _may_pass boolean := _sqlstate IN ('55P03', '40P01', 'XX000');
     _agent_id uuid;
 BEGIN
-    UPDATE queue q SET not_before = clock_timestamp() + CASE WHEN _is_locked THEN 1 ELSE 5 END * interval '1 second'
+    UPDATE queue q SET not_before = clock_timestamp() + CASE WHEN _may_pass THEN 1 ELSE 5 END * interval '1 second'
     WHERE q.id = _entry_id RETURNING q.agent_id INTO _agent_id;
-    IF NOT _is_locked THEN
-        PERFORM log_skipped('claim agent', _agent_id::text, _error);
+    PERFORM log_skipped('claim agent', _agent_id::text, _error);
+    IF NOT _may_pass THEN
         BEGIN
             UPDATE tasks t SET lost_runs = t.lost_runs + 1 WHERE t.agent_id = _agent_id AND t.closed_at IS NULL;
             PERFORM close_task(t.id, 'failed', NULL, 'start_failed', format('the agent could not be claimed: %s', _error))

@@ -202,23 +202,27 @@ CREATE TYPE run_end AS (
     exit_code int,
     stdout text,
     stderr text,
-    -- For the built-in loop, the server_epoch in which the run began.
+    -- The server_epoch in which the run began.
     epoch bigint
 );
 
 -- How a run has ended, given its worker's word. Without its role it can't have done its work. After a crash or a
 -- failover, a loop may have ended on steps that are no longer stored, so it goes on from those that are, at no cost.
+-- A program can't, and nobody knows which of its own writes it still relies on.
 CREATE FUNCTION checked_end(_run runs, _end run_end) RETURNS run_end
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _end.status NOT IN ('completed', 'failed', 'lost') THEN
         RETURN _end;
-    ELSIF _end.epoch <> server_epoch() THEN
+    ELSIF _end.epoch <> server_epoch() AND (definition_of_run(_run.id)).kind LIKE '%loop' THEN
         _end.status := 'moved';
         _end.error := NULL;
     ELSIF has_lost_role(_run) THEN
         _end.error := concat_ws('; ', CASE _end.status WHEN 'lost' THEN _end.error END, 'its role was dropped or renamed');
         _end.status := 'lost';
+    ELSIF _end.epoch <> server_epoch() AND _run.role_oid IS NOT NULL THEN
+        PERFORM record_warning(_run.agent_id, 'Postgres restarted or failed over while the program ran. '
+            'If that lost the latest commits, some of what the program wrote in SQL is gone.');
     END IF;
     RETURN _end;
 END $$;

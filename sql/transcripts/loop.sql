@@ -72,7 +72,8 @@ RETURN CASE WHEN octet_length((_message).content::text) > _most_bytes THEN '(too
        || CASE WHEN _shows_id THEN format(E'\n[message %s]', (_message).id) ELSE '' END;
 
 -- The agent's next item follows its last one, so that its conversation stays one range over many runs.
-CREATE FUNCTION next_item_id(_agent_id uuid) RETURNS bigint
+-- Failing that, it goes in the block that the run's claim took: a failover could hand out a later one again.
+CREATE FUNCTION next_item_id(_agent_id uuid, _run_block bigint) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
     _block_size CONSTANT bigint := 16777216;
@@ -83,7 +84,8 @@ BEGIN
     IF _known IS NOT NULL THEN
         SELECT max(i.id) + 1 INTO _next FROM items i WHERE i.id BETWEEN _known AND _known | (_block_size - 1);
     END IF;
-    RETURN CASE WHEN _next % _block_size < _block_size / 2 THEN _next ELSE nextval('item_blocks') END;
+    RETURN CASE WHEN _next % _block_size < _block_size / 2 THEN _next ELSE coalesce(
+        (SELECT max(i.id) + 1 FROM items i WHERE i.id BETWEEN _run_block AND _run_block | (_block_size - 1)), _run_block) END;
 END $$;
 
 CREATE FUNCTION agents_worker.loop_setup(_definition_ref bigint) RETURNS json
@@ -113,7 +115,7 @@ BEGIN
 END $$;
 
 -- Where an agent that has a transcript left off.
-CREATE FUNCTION agents_worker.loop_history(_run_id uuid) RETURNS json
+CREATE FUNCTION agents_worker.loop_history(_run_id uuid, _run_block bigint) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -127,7 +129,7 @@ BEGIN
             (SELECT (e.detail -> 'keeps_from')::int FROM transcript(_agent_id, 0) e
              WHERE e.event_type = 'compaction' ORDER BY e.seq DESC LIMIT 1), 0)),
         'next_seq', event_count(_agent_id),
-        'next_item_id', next_item_id(_agent_id),
+        'next_item_id', next_item_id(_agent_id, _run_block),
         'is_new_fork', _last.seq IS NULL,
         -- Not if the last reply has already been taken as an earlier task's result.
         'resumes', _last.seq IS NOT NULL

@@ -1,7 +1,7 @@
 //! Failing over to a replica that lacks the latest commits, under a worker that remembers them.
 
 use pg_agents_tests::provider::{Api, Reply};
-use pg_agents_tests::{Replica, eventually, http};
+use pg_agents_tests::{Replica, http};
 use serde_json::json;
 
 use super::actor::assert_says;
@@ -119,7 +119,6 @@ async fn a_definition_that_takes_a_lost_ones_place_gets_its_own_instructions() {
     team.db.superuser().await.rows(reuse, &[&lost_ref]).await;
     team.alice.completed(team.spawn("after", "Say hello").await).await;
 
-    eventually("both calls are there", async || team.provider.calls().len() == 2).await;
     assert_says(&team.provider.calls()[1].raw, "Be the second");
 }
 
@@ -127,7 +126,7 @@ async fn a_definition_that_takes_a_lost_ones_place_gets_its_own_instructions() {
 async fn a_volume_that_has_gone_back_is_fetched_anew() {
     let mut team = Team::new(Api::Chat).await;
     let _worker = team.worker().start().await;
-    let volume = team.alice.value("SELECT create_shared_volume('/shared')", &[]).await;
+    let volume = team.alice.value("SELECT create_shared_volume('/shared', mode => 'rw')", &[]).await;
     let write = "SELECT write_file($1, 'note', convert_to($2, 'UTF8'))";
     let options = json!({"resources": [volume]});
     let id = team

@@ -102,7 +102,7 @@ async fn the_clocks_of_a_loop_and_a_program_stand_still_while_postgres_is_down()
     let mut team = Team::new(Api::Chat).await;
     team.define("hasty", json!({"timeout_seconds": 6})).await;
     let worker = team.mortal_worker().start().await;
-    let script = format!("echo started; {HOLD}");
+    let script = format!("agentctl sql 'SELECT 1'; echo started; {HOLD}");
     let program = spawn_script(&team.alice, &script, json!({"timeout_seconds": 6})).await;
     until_printed(&team.alice, program, "started").await;
     let thinker = team.hire("hasty", "thinker").await;
@@ -119,6 +119,10 @@ async fn the_clocks_of_a_loop_and_a_program_stand_still_while_postgres_is_down()
     let_go(&team.alice).await;
     team.alice.completed(thinker.id).await;
     team.alice.completed(program).await;
+    assert_says(
+        team.alice.value("SELECT text FROM warnings WHERE agent_id = $1", &[&program]).await,
+        "restarted",
+    );
 }
 
 #[tokio::test]

@@ -107,7 +107,8 @@ pub fn start(listener: TcpListener, target: &Target, pool: &Pool) -> anyhow::Res
         .layer(axum::middleware::from_fn(guard::guard))
         .with_state(dashboard.clone());
     tracing::info!("the dashboard is at http://{address}");
-    tokio::spawn(axum::serve(listener, routes).into_future());
-    tokio::spawn(async move { dashboard.connections.close_old_ones().await });
+    tokio::spawn(crate::vital::watch("the dashboard", axum::serve(listener, routes).into_future()));
+    let closing = async move { dashboard.connections.close_old_ones().await };
+    tokio::spawn(crate::vital::watch("the closing of the dashboard's connections", closing));
     Ok(())
 }

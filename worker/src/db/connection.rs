@@ -11,6 +11,8 @@ use tokio_postgres::{AsyncMessage, CancelToken, Client, Notification};
 use super::transport::{AsItIs, Overheard, Route, Transport};
 
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(3);
+/// A listener that has heard nothing for this long sends an empty query, which has as long to be answered.
+const QUIET: Duration = Duration::from_secs(10);
 /// Notifications are hints, so those that nobody reads are dropped past this many.
 const UNREAD_NOTIFICATIONS: usize = 1024;
 
@@ -48,9 +50,19 @@ impl Connection {
         Connection { client, _keeps_open: keeps_open, notifications }
     }
 
-    /// The next notification, or `None` once the connection is gone.
+    /// The next notification, or `None` once the connection is gone or has gone silent.
     pub async fn notification(&mut self) -> Option<Notification> {
-        self.notifications.recv().await
+        loop {
+            match timeout(QUIET, self.notifications.recv()).await {
+                Ok(notification) => return notification,
+                Err(_) => timeout(QUIET, self.client.batch_execute("")).await.ok()?.ok()?,
+            }
+        }
+    }
+
+    pub async fn listen(&self, channels: &[&str]) -> anyhow::Result<()> {
+        let statements: String = channels.iter().map(|channel| format!("LISTEN {channel};")).collect();
+        Ok(timeout(QUIET, self.client.batch_execute(&statements)).await??)
     }
 }
 

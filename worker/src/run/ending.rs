@@ -24,7 +24,7 @@ pub struct End {
     pub verdict: Verdict,
     pub stdout: Option<String>,
     pub stderr: Option<String>,
-    /// For the built-in loop, the server's epoch when the run began.
+    /// The server's epoch when the run began.
     pub epoch: Option<i64>,
 }
 

@@ -156,8 +156,12 @@ impl Run {
         if !self.ticket.pass.has_transcript && !self.has_restarted.load(Ordering::Relaxed) {
             return Ok(History { next_item_id: self.ticket.first_item_id, ..History::default() });
         }
-        let sql = "SELECT agents_worker.loop_history($1)";
-        self.worker.pool.call_patiently(sql, params![self.id().0]).await.map(|Json(history)| history)
+        let sql = "SELECT agents_worker.loop_history($1, $2)";
+        self.worker
+            .pool
+            .call_patiently(sql, params![self.id().0, self.ticket.first_item_id])
+            .await
+            .map(|Json(history)| history)
     }
 
     async fn attached_servers(&self) -> Result<Vec<Attached>, Stopped> {
@@ -201,8 +205,13 @@ impl Host for Run {
             true => Arc::new(Model::none()),
             false => self.model().await.map_err(|refusal| self.cut_off(unpriced(refusal)))?,
         };
-        let setup =
-            self.worker.runs.setups.of(&self.worker.pool, ticket.definition_ref).await.map_err(stopped)?;
+        let setup = self
+            .worker
+            .runs
+            .setups
+            .of(&self.worker.pool, ticket.pass.epoch, ticket.definition_ref)
+            .await
+            .map_err(stopped)?;
         let history = self.history().await.map_err(stopped)?;
 
         let servers = if ticket.has_servers { self.attached_servers().await? } else { Vec::new() };

@@ -237,11 +237,10 @@ impl Run {
             // An answer that is left without a verdict fails the check.
             let _ = self.call_back::<bool>(sql, params![id.0, stdout]).await;
         }
-        let is_loop = self.ticket.kind != Kind::Program;
-        if !is_loop && self.has_begun.load(Ordering::Relaxed) {
+        if self.ticket.kind == Kind::Program && self.has_begun.load(Ordering::Relaxed) {
             worker.runs.ends.note_program(id);
         }
-        let epoch = is_loop.then_some(self.ticket.pass.epoch);
+        let epoch = Some(self.ticket.pass.epoch);
         worker.runs.ends.record(End { run_id: id, verdict, stdout, stderr, epoch }).await
     }
 

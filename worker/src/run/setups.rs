@@ -31,13 +31,16 @@ pub struct Setup {
     pub hash: String,
 }
 
+/// The server's epoch, and a definition's ref. After a failover, a lost definition's ref can be another's.
+type Key = (i64, i64);
+
 #[derive(Default)]
-pub struct Setups(Mutex<HashMap<i64, (Instant, Arc<Setup>)>>);
+pub struct Setups(Mutex<HashMap<Key, (Instant, Arc<Setup>)>>);
 
 impl Setups {
-    pub async fn of(&self, pool: &Pool, definition: i64) -> Result<Arc<Setup>, DbError> {
+    pub async fn of(&self, pool: &Pool, epoch: i64, definition: i64) -> Result<Arc<Setup>, DbError> {
         if let Some((_, setup)) = lock(&self.0)
-            .get(&definition)
+            .get(&(epoch, definition))
             .filter(|(since, setup)| setup.is_fixed && since.elapsed() < LIFETIME)
         {
             return Ok(setup.clone());
@@ -48,7 +51,7 @@ impl Setups {
         let setup = Arc::new(Setup { hash, ..setup });
         let mut known = lock(&self.0);
         known.retain(|_, (since, _)| since.elapsed() < LIFETIME);
-        known.insert(definition, (Instant::now(), setup.clone()));
+        known.insert((epoch, definition), (Instant::now(), setup.clone()));
         Ok(setup)
     }
 }

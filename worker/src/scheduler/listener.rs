@@ -4,12 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
-use tokio::time::timeout;
 
 use crate::db::Target;
-
-/// A connection that has been quiet for this long is asked a question, and has as long to answer.
-const QUIET: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Hints {
@@ -29,19 +25,15 @@ pub async fn listen(target: Target, hints: Arc<Hints>) {
 
 async fn listen_until_cut_off(target: &Target, hints: &Hints) -> anyhow::Result<()> {
     let mut connection = target.connect().await?;
-    let listen = "LISTEN agents_work; LISTEN agents_stop; LISTEN agents_automation";
-    timeout(QUIET, connection.batch_execute(listen)).await??;
+    connection.listen(&["agents_work", "agents_stop", "agents_automation"]).await?;
     // Something may have come while nobody listened.
     hints.stop.notify_one();
-    loop {
-        match timeout(QUIET, connection.notification()).await {
-            Ok(Some(notification)) => match notification.channel() {
-                "agents_stop" => hints.stop.notify_one(),
-                "agents_automation" => hints.automation.notify_one(),
-                _ => hints.work.notify_one(),
-            },
-            Ok(None) => return Ok(()),
-            Err(_) => timeout(QUIET, connection.batch_execute("")).await??,
+    while let Some(notification) = connection.notification().await {
+        match notification.channel() {
+            "agents_stop" => hints.stop.notify_one(),
+            "agents_automation" => hints.automation.notify_one(),
+            _ => hints.work.notify_one(),
         }
     }
+    Ok(())
 }

@@ -170,7 +170,11 @@ impl Scheduler {
         let floor = self.floor.filter(|_| !may_seek);
         let claim =
             self.pool.call(sql, params![id, slots, sandboxes, floor, may_seek, self.isolates_errors]).await;
-        self.isolates_errors = claim.is_err();
+        let was_isolating = std::mem::replace(&mut self.isolates_errors, claim.is_err());
+        if let (Err(error), false) = (&claim, was_isolating) {
+            tracing::debug!("a claim failed, and is made again with each agent's errors kept apart: {error}");
+            return Ok(Duration::ZERO);
+        }
         let Json::<Claim>(claim) = claim?;
         if claim.sought_floor {
             self.floor = claim.floor;

@@ -14,6 +14,7 @@ use crate::db::{DbError, params};
 use crate::ids::RunId;
 use crate::locking::lock;
 use crate::outbound::CallError;
+use crate::vital;
 
 /// How often Postgres is asked when no hint comes.
 const POLL: Duration = Duration::from_secs(1);
@@ -114,28 +115,28 @@ impl Servers {
 
     pub(super) fn start_chores(self: &Arc<Self>) {
         let this = self.clone();
-        tokio::spawn(async move {
+        tokio::spawn(vital::watch("the servers' listener", async move {
             loop {
                 if let Err(error) = this.listen().await {
                     tracing::debug!("not listening for servers' calls, so only polling: {error:#}");
                 }
                 sleep(POLL).await;
             }
-        });
+        }));
         let (this, mut hints) = (self.clone(), self.hints.subscribe());
-        tokio::spawn(async move {
+        tokio::spawn(vital::watch("the tending of servers", async move {
             loop {
                 let _ = timeout(POLL, hints.changed()).await;
                 if let Err(error) = this.tend().await {
                     tracing::debug!("could not tend the servers: {error}");
                 }
             }
-        });
+        }));
     }
 
     async fn listen(&self) -> anyhow::Result<()> {
         let mut connection = self.parts.sessions.connect().await?;
-        connection.batch_execute("LISTEN agents_servers").await?;
+        connection.listen(&["agents_servers"]).await?;
         // Something may have come while nobody listened.
         self.hints.send_replace(());
         while connection.notification().await.is_some() {

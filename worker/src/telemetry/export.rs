@@ -40,7 +40,7 @@ pub(super) fn offer(span: impl FnOnce() -> Option<Span>) {
 
 pub struct Exporter {
     closing: CancellationToken,
-    task: Option<JoinHandle<()>>,
+    task: Option<JoinHandle<Option<()>>>,
 }
 
 struct Collector {
@@ -61,7 +61,7 @@ impl Exporter {
             tracing::info!("traces go to {}", collector.setup.endpoint.origin().ascii_serialization());
             let (queue, spans) = mpsc::channel(collector.setup.queue_size);
             let _ = QUEUE.set(queue);
-            tokio::spawn(collector.serve(spans, closing.clone()))
+            tokio::spawn(crate::vital::watch("the export of traces", collector.serve(spans, closing.clone())))
         });
         Exporter { closing, task }
     }

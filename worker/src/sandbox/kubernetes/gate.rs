@@ -58,7 +58,7 @@ impl Gate {
         let (doors, connections) = Default::default();
         let gate =
             Arc::new(Gate { address, canary: canary.local_addr()?, acceptor, lease, doors, connections });
-        tokio::spawn(gate.clone().serve(listener));
+        tokio::spawn(crate::vital::watch("the pods' link", gate.clone().serve(listener)));
         tokio::spawn(async move {
             loop {
                 accept(&canary).await;
