@@ -66,7 +66,7 @@ DECLARE
 BEGIN
     SELECT r.* INTO _run FROM run_keys k JOIN live_runs r ON r.id = k.run_id WHERE k.key_hash = _key_hash;
     IF FOUND AND _run.role_oid IS NULL THEN
-        PERFORM agents_worker.make_role(_run.id);
+        PERFORM make_role(r) FROM lock_live_run(_run.id) r WHERE r.role_oid IS NULL;
     END IF;
     RETURN _run.id;
 END $$;
