@@ -40,8 +40,9 @@ BEGIN
                  || (_spec - 'timeout');
     END IF;
     IF jsonb_typeof(_spec -> 'env') = 'object' THEN
+        -- Not a fraction, since YAML has already turned the version 1.10 into 1.1.
         _spec := _spec || jsonb_build_object('env', (
-            SELECT coalesce(jsonb_object_agg(e.key, CASE WHEN jsonb_typeof(e.value) IN ('number', 'boolean')
+            SELECT coalesce(jsonb_object_agg(e.key, CASE WHEN e.value::text ~ '^(-?[0-9]+|true|false)$'
                                                          THEN to_jsonb(e.value::text) ELSE e.value END), '{}')
             FROM jsonb_each(_spec -> 'env') e));
     END IF;

@@ -53,6 +53,7 @@ async fn each_clients_spelling_is_stored_in_one_form() {
         (json!({"url": url, "headers": {"Authorization": "Bearer ${input:token}"}}), "${input:token}"),
         (json!({"command": "t", "env": {"KEY": "${API_KEY}"}}), "${API_KEY}"),
         (json!({"command": "t", "args": ["${workspaceFolder}"]}), "${workspaceFolder}"),
+        (json!({"command": "t", "env": {"VERSION": 1.1}}), "VERSION"),
         (json!({"command": "t", "envFile": ".env"}), "envFile"),
         (json!({"url": url, "serverUrl": "https://example.org"}), "differ"),
         (json!({"command": "t", "disabled": "true"}), "disabled"),

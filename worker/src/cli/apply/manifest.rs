@@ -90,6 +90,11 @@ fn read_file(path: &Path) -> anyhow::Result<Vec<Entry>> {
                 "schemas" => Kind::Schema,
                 "tools" => Kind::Tool,
                 "definitions" => Kind::Definition,
+                "mcpServers" | "mcp_servers" | "servers" => bail!(
+                    "line {} of {file}: servers belong to a definition\n  Move \"{section}\" under definitions, \
+                     NAME, mcp_servers.",
+                    members.line
+                ),
                 _ => bail!(
                     "line {} of {file}: unknown section \"{section}\"\n  The sections are definitions, tools and \
                      schemas. Each maps names to specs.",
