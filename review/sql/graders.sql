@@ -25,7 +25,9 @@ COMMENT ON VIEW review.stalled_grading IS 'The snapshots that have pending pairs
 CREATE FUNCTION wake_grader(_owner text, _snapshot text) RETURNS void
 LANGUAGE plpgsql SET search_path = review_private, review, pg_temp AS $$
 BEGIN
-    PERFORM agents.wake_daemon(d.agent_id::text) FROM daemon_graders d WHERE (d.owner, d.snapshot) = (_owner, _snapshot);
+    -- A restore fires the triggers that call this, and must change nothing.
+    PERFORM agents.wake_daemon(d.agent_id::text) FROM daemon_graders d
+    WHERE (d.owner, d.snapshot) = (_owner, _snapshot) AND agents.database_is_active();
 END $$;
 
 CREATE FUNCTION wake_on_edit() RETURNS trigger

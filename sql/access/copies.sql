@@ -75,6 +75,10 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _name text;
 BEGIN
+    -- A call during a parallel restore may have adopted a key just before the dump's own row for it came.
+    DELETE FROM owners o USING owners dumped
+    WHERE dumped.key = o.key AND o.role_id IS NULL AND o.restored_name = o.key
+      AND (dumped.role_id, dumped.restored_name) IS DISTINCT FROM (o.role_id, o.restored_name);
     UPDATE owners o SET role_id = role_oid(o.restored_name), restored_name = NULL
     WHERE role_oid(o.restored_name) IS NOT NULL AND coalesce(registered_key(role_oid(o.restored_name)) = o.key, true);
     UPDATE owners o SET database_id = this_database(), role_id = CASE WHEN o.restored_name IS NULL THEN o.role_id END

@@ -39,7 +39,15 @@ impl Session {
 
     /// Calls `define_agent`, and returns the hash.
     pub async fn define(&self, name: &str, spec: Value) -> String {
+        // A session with an end user may define nothing. An agent's has no such setting.
+        let user_id = self.value("SELECT nullif(current_setting('agents.user_id', true), '')", &[]).await;
+        if user_id.is_string() {
+            self.execute("RESET agents.user_id").await;
+        }
         let hash = self.value("SELECT define_agent($1, $2)", &[&name, &spec]).await;
+        if user_id.is_string() {
+            self.rows("SELECT set_config('agents.user_id', $1, false)", &[&user_id]).await;
+        }
         hash.as_str().expect("a hash").to_owned()
     }
 
@@ -103,11 +111,7 @@ impl Session {
     /// prompt, if they have none) and starts its run.
     pub async fn live_agent(&self, db: &Postgres, mut spec: Value, mut arguments: Value) -> ExternalRun {
         spec["sandbox"] = json!("external");
-        // A session with an end user may define nothing.
-        let user_id = self.value("SELECT current_end_user()", &[]).await;
-        self.execute("RESET agents.user_id").await;
         arguments["definition"] = json!(self.define("live", spec).await);
-        self.rows("SELECT set_config('agents.user_id', $1, false)", &[&user_id]).await;
         if arguments["prompt"].is_null() && arguments["input"].is_null() {
             arguments["prompt"] = json!("Do as the test says");
         }
