@@ -42,8 +42,9 @@ impl Requests {
             && briefing.tool_style == ToolStyle::Native
             && !has_work_tools
             && OVERRULING_PARAMS.iter().all(|name| !briefing.model_params.contains_key(*name));
-        let mut format =
-            schema.filter(|_| may_be_structured).and_then(|schema| structured::format(api, schema));
+        let mut format = schema
+            .filter(|_| may_be_structured)
+            .and_then(|schema| structured::format(api, briefing.dialect, schema));
         let is_structured = format.is_some();
         let how_to_answer = match (briefing.tool_style, schema) {
             // Servers such as llama.cpp enforce the format without showing it to the model.

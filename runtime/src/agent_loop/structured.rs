@@ -2,6 +2,7 @@
 //! provider holds to the schema. It declares no tool, so it reports failure in a field that is added to the schema.
 
 use pg_agents_wire::Api;
+use pg_agents_wire::dialect::Dialect;
 use serde_json::{Map, Value, json};
 
 use super::json_style::simplified;
@@ -21,7 +22,7 @@ const OPEN_ENDED: [&str; 9] = [
 ];
 
 /// The request's field and its value. `None` if the schema can't be put to this API, which then gets `submit`.
-pub(super) fn format(api: Api, schema: &Value) -> Option<(&'static str, Value)> {
+pub(super) fn format(api: Api, dialect: Dialect, schema: &Value) -> Option<(&'static str, Value)> {
     // Providers take only an object at the root, and a recursive root would repeat the added field.
     let is_recursive = || schema.to_string().contains(r##""$ref":"#""##);
     if !lists_its_keys(schema) || schema["properties"].get(FAILURE_FIELD).is_some() || is_recursive() {
@@ -30,20 +31,14 @@ pub(super) fn format(api: Api, schema: &Value) -> Option<(&'static str, Value)> 
     let mut schema = schema.clone();
     schema["type"] = "object".into();
     schema["properties"][FAILURE_FIELD] = json!({"type": "string"});
-    let named = |strict: bool, schema: Value| json!({"name": "reply", "strict": strict, "schema": schema});
     Some(match api {
-        // The servers that speak this API enforce a schema that isn't strict too, optional fields included.
-        Api::Chat => (
-            "response_format",
-            json!({"type": "json_schema", "json_schema": named(false, simplified(&schema))}),
-        ),
+        // Other servers enforce a schema that isn't strict too, and then the added field costs no tokens.
+        Api::Chat => {
+            let named = named(&schema, matches!(dialect, Dialect::OpenAi | Dialect::Azure));
+            ("response_format", json!({"type": "json_schema", "json_schema": named}))
+        }
         Api::Responses => {
-            let mut strict = schema.clone();
-            strict["properties"][FAILURE_FIELD]["type"] = json!(["string", "null"]);
-            let required = schema["required"].as_array().into_iter().flatten().cloned();
-            strict["required"] = required.chain([FAILURE_FIELD.into()]).collect();
-            let mut format = closed(&strict, true)
-                .map_or_else(|| named(false, simplified(&schema)), |strict| named(true, strict));
+            let mut format = named(&schema, true);
             format["type"] = "json_schema".into();
             ("text", json!({"format": format}))
         }
@@ -51,6 +46,19 @@ pub(super) fn format(api: Api, schema: &Value) -> Option<(&'static str, Value)> 
             ("output_config", json!({"format": {"type": "json_schema", "schema": closed(&schema, false)?}}))
         }
     })
+}
+
+/// A schema as OpenAI's APIs take it. In a strict one every field is required, so the added one may be null.
+fn named(schema: &Value, may_be_strict: bool) -> Value {
+    let strict = may_be_strict.then(|| {
+        let mut strict = schema.clone();
+        strict["properties"][FAILURE_FIELD]["type"] = json!(["string", "null"]);
+        let required = schema["required"].as_array().into_iter().flatten().cloned();
+        strict["required"] = required.chain([FAILURE_FIELD.into()]).collect();
+        closed(&strict, true)
+    });
+    let strict = strict.flatten();
+    json!({"name": "reply", "strict": strict.is_some(), "schema": strict.unwrap_or_else(|| simplified(schema))})
 }
 
 fn lists_its_keys(schema: &Value) -> bool {

@@ -73,3 +73,16 @@ async fn the_format_joins_a_definitions_own_settings_and_is_strict_only_if_the_s
         spec["output_schema"]["properties"]["optional"] = json!({"type": "string"});
     }
 }
+
+#[tokio::test]
+async fn openais_own_models_get_a_strict_format_on_chat_too() {
+    let stage = Stage::new(Api::Chat).await;
+    stage.team.db.admin().await.execute("SELECT register_model('gpt-5-test', 'chat', 1, 2)").await;
+    let mut spec = counter();
+    spec["model"] = "gpt-5-test".into();
+
+    let (result, calls) = stage.play(spec, [Reply::text(r#"{"n": 3, "report_failure": "None"}"#)]).await;
+
+    assert_eq!(result["final_result"], json!({"n": 3}));
+    assert_eq!(calls[0].body["response_format"]["json_schema"]["strict"], true);
+}
