@@ -20,10 +20,12 @@ async fn the_examples_run_and_every_agent_in_them_completes() {
     })
     .await;
     let worker = scripted::worker(&db, &provider, "responses").await;
-    let config =
-        ["docs/budgets.md", "docs/tools.md", "docs/kubernetes.md"].map(|page| blocks(page, "toml")).concat();
-    let worker =
-        worker.config(&config).env("OPENROUTER_API_KEY", "unused").env("SEARCH_KEY", "not needed here");
+    let config = ["docs/providers.md", "docs/tools.md", "docs/kubernetes.md"]
+        .map(|page| blocks(page, "toml"))
+        .concat();
+    let worker = ["AZURE_OPENAI_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY", "SEARCH_KEY"]
+        .iter()
+        .fold(worker.config(&config), |worker, name| worker.env(name, "not-needed-here"));
     let shell = Reader::new(&db, worker.start().await);
 
     let printed = shell.shell(&blocks("docs/tutorial.md", "sh")).await;
@@ -31,6 +33,8 @@ async fn the_examples_run_and_every_agent_in_them_completes() {
         "README.md",
         "docs/tutorial.md",
         "docs/budgets.md",
+        "docs/providers.md",
+        "docs/gateway.md",
         "docs/tools.md",
         "docs/chats.md",
         "docs/automation.md",

@@ -11,6 +11,25 @@ type Object = Map<String, Value>;
 
 const TYPES: [&str; 7] = ["object", "array", "string", "number", "integer", "boolean", "null"];
 const COMBINERS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
+/// Gemini refuses a keyword that it does not know.
+const GEMINI_KEYWORDS: [&str; 16] = [
+    "title",
+    "description",
+    "default",
+    "nullable",
+    "properties",
+    "required",
+    "items",
+    "minimum",
+    "maximum",
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "$ref",
+    "$defs",
+    "definitions",
+];
 /// A longer bound makes a grammar that llama.cpp refuses.
 const LONGEST_REPETITION: u64 = 1_000;
 /// How many references and combiners are followed, which ends one that refers to itself.
@@ -107,6 +126,14 @@ fn fix(schema: &mut Value, dialect: Dialect) {
     }
     let Value::Object(fields) = schema else { return };
     modernize(fields);
+    if dialect == Dialect::Gemini {
+        if let Some(branches) = fields.shift_remove("oneOf") {
+            fields.entry("anyOf").or_insert(branches);
+        }
+        if let Some(only) = fields.shift_remove("const") {
+            fields.insert("enum".into(), json!([only]));
+        }
+    }
     move_to_description(fields, |keyword, value| !is_taken(dialect, keyword, value));
     // OpenAI refuses an array that does not say what is in it.
     if fields.get("type").is_some_and(|kind| types_in(kind).contains(&json!("array"))) {
@@ -167,6 +194,10 @@ fn types_in(kind: &Value) -> &[Value] {
 fn is_taken(dialect: Dialect, keyword: &str, value: &Value) -> bool {
     match (keyword, dialect) {
         ("type", _) => types_in(value).iter().all(|kind| TYPES.contains(&string(kind))),
+        ("enum", Dialect::Gemini) => {
+            value.as_array().is_some_and(|choices| choices.iter().all(Value::is_string))
+        }
+        ("allOf" | "examples" | "prefixItems", Dialect::Gemini) => false,
         ("enum" | "examples" | "allOf" | "anyOf" | "oneOf" | "prefixItems", _) => value.get(0).is_some(),
         // llama.cpp turns a pattern into a grammar, and fails on all but the simplest.
         ("pattern", Dialect::Compatible) => {
@@ -185,11 +216,7 @@ fn is_taken(dialect: Dialect, keyword: &str, value: &Value) -> bool {
             Dialect::Xai,
         ) => false,
         ("format", Dialect::Gemini) => value == "date-time",
-        (
-            "const" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" | "uniqueItems"
-            | "propertyNames" | "patternProperties",
-            Dialect::Gemini,
-        ) => false,
+        (_, Dialect::Gemini) => GEMINI_KEYWORDS.contains(&keyword),
         _ => true,
     }
 }
@@ -231,7 +258,7 @@ mod tests {
         let properties =
             json!({"pattern": {"type": "string", "default": null}, "id": {"enum": [{"type": "array"}]}});
         let schema = json!({"type": "object", "properties": properties, "required": ["id"]});
-        for dialect in [Dialect::OpenAi, Dialect::Gemini, Dialect::Compatible] {
+        for dialect in [Dialect::OpenAi, Dialect::Xai, Dialect::Compatible] {
             assert_eq!(acceptable(Api::Chat, dialect, schema.clone()), schema);
         }
         assert_eq!(for_claude(json!(true)), json!({"type": "object", "properties": {}}));
@@ -258,6 +285,24 @@ mod tests {
             (json!({"anyOf": [{"const": "id"}, {"const": "name"}]}), json!({"type": "string"}));
         assert_eq!(sent["properties"], json!({"kind": kind, "id": text, "name": text}));
         assert_eq!(sent["required"], json!(["kind"]));
+    }
+
+    #[test]
+    fn a_keyword_that_one_server_refuses_is_described_to_that_one_alone() {
+        for (keyword, value, refuser) in [
+            ("exclusiveMinimum", json!(0), Dialect::Gemini),
+            ("enum", json!([1, 2]), Dialect::Gemini),
+            ("maxLength", json!(80), Dialect::Xai),
+            ("maxLength", json!(50_000), Dialect::Compatible),
+            ("pattern", json!("[0-9]+"), Dialect::Compatible),
+        ] {
+            let schema =
+                json!({"type": "object", "properties": {"a": {"description": "A.", keyword: value}}});
+            let described =
+                json!({"description": format!("A. It must also fit {}", json!({keyword: value}))});
+            assert_eq!(acceptable(Api::Chat, refuser, schema.clone())["properties"]["a"], described);
+            assert_eq!(acceptable(Api::Chat, Dialect::OpenAi, schema.clone()), schema);
+        }
     }
 
     #[test]

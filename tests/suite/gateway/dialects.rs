@@ -246,3 +246,12 @@ async fn tokens_are_counted_for_nothing_by_the_provider_or_else_estimated() {
         count(caller.request("Hi", json!({}))).await.refused(401, "live run");
     }
 }
+
+#[tokio::test]
+async fn a_reply_to_a_prompt_that_the_server_cut_short_is_no_result() {
+    let rig = Rig::start(|_| Reply::text("A guess").usage(4_096, 2)).await;
+    rig.register("small", Api::Chat, Rates::standard(), json!({"context_window": 4_096})).await;
+    let result = rig.alice.run(json!({"model": "small", "prompt": "Many words. ".repeat(3_000)})).await;
+    assert_eq!(result["error_code"], "context_overflow", "{result}");
+    rig.assert_ledger_matches_provider().await;
+}

@@ -56,6 +56,13 @@ impl Gateway {
             received.body = provider.redact(&String::from_utf8_lossy(&received.body)).as_str().into();
             classified = classify(call.api, status, &text);
         }
+        // Ollama cuts a prompt down to its context with no error. A real one of that size leaves no room to reply.
+        if let Billed::Usage(usage) = classified.billed
+            && reservation.model.context_window == Some(usage.input)
+        {
+            (classified.class, classified.words) =
+                (Class::Overflow, "the server cut its prompt short".into());
+        }
         let broke = ended.err().filter(|_| status < 300);
         let billed = match broke {
             None => classified.billed,
