@@ -57,11 +57,6 @@ impl Dialect {
         self == Dialect::OpenAi
     }
 
-    /// Whether a Messages request may have `cache_control` at its top level, and not only on a block.
-    pub fn takes_moving_cache_mark(self) -> bool {
-        matches!(self, Dialect::Anthropic | Dialect::Azure | Dialect::OpenRouter)
-    }
-
     /// Whether the server can hold a reply to a JSON schema. DeepSeek can't, and Groq only for a few models.
     pub fn has_structured_output(self, api: Api) -> bool {
         match api {

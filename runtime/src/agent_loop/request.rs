@@ -87,9 +87,7 @@ impl Requests {
                 let blocks =
                     system.map(|system| json!([{"type": "text", "text": system, "cache_control": cached}]));
                 fields.extend(blocks.map(|blocks| ("system".to_owned(), blocks)));
-                if briefing.dialect.takes_moving_cache_mark() {
-                    fields.insert("cache_control".into(), cached);
-                }
+                fields.insert("cache_control".into(), cached);
             }
         }
         if api != Api::Messages {
