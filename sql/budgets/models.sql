@@ -6,7 +6,6 @@ SELECT DISTINCT ON (m.model) m.model, m.source, greatest(m.revision, c.revision)
 FROM models m LEFT JOIN model_changes c ON c.model = m.model
 ORDER BY m.model, array_position(ARRAY['registered', 'refreshed', 'shipped'], m.source);
 
-
 CREATE FUNCTION default_model() RETURNS text
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 BEGIN

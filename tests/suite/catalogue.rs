@@ -19,6 +19,7 @@ const SHARED: &[&str] = &[
     "agents_private.default_models",
     "agents_private.model_changes",
     "agents_private.models",
+    "agents_private.owner_roles",
     "agents_private.owners",
     "agents_private.workers",
 ];
@@ -533,7 +534,7 @@ async fn every_object_is_under_row_security_documented_and_registered_for_dumps(
         (
             "of the worker's, without a lock time-out or the planner's settings",
             "n.nspname = 'agents_worker' AND p.proname !~ '^call_back_'
-             AND NOT (p.proconfig && '{lock_timeout=2s, lock_timeout=50ms}'
+             AND NOT (p.proconfig::text ~ 'lock_timeout=[1-9]'
                       AND p.proconfig @> '{enable_seqscan=off, enable_hashjoin=off, enable_mergejoin=off, jit=off,
                                            plan_cache_mode=force_generic_plan}')",
         ),
