@@ -13,7 +13,6 @@ use crate::host::{Briefing, Host, ModelCall, Purpose, ToolStyle};
 const IN_TEXT: &str = include_str!("prompts/answer_in_text.txt");
 const WITH_SUBMIT: &str = include_str!("prompts/answer_with_submit.txt");
 const IN_JSON: &str = include_str!("prompts/answer_in_json.txt");
-const FAILURE_IN_FIELD: &str = include_str!("prompts/answer_in_format.txt");
 const CALL_IN_JSON: &str = include_str!("prompts/call_in_json.txt");
 
 pub struct Requests {
@@ -48,7 +47,9 @@ impl Requests {
         let is_structured = format.is_some();
         let how_to_answer = match (briefing.tool_style, schema) {
             // Servers such as llama.cpp enforce the format without showing it to the model.
-            (_, Some(schema)) if is_structured => format!("{IN_JSON}{schema}\n{FAILURE_IN_FIELD}"),
+            (_, Some(schema)) if is_structured => {
+                format!("{IN_JSON}{schema}\n{}", structured::how_to_fail(api, briefing.dialect))
+            }
             (ToolStyle::Native, _) => {
                 fields.insert(
                     "tools".into(),

@@ -7,7 +7,10 @@ use serde_json::{Map, Value, json};
 
 use super::json_style::simplified;
 
-pub(super) const FAILURE_FIELD: &str = "report_failure";
+/// SmolLM3-3B used a field named `report_failure` or `cannot_answer` for texts that were only about a failure.
+pub(super) const FAILURE_FIELD: &str = "impossible";
+const FAIL_IN_FIELD: &str = include_str!("prompts/fail_in_field.txt");
+const FAIL_INSTEAD: &str = include_str!("prompts/fail_instead.txt");
 /// Keywords by which an object may need keys that its `properties` don't list.
 const OPEN_ENDED: [&str; 9] = [
     "allOf",
@@ -23,16 +26,18 @@ const OPEN_ENDED: [&str; 9] = [
 
 /// The request's field and its value. `None` if the schema can't be put to this API, which then gets `submit`.
 pub(super) fn format(api: Api, dialect: Dialect, schema: &Value) -> Option<(&'static str, Value)> {
-    // Providers take only an object at the root, and a recursive root would repeat the added field.
-    let is_recursive = || schema.to_string().contains(r##""$ref":"#""##);
-    if !lists_its_keys(schema) || schema["properties"].get(FAILURE_FIELD).is_some() || is_recursive() {
+    if !has_room_for_failure(schema) {
         return None;
     }
     let mut schema = schema.clone();
     schema["type"] = "object".into();
-    schema["properties"][FAILURE_FIELD] = json!({"type": "string"});
+    if fails_instead(api, dialect) {
+        schema = or_failure(schema);
+    } else {
+        schema["properties"][FAILURE_FIELD] = json!({"type": "string"});
+    }
     Some(match api {
-        // Other servers enforce a schema that isn't strict too, and then the added field costs no tokens.
+        // Other servers enforce a schema that isn't strict too.
         Api::Chat => {
             let named = named(&schema, matches!(dialect, Dialect::OpenAi | Dialect::Azure));
             ("response_format", json!({"type": "json_schema", "json_schema": named}))
@@ -46,6 +51,46 @@ pub(super) fn format(api: Api, dialect: Dialect, schema: &Value) -> Option<(&'st
             ("output_config", json!({"format": {"type": "json_schema", "schema": closed(&schema, false)?}}))
         }
     })
+}
+
+pub(super) fn how_to_fail(api: Api, dialect: Dialect) -> &'static str {
+    if fails_instead(api, dialect) { FAIL_INSTEAD } else { FAIL_IN_FIELD }
+}
+
+/// Hosted providers take no union at the root, so there the failure follows the result. A local server's grammar
+/// does, and a small model needs it: offered a further field, it filled it in 12 rows of 100.
+fn fails_instead(api: Api, dialect: Dialect) -> bool {
+    api == Api::Chat && dialect == Dialect::Compatible
+}
+
+/// Whether a schema is an object to which the failure can be added without changing what it means.
+pub(super) fn has_room_for_failure(schema: &Value) -> bool {
+    lists_its_keys(schema) && schema["properties"].get(FAILURE_FIELD).is_none() && !refers_to_root(schema)
+}
+
+fn refers_to_root(schema: &Value) -> bool {
+    match schema {
+        Value::Object(fields) => fields.iter().any(|(keyword, value)| match value.as_str() {
+            Some(target) => {
+                keyword == "$ref" && !target.starts_with("#/$defs/") && !target.starts_with("#/definitions/")
+            }
+            None => refers_to_root(value),
+        }),
+        Value::Array(schemas) => schemas.iter().any(refers_to_root),
+        _ => false,
+    }
+}
+
+fn or_failure(mut schema: Value) -> Value {
+    let mut union = json!({"type": "object"});
+    for keyword in ["$defs", "definitions"] {
+        if let Some(named) = schema.as_object_mut().and_then(|fields| fields.shift_remove(keyword)) {
+            union[keyword] = named;
+        }
+    }
+    let failure = json!({"type": "object", "properties": {FAILURE_FIELD: {"type": "string"}}, "required": [FAILURE_FIELD]});
+    union["anyOf"] = vec![schema, failure].into();
+    union
 }
 
 /// A schema as OpenAI's APIs take it. In a strict one every field is required, so the added one may be null.

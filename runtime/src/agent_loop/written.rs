@@ -5,7 +5,7 @@ use pg_agents_wire::json::parse_unambiguous;
 use serde_json::{Map, Value, json};
 
 use super::coercion::coerce;
-use super::structured::FAILURE_FIELD;
+use super::structured::{FAILURE_FIELD, has_room_for_failure};
 use crate::host::is_work_tool;
 
 const THOUGHTS: [(&str, &str); 4] = [
@@ -100,9 +100,10 @@ pub(super) enum Written {
 /// What tells an agent's calls from its answers.
 pub struct Vocabulary {
     tools: Vec<String>,
+    has_work_tools: bool,
     /// Its results are objects with a key such as `arguments`, so bare JSON is never a call.
     result_resembles_call: bool,
-    /// Its results have a schema, and no field of their own by the name of the one that reports a failure.
+    /// It may have been asked for structured output, with the field that reports a failure.
     has_failure_field: bool,
 }
 
@@ -110,20 +111,24 @@ impl Vocabulary {
     pub fn new<'a>(tools: impl IntoIterator<Item = &'a str>, output_schema: Option<&Value>) -> Vocabulary {
         let has_key =
             |schema: &Value| ARGUMENT_KEYS.iter().any(|key| schema["properties"].get(key).is_some());
+        let tools: Vec<_> = tools.into_iter().map(String::from).collect();
+        let has_work_tools = tools.iter().any(|tool| is_work_tool(tool));
         Vocabulary {
-            tools: tools.into_iter().map(String::from).collect(),
             result_resembles_call: output_schema.is_some_and(has_key),
-            has_failure_field: output_schema
-                .is_some_and(|schema| schema["properties"].get(FAILURE_FIELD).is_none()),
+            has_failure_field: !has_work_tools && output_schema.is_some_and(has_room_for_failure),
+            has_work_tools,
+            tools,
         }
     }
 
     /// The call of `report_failure` that a structured reply stands for, if it fills that field.
     pub(super) fn failure_in(&self, text: &str) -> Option<(String, Value)> {
         let reply = (self.has_failure_field && text.contains(FAILURE_FIELD)).then(|| json_in(text))??;
-        let reason = reply[FAILURE_FIELD]
-            .as_str()
-            .filter(|reason| !NO_FAILURE.contains(&reason.trim().to_lowercase().as_str()))?;
+        let reason = match &reply[FAILURE_FIELD] {
+            Value::Bool(true) => "the model says that the task is impossible",
+            Value::String(reason) if !NO_FAILURE.contains(&reason.trim().to_lowercase().as_str()) => reason,
+            _ => return None,
+        };
         Some(("report_failure".into(), json!({"message": reason})))
     }
 
@@ -170,10 +175,9 @@ impl Vocabulary {
     /// Whether JSON may be a call that went wrong: it has keys to spare, or the agent misnamed one of its tools.
     fn resembles_call(&self, value: &Value) -> bool {
         let Some(name) = NAME_KEYS.iter().find_map(|key| value[key].as_str()) else { return false };
-        let has_work_tools = self.tools.iter().any(|tool| is_work_tool(tool));
         !self.result_resembles_call
             && ARGUMENT_KEYS.iter().any(|key| value[key].is_object())
-            && (has_work_tools || self.tools.iter().any(|tool| tool == name))
+            && (self.has_work_tools || self.tools.iter().any(|tool| tool == name))
     }
 
     /// Unmarked JSON is a call only if it names one of the agent's tools.

@@ -26,18 +26,21 @@ async fn stage_with_formats(api: Api) -> Stage {
 async fn the_request_has_a_format_and_no_tool_or_id_and_the_agent_can_still_fail_or_submit() {
     for api in Api::ALL {
         let stage = stage_with_formats(api).await;
-        let (result, calls) =
-            stage.play(counter(), [Reply::text(r#"{"n": 3, "report_failure": null}"#)]).await;
+        let (result, calls) = stage.play(counter(), [Reply::text(r#"{"n": 3, "impossible": null}"#)]).await;
         assert_eq!(result["final_result"], json!({"n": 3}));
-        assert_eq!(schema_in(&calls[0])["properties"]["n"]["type"], "integer");
-        assert_eq!(schema_in(&calls[0])["properties"]["n"]["minimum"].is_null(), api != Api::Chat);
+        let held_to = schema_in(&calls[0]);
+        assert_says(held_to, "impossible");
+        let n = &(if api == Api::Chat { &held_to["anyOf"][0] } else { held_to })["properties"]["n"];
+        assert_eq!(n["type"], "integer");
+        assert_eq!(n["minimum"].is_null(), api != Api::Chat);
         assert_says(calls[0].system(), r#""minimum":1"#);
         assert_eq!((calls[0].tool_names().len(), calls[0].user_texts()), (0, vec!["Go".to_owned()]));
 
         let replies = [Reply::text(r#"{"n": 0}"#), submit(json!({"n": -1})), submit(json!({"n": 3}))];
         assert_eq!(stage.result(counter(), replies).await, (json!({"n": 3}), 3));
         for failure in [
-            Reply::text(r#"{"n": 1, "report_failure": "Nothing to count"}"#),
+            Reply::text(r#"{"n": 1, "impossible": "Nothing to count"}"#),
+            Reply::text(r#"{"impossible": "Nothing to count"}"#),
             Reply::tool("report_failure", json!({"message": "Nothing to count"})),
         ] {
             let (result, _) = stage.play(counter(), [failure]).await;
@@ -56,6 +59,10 @@ async fn submit_serves_where_the_server_or_the_schema_allows_no_format() {
     let (result, calls) = stage.play(counter(), [refusal, submit(json!({"n": 3}))]).await;
     assert_eq!(result["final_result"], json!({"n": 3}));
     assert!(schema_in(&calls[1]).is_null() && calls[1].tool_names().contains(&"submit".into()));
+
+    let own_field = json!({"output_schema": {"properties": {"impossible": {"type": "string"}}}});
+    let kept = json!({"impossible": "A square circle"});
+    assert_eq!(stage.result(own_field, [Reply::text(kept.to_string())]).await, (kept, 1));
 
     let (_, calls) = stage.play(json!({"output_schema": {"type": "array"}}), [submit(json!([]))]).await;
     assert!(schema_in(&calls[0]).is_null() && calls[0].tool_names().contains(&"submit".into()));
@@ -81,7 +88,7 @@ async fn openais_own_models_get_a_strict_format_on_chat_too() {
     let mut spec = counter();
     spec["model"] = "gpt-5-test".into();
 
-    let (result, calls) = stage.play(spec, [Reply::text(r#"{"n": 3, "report_failure": "None"}"#)]).await;
+    let (result, calls) = stage.play(spec, [Reply::text(r#"{"n": 3, "impossible": "None"}"#)]).await;
 
     assert_eq!(result["final_result"], json!({"n": 3}));
     assert_eq!(calls[0].body["response_format"]["json_schema"]["strict"], true);

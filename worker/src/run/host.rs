@@ -226,10 +226,13 @@ impl Host for Run {
         let mut mark =
             json!([model.upstream_model, model.tool_style, setup.hash, added, ticket.output_schema])
                 .to_string();
-        // It changes only the prompt of an agent that has a schema, and no tool but the two that end a task.
-        if structured_output && ticket.output_schema.is_some() && setup.tools.len() + added.len() == 2 {
-            mark += " structured";
-        }
+        // The loop's own part of the prompt, where it differs from 0.1.0's. Structured output needs a schema, and no
+        // tool but the two that end a task.
+        mark += match ticket.output_schema {
+            None => " text",
+            Some(_) if structured_output && setup.tools.len() + added.len() == 2 => " structured",
+            Some(_) => "",
+        };
         let desk = place.insert(Desk {
             api: model.api,
             tool_style: model.tool_style,
