@@ -23,7 +23,7 @@ pub struct Setup {
     pub tools: Vec<ToolSpec>,
     /// For each of its tools that is gone.
     pub warnings: Vec<String>,
-    /// It has only built-in tools. An owner's can be defined again at any time.
+    /// It has only built-in tools, and not `sql`. An owner's tools and tables can change at any time.
     is_fixed: bool,
     pub sql_needs_approval: bool,
     /// Of all that the model is shown of it.
