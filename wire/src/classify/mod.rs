@@ -63,12 +63,13 @@ pub fn classify(api: Api, status: u16, body: &str) -> Classified<'_> {
         return failure(&error, Some(status), Billed::Nothing, None);
     }
     let Some(reply) = Reply::parse(api, body) else {
+        let usage = &serde_json::from_str::<Value>(body).unwrap_or_default()["usage"];
         return match ProviderError::in_body(body) {
-            Some(error) => {
-                let body: Value = serde_json::from_str(body).unwrap_or_default();
-                failure(&error, None, billed_before_output(api, &error, &body["usage"]), None)
+            Some(error) => failure(&error, None, billed_before_output(api, &error, usage), None),
+            None => {
+                let billed = Usage::read(api, usage).map_or(Billed::Unknown, Billed::Usage);
+                failure(&ProviderError::from_page(body), Some(502), billed, None)
             }
-            None => failure(&ProviderError::from_page(body), Some(502), Billed::Unknown, None),
         };
     };
     let billed = reply.usage.map_or(Billed::Unknown, Billed::Usage);

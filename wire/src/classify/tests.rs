@@ -222,6 +222,8 @@ fn an_error_before_any_output_costs_at_most_its_input() {
     assert_eq!(billed(Api::Messages, 200, begun(json!([{"type": "thinking"}]))), Billed::Unknown);
     assert_eq!(billed(Api::Chat, 200, chat(json!({"reasoning": "Hm"}), "error")), Billed::Unknown);
     assert_eq!(billed(Api::Chat, 200, json!("no reply at all")), Billed::Unknown);
+    let no_choice = json!({"choices": [], "usage": {"prompt_tokens": 12, "total_tokens": 12}});
+    assert_eq!(billed(Api::Chat, 200, no_choice), Billed::Usage(twelve));
 }
 
 #[test]
