@@ -1,4 +1,4 @@
-"""Asks for a forecast through one agent framework, on its defaults: stock_clients.py FRAMEWORK PROVIDER MODEL."""
+"""Asks for a forecast through one agent framework. Its arguments: FRAMEWORK PROVIDER MODEL."""
 
 import sys
 
