@@ -35,6 +35,7 @@ async fn the_examples_run_and_every_agent_in_them_completes() {
         "docs/budgets.md",
         "docs/providers.md",
         "docs/gateway.md",
+        "docs/schemas.md",
         "docs/tools.md",
         "docs/chats.md",
         "docs/automation.md",

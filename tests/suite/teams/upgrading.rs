@@ -240,6 +240,9 @@ async fn an_update_keeps_every_row_and_every_write_and_ends_as_a_fresh_install_d
     assert_rows_kept(&before, &contents(&team.db).await);
     new_session.execute("INSERT INTO reviews VALUES (5, 'under an older snapshot'); COMMIT").await;
     old_session.execute("INSERT INTO reviews VALUES (6, 'new SQL on the old library')").await;
+    old_session
+        .execute(r#"BEGIN; SELECT spawn_agent('Hi', output_schema => '{"type": "string"}'); ROLLBACK"#)
+        .await;
     let (mut filled, alice) = (filled, new_session);
     filled.team.alice = alice;
 
