@@ -12,13 +12,17 @@ for line in sys.stdin:
     if "id" not in request:
         continue
     if parameters.get("_meta", {}).get("io.modelcontextprotocol/protocolVersion") != "2026-07-28":
-        answer = {"error": {"code": -32022, "message": "Unsupported version", "data": {"supported": ["2026-07-28"]}}}
+        answer = {
+            "error": {"code": -32022, "message": "Unsupported version", "data": {"supported": ["2026-07-28"]}}
+        }
     elif request["method"] == "server/discover":
         result |= {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
     elif request["method"] == "tools/list":
         result["tools"] = [{"name": name, "inputSchema": {"type": "object"}} for name in ("where", "wipe")]
     elif "requestState" in parameters:
-        result["content"] = [{"type": "text", "text": f"{parameters['requestState']} on port {os.environ['PORT']}"}]
+        result["content"] = [
+            {"type": "text", "text": f"{parameters['requestState']} on port {os.environ['PORT']}"}
+        ]
     else:
         answer = {"result": {"resultType": "input_required", "requestState": os.getcwd()}}
     print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)

@@ -1,4 +1,4 @@
-"""Prints a schema as Pydantic generates it, a value as Pydantic writes it, and changes that Pydantic refuses."""
+"""Prints a schema and a value as Pydantic writes them, and changes to the value that Pydantic refuses."""
 
 import json
 from datetime import UTC, date, datetime, time, timedelta

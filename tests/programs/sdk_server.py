@@ -1,4 +1,4 @@
-"""A server of the official SDK on loopback. It prints its port, and speaks the revisions that its argument names."""
+"""A server of the official SDK on loopback. It prints its port. Its argument is older, newest or both."""
 
 import socket
 import sys
@@ -43,7 +43,9 @@ def refund() -> str:
 async def log_in(context: Context) -> str:
     server.add_tool(refund)
     server.remove_tool("log_in")
-    await (context.session.send_tool_list_changed() if REVISIONS == "older" else context.notify_tools_changed())
+    await (
+        context.session.send_tool_list_changed() if REVISIONS == "older" else context.notify_tools_changed()
+    )
     return "Welcome"
 
 
@@ -53,7 +55,11 @@ app = server.streamable_http_app()
 async def gate(scope, receive, send):
     is_newest = dict(scope.get("headers", [])).get(b"mcp-protocol-version", b"") >= b"2026"
     if scope["type"] == "http" and REVISIONS == ("older" if is_newest else "newest"):
-        error = {"jsonrpc": "2.0", "id": None, "error": {"code": -32600, "message": "Unsupported protocol version"}}
+        error = {
+            "jsonrpc": "2.0",
+            "id": None,
+            "error": {"code": -32600, "message": "Unsupported protocol version"},
+        }
         await JSONResponse(error, 400)(scope, receive, send)
     else:
         await app(scope, receive, send)
