@@ -1,6 +1,16 @@
 -- What holds however a row is written: places are real, credits are bounded, and an edit voids just the
 -- grades that rested on it.
 
+-- The kit's tables are shared by all of an owner's end users.
+CREATE FUNCTION refuse_end_user() RETURNS trigger
+LANGUAGE plpgsql SET search_path = review_private, review, pg_temp AS $$
+BEGIN
+    IF agents.current_end_user() IS NOT NULL AND agents.current_agent_id() IS NULL THEN
+        PERFORM not_allowed('a session with an end user may not change the review kit''s data', 'Do it with agents.user_id unset.');
+    END IF;
+    RETURN NULL;
+END $$;
+
 CREATE VIEW review.true_positives WITH (security_invoker) AS
 SELECT * FROM ground_truth g WHERE g.should_flag WITH CHECK OPTION;
 ALTER VIEW review.true_positives ALTER should_flag SET DEFAULT true;

@@ -23,6 +23,7 @@ BEGIN
         EXECUTE format('CREATE POLICY owners ON %s TO agents_user, agents_admin USING (owner = ANY ((SELECT my_owners())::text[]))', _table);
         EXECUTE format('CREATE POLICY admins ON %s FOR SELECT TO agents_admin USING (true)', _table);
         EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON %s TO agents_user, agents_admin', _table);
+        EXECUTE format('CREATE TRIGGER shared BEFORE INSERT OR UPDATE OR DELETE ON %s EXECUTE FUNCTION refuse_end_user()', _table);
         PERFORM pg_extension_config_dump(_table, '');
     END LOOP;
 END $$;

@@ -64,6 +64,12 @@ END $$;
 CREATE FUNCTION shown_owner(_owner text, _changed_names jsonb) RETURNS text
 LANGUAGE sql IMMUTABLE PARALLEL SAFE RETURN coalesce(_changed_names ->> _owner, nullif(_owner, ''));
 
+-- An admin may also drop what a role that is gone has left behind.
+CREATE FUNCTION may_drop(_caller caller, _owner text, _user_id text) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN owns(_caller, _owner, _user_id)
+    OR (_caller).is_admin AND (_caller).user_id IS NULL AND acts_for(_caller, _user_id) AND owner_role(_owner) IS NULL;
+
 -- The owners whose trees a role shares, besides its own: those of the roles that it inherits from.
 CREATE FUNCTION inherited_owners(_role text) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$

@@ -91,13 +91,14 @@ DECLARE
 BEGIN
     PERFORM require_owner(_caller, format('change a %s', _kind));
     SELECT * INTO _automation FROM automations m
-    WHERE m.kind = _kind AND owns(_caller, m.owner, m.user_id)
-      AND (m.id = as_id(_name) OR m.name = _name AND m.owner = ANY (_caller.owners) AND m.user_id IS NOT DISTINCT FROM _caller.user_id)
+    WHERE m.kind = _kind AND may_drop(_caller, m.owner, m.user_id)
+      AND (m.id = as_id(_name) OR m.name = _name AND m.user_id IS NOT DISTINCT FROM _caller.user_id
+                                  AND (m.owner = ANY (_caller.owners) OR owner_role(m.owner) IS NULL))
     ORDER BY array_position(_caller.owners, m.owner) LIMIT 1;
     IF NOT FOUND THEN
         PERFORM unknown_name(_kind, _name,
-            ARRAY(SELECT m.name FROM automations m WHERE m.kind = _kind AND owns(_caller, m.owner, m.user_id)),
-            'agents.automations lists them.');
+            ARRAY(SELECT m.name FROM automations m WHERE m.kind = _kind AND m.name <> _name AND may_drop(_caller, m.owner, m.user_id)),
+            'agents.automations lists them. Name an end user''s by its agent_id.');
     END IF;
     RETURN _automation;
 END $$;
@@ -175,7 +176,9 @@ LEFT JOIN LATERAL (
     SELECT format('its %s has been dropped', CASE m.kind WHEN 'trigger' THEN 'table' ELSE 'view' END) AS error, now() AS created_at
     WHERE m.relation IS NOT NULL AND NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = m.relation)
     UNION ALL
-    (SELECT e.error, e.created_at FROM automation_errors e WHERE e.automation_id = m.id ORDER BY e.created_at DESC LIMIT 1)
+    (SELECT CASE WHEN e.quoted_user_id IS NULL OR asks_for_all_users() THEN e.error
+                 ELSE 'an end user''s row failed; set agents.all_users to see why' END, e.created_at
+     FROM automation_errors e WHERE e.automation_id = m.id ORDER BY e.created_at DESC LIMIT 1)
     LIMIT 1) e ON true;
 COMMENT ON VIEW agents.automations IS
     'Triggers, schedules and daemons, each with its latest error. agent_id is its batch, or the daemon itself.';

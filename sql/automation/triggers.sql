@@ -310,11 +310,13 @@ BEGIN
                   _fired.row_key, string_agg(format('%I %s', a.attname, format_type(a.atttypid, a.atttypmod)), ', '))
     INTO _where FROM columns_of(_automation.relation) a WHERE _fired.row_key ? a.attname;
     -- The lock waits out a writer whose newer agent has not committed.
-    PERFORM call_back(_automation.owner, _automation.schemas, _agent_id,
-                      format('SELECT 1 FROM %s target WHERE %s FOR NO KEY UPDATE', _automation.relation, _where), '');
-    IF NOT EXISTS (SELECT FROM fired_rows f
-                   WHERE f.automation_id = _fired.automation_id AND f.tick > _fired.tick AND f.row_key = _fired.row_key
-                     AND jsonb_hash_extended(f.row_key, 0) = jsonb_hash_extended(_fired.row_key, 0)) THEN
+    IF call_back(_automation.owner, _automation.schemas, _agent_id,
+                 format('SELECT 1 FROM %s target WHERE %s FOR NO KEY UPDATE', _automation.relation, _where), '') IS NULL THEN
+        PERFORM record_warning(_agent_id, format('the result was not written: %s has no row with the key %s that the trigger''s owner may update',
+                                                 _automation.relation, _fired.row_key));
+    ELSIF NOT EXISTS (SELECT FROM fired_rows f
+                      WHERE f.automation_id = _fired.automation_id AND f.tick > _fired.tick AND f.row_key = _fired.row_key
+                        AND jsonb_hash_extended(f.row_key, 0) = jsonb_hash_extended(_fired.row_key, 0)) THEN
         PERFORM call_back(_automation.owner, _automation.schemas, _agent_id, format(
             'UPDATE %s target SET (%s) = (SELECT %2$s FROM pg_catalog.jsonb_populate_record(target.*, $1::pg_catalog.jsonb)) WHERE %s',
             _automation.relation, _columns, _where), _values::text);

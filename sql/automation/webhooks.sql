@@ -90,7 +90,8 @@ COMMENT ON FUNCTION agents.create_webhook IS
 CREATE FUNCTION drop_webhook(_caller caller, _name text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _mine webhooks[] := ARRAY(SELECT h FROM webhooks h WHERE h.owner = ANY (_caller.owners) AND owns(_caller, h.owner, NULL)
+    _mine webhooks[] := ARRAY(SELECT h FROM webhooks h
+                              WHERE may_drop(_caller, h.owner, NULL) AND (h.owner = ANY (_caller.owners) OR owner_role(h.owner) IS NULL)
                               ORDER BY array_position(_caller.owners, h.owner));
 BEGIN
     PERFORM require_owner(_caller, 'drop a webhook');
@@ -111,9 +112,10 @@ DECLARE
     _webhook webhooks;
     _claimed json[] := '{}';
 BEGIN
-    FOR _webhook IN SELECT * FROM webhooks h WHERE h.id <> ALL (_busy) AND is_activated(h.owner) AND (
+    FOR _webhook IN SELECT * FROM webhooks h WHERE h.id <> ALL (_busy) AND (
         SELECT true FROM deliveries d WHERE d.webhook_id = h.id AND d.next_attempt_at <= now() LIMIT 1)
     LOOP
+        CONTINUE WHEN NOT is_activated(_webhook.owner) OR owner_role(_webhook.owner) IS NULL;
         WITH taken AS (
             UPDATE deliveries d SET next_attempt_at = now() + interval '30 seconds', attempts = d.attempts + 1,
                                     last_attempt_at = now(), last_status_code = NULL, last_error = NULL

@@ -9,6 +9,42 @@ FROM pg_depend d, pg_identify_object(d.classid, d.objid, 0) o
 WHERE d.deptype = 'e' AND d.refobjid = (SELECT e.oid FROM pg_extension e WHERE e.extname = '@extension@')
   AND coalesce(o.schema !~ '^pg_temp', true);
 
+-- All the locks are taken first, so that a write to a table with one of our triggers never meets half an upgrade.
+-- An application takes them in any order. So this lets go and starts again, sooner than Postgres looks for a deadlock.
+DO $$
+DECLARE
+    _users_timeout text := current_setting('lock_timeout');
+    _patience interval := current_setting('deadlock_timeout')::interval / 2;
+    _tries_until timestamptz := clock_timestamp() + coalesce(nullif(_users_timeout::interval, '0'), '1 minute');
+    _statements text[] := ARRAY(
+        SELECT format('LOCK TABLE %s IN SHARE MODE', t.tgrelid::regclass)
+        FROM pg_trigger t JOIN members m ON (m.classid, m.objid) = ('pg_proc'::regclass, t.tgfoid)
+        UNION ALL
+        -- LOCK on a view would go on to the system's tables that it reads. This locks the view alone.
+        SELECT format(CASE m.type WHEN 'view' THEN 'ALTER VIEW %s RESET (security_barrier)' ELSE 'LOCK TABLE %s' END, m.identity)
+        FROM members m WHERE m.type IN ('table', 'view'));
+    _statement text;
+    _until timestamptz;
+BEGIN
+    LOOP
+        BEGIN
+            _until := clock_timestamp() + _patience;
+            FOREACH _statement IN ARRAY _statements LOOP
+                PERFORM set_config('lock_timeout', greatest(1, extract(epoch FROM _until - clock_timestamp()) * 1000)::int::text, true);
+                EXECUTE _statement;
+            END LOOP;
+            EXIT;
+        EXCEPTION WHEN lock_not_available THEN
+            IF clock_timestamp() > _tries_until THEN
+                RAISE USING ERRCODE = '55P03', MESSAGE = 'a long transaction is using @extension@, or a table that has one of its triggers',
+                    HINT = 'Nothing was changed. End that transaction, or set a longer lock_timeout, and update again.';
+            END IF;
+            PERFORM pg_sleep_for(_patience);
+        END;
+    END LOOP;
+    PERFORM set_config('lock_timeout', _users_timeout, true);
+END $$;
+
 -- The grants and revocations that users have made on our objects. after.sql makes them again.
 CREATE TEMPORARY TABLE users_grants AS
 SELECT o.kind, m.identity, o.columns, g.is_granted, g.privilege_type, g.is_grantable,
@@ -36,14 +72,6 @@ DO $$
 DECLARE
     _statement text;
 BEGIN
-    -- A write to a table with one of our triggers waits for the upgrade, and never meets half of it.
-    FOR _statement IN
-        SELECT DISTINCT format('LOCK TABLE %s IN SHARE MODE', t.tgrelid::regclass)
-        FROM pg_trigger t JOIN members m ON (m.classid, m.objid) = ('pg_proc'::regclass, t.tgfoid)
-    LOOP
-        EXECUTE _statement;
-    END LOOP;
-
     FOREACH _statement IN ARRAY ARRAY(
         SELECT format('REVOKE %s %s ON %s %s FROM %s CASCADE', g.privilege_type, g.columns, g.kind, g.identity, g.grantee)
         FROM users_grants g WHERE g.is_granted

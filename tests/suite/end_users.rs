@@ -100,7 +100,7 @@ async fn a_session_with_no_end_user_sees_none_of_their_trees_unless_it_asks_for_
 async fn a_session_with_an_end_user_changes_nothing_that_all_users_share() {
     let db = Postgres::start().await;
     let app = db.owner("shop").await;
-    db.superuser().await.execute("GRANT agents_admin TO shop").await;
+    db.superuser().await.execute("GRANT agents_admin TO shop; CREATE EXTENSION pg_agents_review").await;
     app.execute(
         r#"CREATE TABLE t (n int); CREATE FUNCTION one() RETURNS int RETURN 1;
            SELECT define_tool('one', '{"function": "one"}'), create_agent_trigger('shared', 't', 'basic'),
@@ -122,6 +122,7 @@ async fn a_session_with_an_end_user_changes_nothing_that_all_users_share() {
     ] {
         app.refused(&format!("SELECT {change}"), &[]).await.is("42501").mentions("agents.user_id");
     }
+    app.refused("DELETE FROM review.snapshots", &[]).await.is("42501").mentions("agents.user_id");
     for drop in ["drop_agent_trigger", "drop_schedule", "drop_daemon", "wake_daemon", "drop_webhook"] {
         app.refused(&format!("SELECT {drop}('shared')"), &[]).await.is("22023");
     }

@@ -96,6 +96,8 @@ async fn a_held_resource_a_held_batch_and_a_dead_webhook_stall_no_chore() {
     assert_eq!(alice.value("SELECT last_error FROM automations", &[]).await, json!(null));
     alice.execute("SELECT create_webhook('dead', 'http://127.0.0.1:1/', '{task.created}')").await;
     let agent = team.spawn("basic", "Say hello").await;
+    alice.until("SELECT last_error IS NOT NULL FROM webhook_deliveries WHERE agent_id = $1", &[&agent]).await;
+    alice.execute("SELECT drop_webhook('dead')").await;
     alice.until("SELECT purge_agents('0', $1) = 1", &[&agent]).await;
 }
 

@@ -81,3 +81,24 @@ async fn a_write_is_refused_if_its_key_or_its_column_has_changed_and_made_once_t
     alice.execute("ALTER TABLE t0 RENAME ticket TO id").await;
     alice.until("SELECT array_agg(summary ORDER BY id) = '{by hand, by hand, ai}' FROM t0", &[]).await;
 }
+
+#[tokio::test]
+async fn a_result_whose_row_is_gone_leaves_a_warning_and_an_end_users_row_stays_out_of_last_error() {
+    let team = Team::scripted(Api::Chat, |_| Reply::text("ai")).await;
+    let alice = &team.alice;
+    alice
+        .execute(
+            r#"CREATE TABLE t (id int PRIMARY KEY, body text, summary text);
+               SELECT create_agent_trigger('t', 't', 'basic', '{"when": "body::int > 0", "write": {"text": "summary"}}');
+               INSERT INTO t VALUES (1, '1'); UPDATE t SET id = 2;
+               SET LOCAL agents.user_id = 'carol'; INSERT INTO t VALUES (3, 'PRIVATE')"#,
+        )
+        .await;
+    let _worker = team.worker().start().await;
+
+    alice.until(r#"SELECT text LIKE '%no row with the key {"id": 1}%' FROM warnings"#, &[]).await;
+    let error = "SELECT last_error FROM automations";
+    assert_eq!(alice.value(error, &[]).await, "an end user's row failed; set agents.all_users to see why");
+    alice.execute("SET agents.all_users = on").await;
+    assert_says(alice.value(error, &[]).await, "PRIVATE");
+}

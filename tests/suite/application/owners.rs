@@ -71,7 +71,12 @@ async fn ownership_follows_a_renamed_role_and_never_passes_to_a_new_one_of_its_n
 async fn a_dropped_roles_trees_go_to_nobody_and_an_admin_can_purge_them() {
     let db = Postgres::start().await;
     let superuser = db.superuser().await;
-    let team = db.owner("team").await.spawn(json!({})).await;
+    let founder = db.owner("team").await;
+    let team = founder.spawn(json!({})).await;
+    let automation = "SELECT create_schedule('left', '@daily', 'basic', 'Hi'), create_webhook('left', 'http://127.0.0.1:1/', '{task.failed}')";
+    founder.execute(automation).await;
+    let drops = "SELECT drop_schedule('left'), drop_webhook('left')";
+    db.admin().await.refused(drops, &[]).await.is("22023");
     db.owner("member").await;
     superuser.execute("GRANT team TO member; ALTER ROLE team RENAME TO crew").await;
     assert_eq!(db.login("member").await.status(team).await["status"], "idle");
@@ -83,8 +88,9 @@ async fn a_dropped_roles_trees_go_to_nobody_and_an_admin_can_purge_them() {
     for name in ["team", "crew", "member"] {
         assert_eq!(db.owner(name).await.value("SELECT count(*) FROM agents", &[]).await, 0, "{name}");
     }
-    assert_eq!(admin.value("SELECT owner FROM agents", &[]).await, "team (dropped)");
-    assert_eq!(admin.value("SELECT purge_agents('0')", &[]).await, 1);
+    assert_eq!(admin.value("SELECT DISTINCT owner FROM agents", &[]).await, "team (dropped)");
+    admin.execute(drops).await;
+    assert_eq!(admin.value("SELECT purge_agents('0')", &[]).await, 2);
 }
 
 #[tokio::test]

@@ -225,11 +225,19 @@ async fn an_update_keeps_every_row_and_every_write_and_ends_as_a_fresh_install_d
     superuser.refused("ALTER EXTENSION pg_agents UPDATE", &[]).await.is("55000").mentions("peek");
     superuser.execute("DROP VIEW peek").await;
 
+    superuser.refused("ALTER EXTENSION pg_agents_review UPDATE", &[]).await.is("55000");
+
     let before = contents(&team.db).await;
     new_session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await;
-    superuser.execute(&format!("BEGIN; {UPDATE}")).await;
+    // This transaction takes its locks in the other order, and neither side may fail.
+    let (watcher, update) = (team.db.superuser().await, format!("BEGIN; {UPDATE}"));
+    old_session.execute("BEGIN; SELECT count(*) FROM agent_results").await;
+    let write_once_the_update_waits = async {
+        watcher.until("SELECT true FROM pg_locks WHERE NOT granted", &[]).await;
+        old_session.execute("INSERT INTO reviews VALUES (7, 'just before the update'); COMMIT").await;
+    };
+    tokio::join!(superuser.execute(&update), write_once_the_update_waits);
     let commit_once_a_write_waits = async {
-        let watcher = team.db.superuser().await;
         watcher.until("SELECT true FROM pg_locks WHERE NOT granted", &[]).await;
         superuser.execute("COMMIT").await;
     };
