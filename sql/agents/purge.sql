@@ -62,11 +62,11 @@ BEGIN
     -- A claim locks the root too, so no run starts in a tree that is being deleted.
     SELECT * INTO _root FROM agents a WHERE a.id = _root_id FOR UPDATE SKIP LOCKED;
     IF NOT FOUND THEN
-        RETURN NEXT (0, 'in use by another transaction')::purge_outcome;
+        RETURN QUERY SELECT 0::bigint, 'in use by another transaction';
         RETURN;
     ELSIF NOT EXISTS (SELECT FROM automations m WHERE m.id = _root_id) AND (_all_users OR _root.user_id IS NOT DISTINCT FROM _user_id
           AND NOT EXISTS (SELECT FROM agents a WHERE a.parent_id = _root_id AND a.user_id IS DISTINCT FROM _user_id)) THEN
-        RETURN NEXT purge_subtree(_root, _before);
+        RETURN QUERY SELECT * FROM purge_subtree(_root, _before);
         RETURN;
     END IF;
     FOR _child IN SELECT * FROM agents a
