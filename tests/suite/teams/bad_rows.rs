@@ -128,3 +128,17 @@ async fn a_late_duplicate_of_the_request_for_keys_breaks_no_login() {
 
     assert_eq!(clerk.queries("SELECT 1 AS one").await, json!([{"one": 1}]));
 }
+
+#[tokio::test]
+async fn an_agent_whose_settings_the_worker_cannot_read_fails_and_those_claimed_with_it_run() {
+    let team = Team::new(Api::Chat).await;
+    let (bad, good) = (team.spawn("member", "Say hello").await, team.spawn("member", "Say hello").await);
+    let damage = "UPDATE agents_private.agents SET timeout_seconds = -1 WHERE id = $1";
+    team.db.superuser().await.rows(damage, &[&bad]).await;
+
+    let _worker = team.worker().start().await;
+
+    team.alice.completed(good).await;
+    assert_eq!(team.runs(good).await, json!(["completed"]));
+    assert_eq!(team.alice.result(bad).await["error_code"], "start_failed");
+}

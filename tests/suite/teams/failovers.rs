@@ -145,3 +145,16 @@ async fn a_volume_that_has_gone_back_is_fetched_anew() {
     reader.queries("SELECT 1").await;
     assert_eq!(reader.runs("cat /shared/note").await, "kept");
 }
+
+#[tokio::test]
+async fn a_file_whose_content_was_lost_after_it_was_sent_is_not_taken_for_saved() {
+    let team = Team::new(Api::Chat).await;
+    let lose = "CREATE FUNCTION public.lose() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN NULL; END $$;
+                CREATE TRIGGER lose BEFORE INSERT ON agents_private.chunks FOR EACH ROW EXECUTE FUNCTION public.lose()";
+    team.db.superuser().await.execute(lose).await;
+    let _worker = team.worker().start().await;
+
+    let program = spawn_script(&team.alice, "echo kept > file; echo done", json!({})).await;
+
+    assert_eq!(team.alice.result(program).await["error_code"], "files_not_saved");
+}
