@@ -156,5 +156,5 @@ async fn a_file_whose_content_was_lost_after_it_was_sent_is_not_taken_for_saved(
 
     let program = spawn_script(&team.alice, "echo kept > file; echo done", json!({})).await;
 
-    assert_eq!(team.alice.result(program).await["error_code"], "files_not_saved");
+    assert_eq!(team.alice.result(program).await["error_code"], "lost");
 }
