@@ -20,6 +20,9 @@ pub trait Host: Sync {
     /// Closes the tasks that have been answered, and records the tasks and replies that have come.
     fn take_inbox(&self) -> impl Future<Output = Result<Inbox, Stopped>> + Send;
 
+    /// How many tasks the model has been shown and has not answered.
+    fn count_open_tasks(&self) -> impl Future<Output = Result<usize, Stopped>> + Send;
+
     /// An empty string with room for a request of this size.
     fn blank_request(&self, bytes: usize) -> String {
         String::with_capacity(bytes)
@@ -122,7 +125,7 @@ pub enum Purpose {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ModelOutcome {
     Recorded(Event),
-    /// The request is too long for the model, or a summary came back empty or cut.
+    /// The request is too long for the model, or a summary came back empty, cut, or as a tool call.
     Overflow(String),
     Failed(Failure),
 }

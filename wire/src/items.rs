@@ -40,6 +40,8 @@ pub struct Said {
     pub calls: Vec<ToolCall>,
     /// The calls that they are results of.
     pub answered: Vec<String>,
+    /// The text without Responses' `commentary` messages, if there are any.
+    without_commentary: Option<String>,
 }
 
 impl Said {
@@ -51,7 +53,13 @@ impl Said {
         said
     }
 
+    /// The text, less what the model said about its work along the way.
+    pub fn answer(&self) -> &str {
+        self.without_commentary.as_ref().unwrap_or(&self.text)
+    }
+
     fn add(&mut self, item: &Value) {
+        let earlier = self.text.len();
         let kind = string(&item["type"]);
         self.speaker = match string(&item["role"]) {
             "system" | "developer" => Speaker::System,
@@ -70,6 +78,11 @@ impl Said {
         }
         for call in item["tool_calls"].as_array().into_iter().flatten() {
             self.call(&call["id"], &call["function"]);
+        }
+        if item["phase"] == "commentary" {
+            self.without_commentary.get_or_insert_with(|| self.text[..earlier].to_owned());
+        } else if let Some(answer) = &mut self.without_commentary {
+            answer.push_str(&self.text[earlier..]);
         }
     }
 

@@ -6,15 +6,17 @@ use pg_agents_wire::json::parse_unambiguous;
 use serde_json::{Value, json};
 
 use super::coercion::coerce;
-use super::written::{Vocabulary, Written, after_thought, json_in};
-use crate::host::Briefing;
+use super::fences::json_in;
+use super::thoughts::after_thought;
+use super::written::{UNCLEAR_FAILURE, Verdict, Vocabulary, Written};
+use crate::host::{Briefing, is_work_tool};
 
 /// A reply's calls, each with an id of its own and plain arguments. Empty if the items already have them so.
 /// `seq` is the reply's place in the transcript, and `is_json_style` says that its JSON was asked to be a call.
 pub fn meant_calls(said: &Said, seq: i32, vocabulary: &Vocabulary, is_json_style: bool) -> Vec<ToolCall> {
     let mut calls = said.calls.clone();
     if calls.is_empty() {
-        let text = after_thought(&said.text);
+        let text = after_thought(said.answer()).unwrap_or_default();
         let written = match is_json_style
             .then(|| json_style_call(text))
             .flatten()
@@ -75,16 +77,49 @@ pub(super) fn runnable(call: &ToolCall, briefing: &Briefing) -> Result<ToolCall,
     };
     match &briefing.output_schema {
         Some(schema) if call.name == "submit" => {
+            let vocabulary = Vocabulary::of(briefing);
+            let mut verdict = vocabulary.take_verdict(&mut arguments);
             if is_bare_result(&arguments, schema) {
                 arguments = json!({"result": arguments});
             }
-            if let Some(result) = arguments.get_mut("result") {
+            if let Some(result) = arguments.get_mut("result").filter(|_| verdict == Verdict::Possible) {
                 coerce(result, schema);
+                verdict = vocabulary.take_verdict(result);
+            }
+            match verdict {
+                Verdict::Possible => {}
+                Verdict::Unclear => return Err(format!("That is not a result: {UNCLEAR_FAILURE}.")),
+                Verdict::Impossible(reason) => {
+                    let arguments = json!({"message": reason}).to_string();
+                    return Ok(ToolCall { id: call.id.clone(), name: "report_failure".into(), arguments });
+                }
             }
         }
         _ => coerce(&mut arguments, &tool.parameters),
     }
     Ok(ToolCall { id: call.id.clone(), name: call.name.clone(), arguments: arguments.to_string() })
+}
+
+/// A result was written before the model knew that another call of its reply would fail. And once an answer is turned
+/// down, the next would go to that one's task.
+pub(super) fn unless_undermined(call: ToolCall, failed: &[String]) -> Result<ToolCall, String> {
+    let undermines =
+        |name: &&String| call.name == "submit" || !is_work_tool(&call.name) && !is_work_tool(name);
+    match failed.iter().find(undermines) {
+        Some(name) => {
+            Err(format!("This was not taken, since the call of {name:.100} in the same reply failed."))
+        }
+        None => Ok(call),
+    }
+}
+
+/// Whether calls that end a task disagree on how. Reports of failure agree, whatever their words.
+pub(super) fn disagree(answers: &[&ToolCall], briefing: &Briefing) -> bool {
+    let result = |call: &&ToolCall| {
+        let submit = runnable(call, briefing).map(|call| (call.name == "submit").then_some(call.arguments));
+        submit.map(|arguments| arguments.and_then(|arguments| parse_unambiguous(&arguments).ok()))
+    };
+    answers.windows(2).any(|pair| result(&pair[0]) != result(&pair[1]))
 }
 
 /// Whether `submit` was given the result's own fields, with no `result` around them.

@@ -2,7 +2,7 @@
 //! and an array or an object that was written inside a string. Postgres validates what comes out.
 
 use pg_agents_wire::json::parse_unambiguous;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// How many schemas may be looked at for one place in a value. References can form a circle.
 const MOST_VISITS: u32 = 200;
@@ -45,13 +45,42 @@ fn coerce_at(value: &mut Value, schemas: &[&Value], root: &Value, depth: u32) {
             }
         }
         Value::Object(fields) => {
+            let mut meant: Vec<_> = fitting.collect();
+            if meant.len() > 1 {
+                meant.retain(|option| could_describe(option, fields, root));
+            }
             for (name, field) in fields {
-                let inner: Vec<_> = fitting.clone().map(|option| field_schema(option, name)).collect();
+                let inner: Vec<_> = meant.iter().map(|option| field_schema(option, name)).collect();
                 coerce_at(field, &inner, root, depth + 1);
             }
         }
         _ => {}
     }
+}
+
+/// Whether an object may be of this member of a union, going by its keys and by fields such as a discriminator.
+fn could_describe(schema: &Value, fields: &Map<String, Value>, root: &Value) -> bool {
+    let could_hold = |(name, field): (&String, &Value)| {
+        let mut options = Vec::new();
+        gather(field_schema(schema, name), root, &mut options, &mut 0);
+        // A string is converted later, and may yet turn into a choice that is no string.
+        let could_be = |choice: &Value| choice == field || !choice.is_string() && could_become(field, choice);
+        options.iter().any(|option| {
+            **option != false && choices(option).is_none_or(|choices| choices.iter().any(could_be))
+        })
+    };
+    let mut required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    required.all(|name| fields.contains_key(name)) && fields.iter().all(could_hold)
+}
+
+fn could_become(value: &Value, choice: &Value) -> bool {
+    let inner = value.as_str().and_then(|text| parse_unambiguous(text).ok());
+    let value = inner.as_ref().unwrap_or(value);
+    value == choice || value.is_number() && value.as_f64() == choice.as_f64()
+}
+
+fn choices(schema: &Value) -> Option<&[Value]> {
+    schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
 }
 
 /// Follows references and unions down to the schemas that say what a value is.
@@ -61,9 +90,11 @@ fn gather<'a>(schema: &'a Value, root: &'a Value, options: &mut Vec<&'a Value>, 
     let union = ["anyOf", "oneOf"].iter().find_map(|keyword| schema[keyword].as_array());
     // Any one part of an allOf allows at least all that the whole does.
     let target = target.or(schema["allOf"].get(0));
+    let leaves_fields_open = schema["type"] == "object"
+        && ["properties", "additionalProperties"].iter().all(|keyword| schema.get(keyword).is_none());
     match (target, union) {
         _ if *visits > MOST_VISITS => {}
-        _ if schema.get("type").is_some() => options.push(schema),
+        _ if schema.get("type").is_some() && !leaves_fields_open => options.push(schema),
         (Some(target), _) => gather(target, root, options, visits),
         (None, Some(union)) => union.iter().for_each(|option| gather(option, root, options, visits)),
         (None, None) => options.push(schema),
@@ -71,7 +102,7 @@ fn gather<'a>(schema: &'a Value, root: &'a Value, options: &mut Vec<&'a Value>, 
 }
 
 fn allows(schema: &Value, kind: &str) -> bool {
-    match (&schema["type"], schema["enum"].as_array()) {
+    match (&schema["type"], choices(schema)) {
         (Value::String(only), _) => only == kind,
         (Value::Array(kinds), _) => kinds.iter().any(|one| one == kind),
         (_, Some(choices)) => choices.iter().any(|choice| kind_of(choice) == kind),
@@ -124,7 +155,18 @@ mod tests {
     fn a_value_changes_only_if_its_schema_leaves_one_reading() {
         let integer = json!({"type": "integer"});
         let optional = json!({"anyOf": [{"$ref": "#/$defs/n"}, {"type": "null"}], "$defs": {"n": integer}});
+        let pets = json!({"type": "object", "oneOf": [
+            {"properties": {"k": {"$ref": "#/$defs/cat"}, "n": integer}},
+            {"properties": {"k": {"const": "dog"}, "n": {"type": "string"}}},
+            {"properties": {"k": {"const": 1}, "n": {"type": "boolean"}}},
+            {"required": ["wings"]},
+        ], "$defs": {"cat": {"enum": ["cat"]}}});
         for (schema, written, read) in [
+            (pets.clone(), r#"{"k":"cat","n":"2"}"#, r#"{"k":"cat","n":2}"#),
+            (pets.clone(), r#"{"k":"cat","n":2.0}"#, r#"{"k":"cat","n":2}"#),
+            (pets.clone(), r#"{"k":"dog","n":"2"}"#, r#"{"k":"dog","n":"2"}"#),
+            (pets.clone(), r#"{"k":"1","n":"true"}"#, r#"{"k":1,"n":true}"#),
+            (pets, r#"{"n":"2"}"#, r#"{"n":"2"}"#),
             (integer.clone(), "3.00", "3"),
             (integer.clone(), "3.5", "3.5"),
             (integer.clone(), r#""25000000000000000001.0""#, "25000000000000000001"),

@@ -5,8 +5,8 @@ use pg_agents_wire::items::{self, Said, Speaker};
 use pg_agents_wire::screen::screened_reply_item;
 use pg_agents_wire::{Api, ToolCall};
 
-use super::written::after_thought;
-use crate::host::{Briefing, ToolStyle};
+use super::thoughts::after_thought;
+use crate::host::{Briefing, ToolStyle, is_work_tool};
 use crate::transcript::{Entry, Event, EventType};
 
 /// Stands between a tool's message and a user's, where one may not follow the other.
@@ -15,9 +15,15 @@ const ACKNOWLEDGEMENT: &str = "Noted.";
 /// A reply, with those of its calls that have no result yet.
 #[derive(Debug, Default)]
 pub struct Turn {
-    pub text: String,
+    /// `None` if it can't be told from a thought.
+    pub answer: Option<String>,
+    /// In the order in which they run. Those that end a task come last, since they rest on the others.
     pub calls: Vec<ToolCall>,
+    /// The names of the calls that have had an error for a result.
+    pub failed: Vec<String>,
     pub is_cut_short: bool,
+    /// The id of the call that the output limit may have cut.
+    pub cut_call: Option<String>,
 }
 
 pub struct Conversation {
@@ -150,15 +156,24 @@ impl Conversation {
     /// The last reply, if nothing has come of it yet or some of its calls have no result.
     pub fn unfinished_turn(&self) -> Option<Turn> {
         let (reply, since) = self.last_reply()?;
-        let Said { text, mut calls, .. } = reply.entry.said();
+        let (said, is_cut_short) = (reply.entry.said(), reply.entry.detail.is_cut_short);
+        let answer = after_thought(said.answer()).map(str::to_owned);
+        let (mut calls, mut failed) = (said.calls, Vec::new());
+        let cut_call = calls.last().filter(|_| is_cut_short).map(|call| call.id.clone());
         for result in since {
             let answered =
                 calls.iter().position(|call| Some(&call.id) == result.entry.detail.call_id.as_ref());
-            calls.remove(answered?);
+            let call = calls.remove(answered?);
+            failed.extend(result.entry.detail.is_error.then_some(call.name));
         }
-        let is_cut_short = reply.entry.detail.is_cut_short;
-        let text = after_thought(&text).to_owned();
-        (since.is_empty() || !calls.is_empty()).then_some(Turn { text, calls, is_cut_short })
+        calls.sort_by_key(|call| !is_work_tool(&call.name));
+        (since.is_empty() || !calls.is_empty()).then_some(Turn {
+            answer,
+            calls,
+            failed,
+            is_cut_short,
+            cut_call,
+        })
     }
 
     /// About how many tokens the next request has, if the model has counted since the last summary.

@@ -5,10 +5,13 @@ mod calls;
 mod coercion;
 mod compaction;
 mod conversation;
+mod fences;
 mod json_style;
+mod marked;
 mod request;
 mod strikes;
 mod structured;
+mod thoughts;
 mod written;
 
 use pg_agents_wire::ToolCall;
@@ -17,7 +20,7 @@ use serde_json::Value;
 
 use crate::host::{
     Briefing, Ending, ErrorCode, Failure, Host, InboxState, ModelCall, ModelOutcome, Purpose, Stopped,
-    ToolOutcome, ToolResult,
+    ToolOutcome, ToolResult, is_work_tool,
 };
 use crate::transcript::Event;
 pub use calls::meant_calls;
@@ -25,8 +28,8 @@ use compaction::Plan;
 use conversation::{Conversation, Turn};
 use request::Requests;
 use strikes::Strikes;
+pub use written::Vocabulary;
 use written::Written;
-pub use written::{Vocabulary, after_thought};
 
 const SUMMARY_ATTEMPTS: u32 = 4;
 
@@ -37,6 +40,10 @@ const COMMAND_INTERRUPTED: &str = "This command was interrupted, and was not run
 const CUT_SHORT: &str = "Your reply hit the output limit, so this call was not run. Make it again, shorter.";
 const UNCLEAR_CALL: &str = "it holds a tool call as text, which was not run. To run it, make that call and nothing \
                             else. If the text is your answer, pass it to submit";
+const UNCLEAR_THOUGHT: &str = "it is unclear where your thought ends and your answer begins. If the closing tag is \
+                               part of your answer, put it in backticks";
+const TOO_MANY_ANSWERS: &str = "Your reply has more calls of submit and report_failure than you have open tasks, so \
+                                none was taken. Make one for each task.";
 
 pub async fn run(host: &impl Host) -> Result<(), Stopped> {
     let mut briefing = host.open().await?;
@@ -80,7 +87,9 @@ impl<H: Host> Agent<'_, H> {
         }
         // Calls run in order, so only the first can have begun. Any but a command commits with its result.
         if turn.calls.first().is_some_and(|call| call.name == "exec") {
-            self.tell(&turn.calls.remove(0), COMMAND_INTERRUPTED, true).await?;
+            let command = turn.calls.remove(0);
+            self.tell(&command, COMMAND_INTERRUPTED, true).await?;
+            turn.failed.push(command.name);
             return self.run_calls(turn).await;
         }
         self.act_on(turn).await
@@ -169,16 +178,16 @@ impl<H: Host> Agent<'_, H> {
 
     /// A reply that calls no tool may still be the result.
     fn result_in(&self, turn: &Turn) -> Result<Value, &'static str> {
-        let (text, schema) = (turn.text.as_str(), self.briefing.output_schema.as_ref());
-        let vocabulary = Vocabulary::new(self.briefing.tools.iter().map(|tool| tool.name.as_str()), schema);
+        let text = turn.answer.as_deref().ok_or(UNCLEAR_THOUGHT)?;
+        let (vocabulary, schema) = (Vocabulary::of(&self.briefing), self.briefing.output_schema.as_ref());
         if turn.is_cut_short {
             Err("the reply hit the output limit")
         } else if text.is_empty() {
-            Err("the reply is empty")
+            Err("the reply is empty, or has no final answer")
         } else if vocabulary.calls_in(text) != Written::NoCall {
             Err(UNCLEAR_CALL)
         } else if let Some(schema) = schema {
-            vocabulary.result_in(text, schema).ok_or("the result must be one JSON value that fits its schema")
+            vocabulary.result_in(text, schema)
         } else if self.requests.calls_in_json() && text.starts_with('{') {
             Err("the reply is not a whole tool call")
         } else {
@@ -186,25 +195,38 @@ impl<H: Host> Agent<'_, H> {
         }
     }
 
+    /// Whether a reply gives different answers, and more of them than there are tasks to take them.
+    async fn has_rival_answers(&self, turn: &Turn) -> Result<bool, Stopped> {
+        let answers: Vec<_> = turn.calls.iter().filter(|call| !is_work_tool(&call.name)).collect();
+        Ok(calls::disagree(&answers, &self.briefing) && answers.len() > self.host.count_open_tasks().await?)
+    }
+
     async fn run_calls(&mut self, turn: Turn) -> Flow {
-        let (mut is_asleep, mut fault) = (false, None);
+        let has_rival_answers = self.has_rival_answers(&turn).await?;
+        let (mut is_asleep, mut is_answered, mut fault, mut failed) = (false, false, None, turn.failed);
         let mut calls = turn.calls.into_iter().peekable();
         while let Some(call) = calls.next() {
-            let is_cut_short = turn.is_cut_short && calls.peek().is_none();
             let starts_next =
                 call.name == "run_subagent" && calls.peek().is_some_and(|next| next.name == call.name);
-            let outcome = match calls::runnable(&call, &self.briefing) {
-                _ if is_cut_short => ToolOutcome::Recorded(self.record(&call, CUT_SHORT, true).await?),
+            let runnable = if turn.cut_call.as_ref() == Some(&call.id) {
+                Err(CUT_SHORT.into())
+            } else if has_rival_answers && !is_work_tool(&call.name) {
+                Err(TOO_MANY_ANSWERS.into())
+            } else {
+                calls::runnable(&call, &self.briefing)
+                    .and_then(|call| calls::unless_undermined(call, &failed))
+            };
+            let outcome = match runnable {
                 Err(problem) => ToolOutcome::Recorded(self.record(&call, &problem, true).await?),
                 Ok(runnable) => self.host.call_tool(runnable).await?,
             };
+            if let ToolOutcome::Recorded(event) | ToolOutcome::CheckFailed(event) = &outcome {
+                failed.extend(event.entry.detail.is_error.then(|| call.name.clone()));
+                is_answered |= !event.entry.detail.is_error && !is_work_tool(&call.name);
+            }
             match outcome {
-                // A result that is taken makes up for whatever else went wrong in its reply.
-                ToolOutcome::Recorded(event) if call.name == "submit" => {
-                    fault = self.take_in(&call, event, ErrorCode::NoResult)
-                }
                 ToolOutcome::Recorded(event) => {
-                    fault = self.take_in(&call, event, ErrorCode::NoResult).or(fault)
+                    fault = fault.or(self.take_in(&call, event, ErrorCode::NoResult))
                 }
                 ToolOutcome::CheckFailed(event) => fault = self.take_in(&call, event, ErrorCode::CheckFailed),
                 ToolOutcome::Asleep => is_asleep = true,
@@ -214,7 +236,8 @@ impl<H: Host> Agent<'_, H> {
                 return Ok(Some(Ending::Asleep));
             }
         }
-        Ok(self.strikes.count(fault.as_ref()).map(Ending::Failed))
+        // An answer that is taken makes up for whatever else went wrong in its reply.
+        Ok(self.strikes.count(fault.as_ref().filter(|_| !is_answered)).map(Ending::Failed))
     }
 
     /// Adds a call's result to the conversation, and returns its fault if that is a strike.

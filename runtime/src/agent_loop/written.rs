@@ -1,91 +1,27 @@
-//! What a reply's text plainly means: the answer after a thought, the JSON in a fence, or tool calls that the
+//! What a reply's text plainly means: a result, a report of failure, a summary, or tool calls that the
 //! server did not parse. Whatever could be read in two ways is left for the model to say again.
 
-use pg_agents_wire::json::parse_unambiguous;
-use serde_json::{Map, Value, json};
+use pg_agents_wire::items::Said;
+use serde_json::{Value, json};
 
 use super::coercion::coerce;
+use super::fences::{MOST_TRIES, json_in, leading_json, whole_json};
+use super::marked::{ARGUMENT_KEYS, NAME_KEYS, as_calls, first_mark, marked_calls};
 use super::structured::{FAILURE_FIELD, has_room_for_failure};
-use crate::host::is_work_tool;
+use super::thoughts::after_thought;
+use crate::host::{Briefing, is_work_tool};
 
-const THOUGHTS: [(&str, &str); 4] = [
-    ("<think>", "</think>"),
-    ("<thinking>", "</thinking>"),
-    ("<thought>", "</thought>"),
-    ("[THINK]", "[/THINK]"),
-];
-/// What Hermes and Qwen, Mistral, Llama and Granite put before a call's JSON.
-const CALL_MARKS: [&str; 4] = ["<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call|>"];
-/// Llama's and Qwen-Coder's other form, which has the name in the tag.
-const FUNCTION_MARK: &str = "<function=";
 /// What models put in a field that they mean to leave empty.
 const NO_FAILURE: [&str; 6] = ["", "null", "none", "n/a", "no", "false"];
-/// How many places in one reply are tried as the start of a call.
-const MOST_TRIES: usize = 100;
-const NAME_KEYS: [&str; 2] = ["name", "tool"];
-const ARGUMENT_KEYS: [&str; 4] = ["arguments", "parameters", "args", "input"];
+pub(super) const UNCLEAR_FAILURE: &str =
+    "the field \"impossible\" must be left out, or be a string that says why the task cannot be done";
 
-/// A reply without the thought that it opens with. One that never closes its thought says nothing.
-pub fn after_thought(text: &str) -> &str {
-    let text = text.trim();
-    for (opening, closing) in THOUGHTS {
-        if let Some(thought) = text.strip_prefix(opening) {
-            return thought.split_once(closing).map_or("", |(_, answer)| answer.trim());
-        }
-    }
-    // Some chat templates put the opening tag in the prompt.
-    match text.split_once("</think>") {
-        Some((thought, answer))
-            if (thought.is_empty() || thought.ends_with('\n')) && !thought.contains("<think>") =>
-        {
-            answer.trim()
-        }
-        _ => text,
-    }
-}
-
-/// The JSON that a reply is, or else the one value in its Markdown fences.
-pub(super) fn json_in(text: &str) -> Option<Value> {
-    whole_json(text).or_else(|| {
-        let mut values = fenced_json(text);
-        values.dedup();
-        values.pop().filter(|last| values.is_empty() && last.is_some()).flatten()
-    })
-}
-
-/// The JSON that is all of a reply, fenced or not.
-fn whole_json(text: &str) -> Option<Value> {
-    let fenced = text.strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
-    parse_unambiguous(fenced.and_then(without_language).unwrap_or(text)).ok()
-}
-
-/// A fence's content, unless it is marked as another language than JSON.
-fn without_language(fence: &str) -> Option<&str> {
-    let content = fence.trim_start_matches(|letter: char| letter.is_ascii_alphabetic());
-    let language = &fence[..fence.len() - content.len()];
-    (language.is_empty() || language.eq_ignore_ascii_case("json")).then_some(content)
-}
-
-/// What each fence of JSON holds, or `None` for one that is broken.
-fn fenced_json(text: &str) -> Vec<Option<Value>> {
-    let (mut values, mut rest) = (Vec::new(), text);
-    while let Some((_, fence)) = rest.split_once("```") {
-        let content = without_language(fence);
-        // The JSON is read first, since its strings may hold backticks.
-        let whole = content.and_then(leading_json).filter(|(_, after)| after.trim_start().starts_with("```"));
-        let after = whole.as_ref().map_or(fence, |(_, after)| after);
-        rest = after.split_once("```").map_or("", |(_, rest)| rest);
-        values.extend(content.map(|_| whole.map(|(value, _)| value)));
-    }
-    values
-}
-
-/// The JSON that a text begins with, and what follows it.
-fn leading_json(text: &str) -> Option<(Value, &str)> {
-    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<serde::de::IgnoredAny>();
-    stream.next()?.ok()?;
-    let (json, after) = text.split_at(stream.byte_offset());
-    Some((parse_unambiguous(json).ok()?, after))
+/// What a result's failure field says.
+#[derive(PartialEq)]
+pub(super) enum Verdict {
+    Possible,
+    Impossible(String),
+    Unclear,
 }
 
 #[derive(Debug, PartialEq)]
@@ -121,27 +57,43 @@ impl Vocabulary {
         }
     }
 
+    pub(super) fn of(briefing: &Briefing) -> Vocabulary {
+        Vocabulary::new(briefing.tools.iter().map(|tool| tool.name.as_str()), briefing.output_schema.as_ref())
+    }
+
+    /// Takes the failure field out of a result, of which it is never a part.
+    pub(super) fn take_verdict(&self, result: &mut Value) -> Verdict {
+        let fields = result.as_object_mut().filter(|_| self.has_failure_field);
+        verdict_in(&fields.and_then(|fields| fields.shift_remove(FAILURE_FIELD)).unwrap_or_default())
+    }
+
     /// The call of `report_failure` that a structured reply stands for, if it fills that field.
     pub(super) fn failure_in(&self, text: &str) -> Option<(String, Value)> {
-        let reply = (self.has_failure_field && text.contains(FAILURE_FIELD)).then(|| json_in(text))??;
-        let reason = match &reply[FAILURE_FIELD] {
-            Value::Bool(true) => "the model says that the task is impossible",
-            Value::String(reason) if !NO_FAILURE.contains(&reason.trim().to_lowercase().as_str()) => reason,
-            _ => return None,
-        };
+        let mut reply = (self.has_failure_field && text.contains(FAILURE_FIELD)).then(|| json_in(text))??;
+        let Verdict::Impossible(reason) = self.take_verdict(&mut reply) else { return None };
         Some(("report_failure".into(), json!({"message": reason})))
     }
 
-    /// The result that a reply stands for.
-    pub(super) fn result_in(&self, text: &str, schema: &Value) -> Option<Value> {
+    /// The result that a reply stands for, or what to tell the model.
+    pub(super) fn result_in(&self, text: &str, schema: &Value) -> Result<Value, &'static str> {
         let is_choice =
-            || schema["enum"].as_array().is_some_and(|choices| choices.iter().any(|choice| choice == text));
-        let mut result = if is_choice() { text.into() } else { json_in(text)? };
-        if let Some(fields) = result.as_object_mut().filter(|_| self.has_failure_field) {
-            fields.shift_remove(FAILURE_FIELD);
-        }
+            schema["enum"].as_array().is_some_and(|choices| choices.iter().any(|choice| choice == text));
+        let result = if is_choice { Some(text.into()) } else { json_in(text) };
+        let mut result = result.ok_or("the result must be one JSON value that fits its schema")?;
         coerce(&mut result, schema);
-        Some(result)
+        if self.take_verdict(&mut result) == Verdict::Possible { Ok(result) } else { Err(UNCLEAR_FAILURE) }
+    }
+
+    /// The summary that a reply gives. One may tell of calls, but a reply that makes one has gone on with the work.
+    pub fn summary_in<'a>(&self, said: &'a Said) -> Option<&'a str> {
+        let text = after_thought(said.answer()).filter(|text| !text.is_empty())?;
+        let last = text.rsplit("\n\n").next()?;
+        let ends_in_markup =
+            last.starts_with('{') || last.ends_with(['}', ']', '>', ')']) || last.ends_with("```");
+        let makes_call = !said.calls.is_empty()
+            || first_mark(text, &self.tools).is_some_and(|at| leaves_unquoted(&text[..at]))
+            || ends_in_markup && self.calls_in(last) != Written::NoCall;
+        (!makes_call).then_some(text)
     }
 
     pub(super) fn calls_in(&self, text: &str) -> Written {
@@ -149,20 +101,17 @@ impl Vocabulary {
             let otherwise = if self.resembles_call(&value) { Written::Unclear } else { Written::NoCall };
             return self.own_calls(&value).map_or(otherwise, Written::Calls);
         }
-        let marks = CALL_MARKS.iter().chain([&FUNCTION_MARK]);
-        let first_mark = marks.flat_map(|mark| text.match_indices(mark).take(MOST_TRIES)).map(|(at, _)| at);
-        if let Some(at) = first_mark.filter(|&at| opens_call(&text[at..])).min() {
+        if let Some(at) = first_mark(text, &self.tools) {
             let (before, marked) = text.split_at(at);
-            let is_quoted =
-                before.matches("```").count() % 2 == 1 || !(before.is_empty() || before.ends_with('\n'));
-            return marked_calls(marked).filter(|_| !is_quoted).map_or(Written::Unclear, Written::Calls);
+            return marked_calls(marked)
+                .filter(|_| leaves_unquoted(before))
+                .map_or(Written::Unclear, Written::Calls);
         }
         let squeezed: String = text.chars().filter(|letter| !letter.is_whitespace()).take(100).collect();
         let mut objects =
             text.match_indices('{').take(MOST_TRIES).filter_map(|(at, _)| leading_json(&text[at..]));
         let begins_call = |tool: &String| {
-            text.starts_with(&format!("{tool}("))
-                || text.contains(&format!("[called {tool} with "))
+            has_unread_call(text, tool)
                 || NAME_KEYS.iter().any(|key| squeezed.starts_with(&format!(r#"{{"{key}":"{tool}""#)))
         };
         match objects.any(|(value, _)| self.own_calls(&value).is_some()) || self.tools.iter().any(begins_call)
@@ -187,102 +136,49 @@ impl Vocabulary {
     }
 }
 
-/// Whether a mark at the start of this text is followed by a call, and is not just being talked about.
-fn opens_call(text: &str) -> bool {
-    let Some(body) = CALL_MARKS.iter().find_map(|mark| text.strip_prefix(mark)) else {
-        return text.contains("</function>");
-    };
-    body.trim().is_empty()
-        || body.trim_start().starts_with(['{', '[', '<'])
-        || body.starts_with('\n')
-        || body.contains("[ARGS]")
-}
-
-/// All the calls in a text that begins with a mark, or `None` if any is broken, or if the text goes on to talk about them.
-fn marked_calls(mut text: &str) -> Option<Vec<(String, Value)>> {
-    let mut calls = Vec::new();
-    loop {
-        let body = CALL_MARKS.iter().find_map(|mark| text.strip_prefix(mark)).unwrap_or(text).trim_start();
-        let after = if let Some(tagged) = body.strip_prefix(FUNCTION_MARK) {
-            let (name, rest) = tagged.split_once('>')?;
-            let (arguments, after) = rest.split_once("</function>")?;
-            calls.push((name.to_owned(), tagged_arguments(arguments.trim())?));
-            after
-        } else {
-            let (value, after) = leading_json(body)?;
-            calls.extend(as_calls(&value, false)?);
-            after
-        };
-        text = after.trim_start().trim_start_matches("</tool_call>").trim_start();
-        // What follows a made-up result rests on it.
-        if text.is_empty() || text.starts_with("<tool_response>") {
-            return Some(calls);
+/// Whether a text has a call of this tool in a form that we don't read: Python's, ReAct's, gpt-oss's, a tag of the
+/// tool's name, or the one in which the loop shows calls as prose.
+fn has_unread_call(text: &str, tool: &str) -> bool {
+    text.match_indices(tool).any(|(at, _)| {
+        let (before, after) = (&text[..at], &text[at + tool.len()..]);
+        let prefixes = ["functions.", "default_api.", "print(", "[", "<"];
+        let lead = prefixes.iter().fold(before, |lead, prefix| lead.strip_suffix(prefix).unwrap_or(lead));
+        let starts_line = lead.is_empty() || lead.trim_end_matches(' ').ends_with('\n');
+        let is_of_name = |letter: char| letter.is_alphanumeric() || letter.is_whitespace() || letter == '_';
+        if let Some(arguments) = after.strip_prefix('(') {
+            let are_named =
+                arguments.starts_with('{') || arguments.trim_start_matches(is_of_name).starts_with('=');
+            return lead.is_empty() || before.ends_with('[') || starts_line && are_named;
         }
-    }
+        starts_line && before.ends_with('<') && after.starts_with('>')
+            || before.ends_with("Action: ") && after.trim_start().starts_with("Action Input:")
+            || before.ends_with("to=functions.")
+            || before.ends_with("[called ") && after.starts_with(" with ")
+    })
 }
 
-/// JSON, or a `<parameter=NAME>` tag for each argument.
-fn tagged_arguments(text: &str) -> Option<Value> {
-    if text.starts_with('{') {
-        return parse_unambiguous(text).ok();
-    }
-    let argument = |tag: &str| {
-        let (name, value) = tag.trim_start().strip_prefix("<parameter=")?.split_once('>')?;
-        let value = value.strip_prefix('\n').unwrap_or(value);
-        Some((name.to_owned(), Value::from(value.strip_suffix('\n').unwrap_or(value))))
-    };
-    text.split_terminator("</parameter>").map(argument).collect::<Option<Map<_, _>>>().map(Value::Object)
+/// Whether what follows this text begins a line, outside any fence.
+fn leaves_unquoted(before: &str) -> bool {
+    before.matches("```").count().is_multiple_of(2) && (before.is_empty() || before.ends_with('\n'))
 }
 
-/// A call or a list of them, in any of the usual shapes.
-fn as_calls(value: &Value, needs_arguments: bool) -> Option<Vec<(String, Value)>> {
-    let as_call = |call: &Value| {
-        let call = call.get("function").unwrap_or(call).as_object()?;
-        let name = NAME_KEYS.iter().find_map(|key| call.get(*key)?.as_str())?;
-        let arguments = ARGUMENT_KEYS.iter().find_map(|key| call.get(*key));
-        let others = call.keys().filter(|key| !["id", "type"].contains(&key.as_str())).count();
-        let is_whole =
-            others == 1 + usize::from(arguments.is_some()) && (arguments.is_some() || !needs_arguments);
-        is_whole.then(|| (name.to_owned(), arguments.cloned().unwrap_or_default()))
-    };
-    match value.get("tool_calls").unwrap_or(value) {
-        Value::Array(calls) if !calls.is_empty() => calls.iter().map(as_call).collect(),
-        call => as_call(call).map(|call| vec![call]),
+fn verdict_in(field: &Value) -> Verdict {
+    match field {
+        Value::Null | Value::Bool(false) => Verdict::Possible,
+        Value::Bool(true) => Verdict::Impossible("the model says that the task is impossible".into()),
+        Value::String(word) if NO_FAILURE.contains(&word.trim().to_lowercase().as_str()) => Verdict::Possible,
+        Value::String(reason) => Verdict::Impossible(reason.clone()),
+        Value::Array(items) if items.len() <= 1 => items.first().map_or(Verdict::Possible, verdict_in),
+        Value::Object(fields) if fields.len() <= 1 => {
+            fields.values().next().map_or(Verdict::Possible, verdict_in)
+        }
+        _ => Verdict::Unclear,
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_a_leading_thought_is_dropped() {
-        for (text, answer) in [
-            (" <think>a</think>\n\nb", "b"),
-            ("a\n</think>\n\nb", "b"),
-            ("<think>never closed", ""),
-            ("[THINK]a[/THINK]b", "b"),
-            ("It ends with </think> always", "It ends with </think> always"),
-            ("Write:\n<think>\na\n</think>\nb", "Write:\n<think>\na\n</think>\nb"),
-        ] {
-            assert_eq!(after_thought(text), answer);
-        }
-    }
-
-    #[test]
-    fn fenced_json_is_read_unless_there_is_a_choice() {
-        for (text, value) in [
-            ("Here:\n```JSON\n[1]\n```\nMore?", Some(json!([1]))),
-            ("From\n```sql\nSELECT 2\n```\ncomes\n```\n[1]\n```", Some(json!([1]))),
-            ("So: ```json\n[\"a ``` b\"]\n```", Some(json!(["a ``` b"]))),
-            ("```json\n[1]\n```\nor\n```json\n[2]\n```", None),
-            ("```json\n[1]\n```\nor rather\n```json\n[2,\n```", None),
-            ("Not [1]", None),
-            (r#"{"n": 1, "n": 2}"#, None),
-        ] {
-            assert_eq!(json_in(text), value, "{text}");
-        }
-    }
 
     #[test]
     fn a_written_call_is_run_sent_back_or_taken_as_an_answer() {
@@ -298,6 +194,9 @@ mod tests {
             format!("[TOOL_CALLS] [{call}]"),
             format!("<|python_tag|>{}", call.replace("arguments", "parameters")),
             format!(r#"{{"type": "function", "function": {call}}}"#),
+            "<tool_call>sql\n<arg_key>query</arg_key>\n<arg_value></tool_call></arg_value>\n</tool_call>".to_owned(),
+            r#"[TOOL_CALLS]sql[ARGS]{"query": "</tool_call>"}"#.to_owned(),
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>sql\n```json\n{\"query\": \"</tool_call>\"}\n```<｜tool▁call▁end｜>".to_owned(),
             r#"<function=sql>{"query": "</tool_call>"}</function>"#.to_owned(),
             "<tool_call>\n<function=sql>\n<parameter=query>\n</tool_call>\n</parameter>\n</function>\n</tool_call>".to_owned(),
         ] {
@@ -315,12 +214,20 @@ mod tests {
             call.replace("sql", "run_query"),
             call.replacen('{', r#"{"thought": "Hm", "#, 1),
             r#"sql(query="SELECT 1")"#.to_owned(),
+            "I will look.\n```tool_code\nprint(default_api.sql(query='SELECT 1'))\n```".to_owned(),
+            "<|tool_calls_section_begin|><|tool_call_begin|>functions.sql:0".to_owned(),
+            "<|channel|>commentary to=functions.sql <|message|>{}".to_owned(),
+            "Action: sql\nAction Input: SELECT 1".to_owned(),
+            "I will look.\n<sql>\n<query>SELECT 1</query>\n</sql>".to_owned(),
+            "<tool_call>sql\n<arg_key>query</arg_key>\n<arg_value>DELETE FROM t".to_owned(),
+            "<tool_call>".to_owned(),
         ] {
             assert_eq!(vocabulary.calls_in(&text), Written::Unclear, "{text}");
         }
         for text in [
             "Qwen marks calls with the <tool_call> tag.".to_owned(),
             r#"{"name": "sql"}"#.to_owned(),
+            "[Tool calls](calls.md) says that a < b, and that mysql(host=h) connects.".to_owned(),
             json!({"example": format!("<tool_call>{call}")}).to_string(),
         ] {
             assert_eq!(vocabulary.calls_in(&text), Written::NoCall, "{text}");

@@ -92,6 +92,10 @@ impl Host for LinkHost {
         self.ask(HostCall::RecordNotice(text)).await
     }
 
+    async fn count_open_tasks(&self) -> Result<usize, Stopped> {
+        self.ask(HostCall::CountOpenTasks).await
+    }
+
     async fn offer_result(&self, result: Value) -> Result<Option<Failure>, Stopped> {
         self.ask(HostCall::OfferResult(result)).await
     }

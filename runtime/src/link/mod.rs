@@ -184,6 +184,7 @@ pub enum HostCall {
     RecordResult(ToolResult),
     RecordNotice(String),
     OfferResult(Value),
+    CountOpenTasks,
     End(Ending),
 }
 

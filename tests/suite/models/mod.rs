@@ -1,5 +1,6 @@
 //! What models really say, and what the built-in loop tells them.
 
+mod ambiguity;
 mod numbers;
 mod reading;
 mod strikes;

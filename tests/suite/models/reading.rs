@@ -3,7 +3,7 @@
 use pg_agents_tests::provider::{Api, Reply};
 use serde_json::json;
 
-use super::{Stage, counter, submit};
+use super::{Stage, counter, sql, submit};
 use crate::teams::actor::assert_says;
 
 const QUERY: &str = r#"{"name": "sql", "arguments": {"query": "SELECT 6 * 7 AS n"}}"#;
@@ -83,11 +83,17 @@ async fn a_models_result_without_a_schema_is_always_text() {
         (json!(4), "4"),
         (json!({"text": true}), "true"),
         (json!({"summary": "fine"}), r#"{"summary": "fine"}"#),
+        (json!([1, "a"]), r#"[1, "a"]"#),
+        (json!({"text": "a", "more": 1}), r#"{"more": 1, "text": "a"}"#),
         (json!(null), "Again"),
+        (json!({"text": null}), "Again"),
     ] {
         let (result, _) = stage.result(json!({}), [submit(given), submit(json!("Again"))]).await;
         assert_eq!(result, json!({"text": text}));
     }
+    assert_eq!(stage.result(json!({}), [Reply::text("[1]")]).await.0, json!({"text": "[1]"}));
+    let (result, _) = stage.result(json!({"tools": ["sql"]}), [sql("SELECT agents.submit('[1]')")]).await;
+    assert_eq!(result, json!({"text": "[1]"}));
 }
 
 #[tokio::test]

@@ -50,6 +50,7 @@ pub async fn serve(
             }
             HostCall::RecordNotice(text) => serde_json::to_vec(&host.record_notice(text).await),
             HostCall::OfferResult(result) => serde_json::to_vec(&host.offer_result(result).await),
+            HostCall::CountOpenTasks => serde_json::to_vec(&host.count_open_tasks().await),
             HostCall::End(ending) => serde_json::to_vec(&host.end(ending).await),
         };
         link::send_bytes(channel, &answer?).await?;

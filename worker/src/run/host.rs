@@ -298,6 +298,10 @@ impl Host for Run {
         Ok(Inbox { events, state })
     }
 
+    async fn count_open_tasks(&self) -> Result<usize, Stopped> {
+        Ok(self.open_task_texts().await?.len())
+    }
+
     fn blank_request(&self, bytes: usize) -> String {
         self.worker.gateway.spare.take(bytes)
     }

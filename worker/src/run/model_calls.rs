@@ -1,6 +1,6 @@
 //! The built-in loop's model calls, and what each reply adds to its transcript.
 
-use pg_agents_runtime::agent_loop::{Vocabulary, after_thought, meant_calls};
+use pg_agents_runtime::agent_loop::{Vocabulary, meant_calls};
 use pg_agents_runtime::host::{Ending, ErrorCode, Failure, ModelCall, ModelOutcome, Purpose, Stopped};
 use pg_agents_runtime::transcript::{Detail, Entry, Event, EventType};
 use pg_agents_wire::classify::Class;
@@ -43,7 +43,7 @@ impl Run {
                 (None, Class::Overflow) => Ok(ModelOutcome::Overflow(words)),
                 _ if let Some(whose) = self.client.spent_budget() => failed(ErrorCode::BudgetExceeded, whose),
                 (None, Class::Cut) => Ok(ModelOutcome::Overflow("its summary hit the output limit".into())),
-                (None, _) => Ok(ModelOutcome::Overflow("its summary was empty".into())),
+                (None, _) => Ok(ModelOutcome::Overflow("its summary was empty, or was a tool call".into())),
             },
             Answer::Error(ProviderFailure { class, status, words, broke_reply, .. }) => match class {
                 Class::Overflow => Ok(ModelOutcome::Overflow(words)),
@@ -65,13 +65,17 @@ impl Run {
         }
     }
 
+    pub(super) async fn open_task_texts(&self) -> Result<Vec<String>, Stopped> {
+        let sql = "SELECT agents_worker.open_task_texts($1)";
+        self.worker.pool.call_patiently(sql, params![self.id().0]).await.map_err(stopped)
+    }
+
     async fn witness(&self, desk: &Desk, purpose: Purpose) -> Result<Witness, Stopped> {
         // A summary may garble the open tasks, so they follow it word for word.
-        let mut open_tasks: Vec<String> = Vec::new();
-        if let Purpose::Summary { .. } = purpose {
-            let sql = "SELECT agents_worker.open_task_texts($1)";
-            open_tasks = self.worker.pool.call_patiently(sql, params![self.id().0]).await.map_err(stopped)?;
-        }
+        let open_tasks = match purpose {
+            Purpose::Summary { .. } => self.open_task_texts().await?,
+            _ => Vec::new(),
+        };
         let (api, setup, seq) = (desk.api, desk.mark.clone(), desk.next_seq);
         let tools = desk.setup.tools.iter().chain(desk.server_tools.iter().map(|tool| &tool.spec));
         let vocabulary =
@@ -87,10 +91,8 @@ impl Run {
                 Purpose::Step => meant_calls(&said, seq, &vocabulary, false),
                 Purpose::JsonStep => meant_calls(&said, seq, &vocabulary, true),
                 Purpose::Summary { keeps_from } => {
-                    let (summary, tasks) = (after_thought(&said.text), open_tasks.join("\n\n"));
-                    if *class == Class::Cut || summary.is_empty() {
-                        return None;
-                    }
+                    let summary = vocabulary.summary_in(&said).filter(|_| *class != Class::Cut)?;
+                    let tasks = open_tasks.join("\n\n");
                     let text = format!(
                         "A summary of the conversation so far:\n{summary}\n\nYour open tasks:\n{tasks}"
                     );
