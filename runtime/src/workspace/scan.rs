@@ -97,7 +97,11 @@ impl Folder {
                 }
             };
             let mtime = (metadata.mtime(), metadata.mtime_nsec().try_into().unwrap_or(0));
-            scan.found.0.insert(key, FileEntry { content, mode: metadata.mode() & 0o7777, mtime });
+            // A link's mode can't be set, so the one on disk is no change from the one that was saved.
+            let saved_link =
+                self.saved.0.get(&key).filter(|saved| metadata.is_symlink() && saved.content == content);
+            let mode = saved_link.map_or(metadata.mode() & 0o7777, |saved| saved.mode);
+            scan.found.0.insert(key, FileEntry { content, mode, mtime });
         }
         Ok(scan)
     }

@@ -127,7 +127,8 @@ async fn recall_matches_the_sums_on_paper_and_survives_a_dump() {
     let restored =
         psql.args(["-X", "-v", "ON_ERROR_STOP=1"]).stdin(dump.stdout.take().unwrap()).output().unwrap();
     assert!(restored.status.success() && dump.wait().unwrap().success(), "{restored:?}");
-    new.superuser().await.execute("GRANT agents_user TO alice; GRANT agents_worker TO worker").await;
+    let steps = "GRANT agents_user TO alice; GRANT agents_worker TO worker; SELECT activate_database()";
+    new.superuser().await.execute(steps).await;
     let alice = new.login("alice").await;
     assert_eq!(lines(&alice, recall).await, on_paper);
     let _worker = super::models::worker(&new).await;

@@ -20,7 +20,7 @@ async fn chase_the_finish(team: &Team, name: String) -> usize {
         agent.says("Done").await;
         tokio::time::sleep(lag).await;
         alice.rows("SELECT send_text($1, 'Task ' || $2::int)", &[&agent.id, &n]).await;
-        assert!(agent.model.peek().await.last_user_text().starts_with(&format!("Task {n}\n")));
+        assert_eq!(agent.model.peek().await.last_user_text(), format!("Task {n}"));
 
         // The lag homes in on the very moment of the finish, however fast this machine is.
         if alice.value("SELECT count(*) FROM agent_runs WHERE agent_id = $1", &[&agent.id]).await == runs {

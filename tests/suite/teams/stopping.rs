@@ -161,9 +161,10 @@ async fn limits_on_depth_descendants_and_steps_stop_a_runaway_on_a_free_model() 
         let root = team.spawn("runaway", prompt).await;
         assert_eq!(team.alice.result(root).await["error_code"], "step_limit", "{prompt}");
         team.alice.until("SELECT bool_and(status IN ('failed', 'cancelled')) FROM agents", &[]).await;
-        let worked = "SELECT count(*) BETWEEN 1 AND 13 AND max(step_count) = 4 FROM agents
-                      WHERE root_id = $1 AND step_count > 0";
-        assert_eq!(team.alice.value(worked, &[&root]).await, true, "{prompt}");
+        let worked = "SELECT count(*) BETWEEN 1 AND 13 AND max(step_count) = 4 AS holds, array_agg(step_count) AS steps
+                      FROM agents WHERE root_id = $1 AND step_count > 0";
+        let worked = team.alice.row(worked, &[&root]).await;
+        assert_eq!(worked["holds"], true, "{prompt}: {worked}");
     }
     let refusals = team.alice.column("SELECT DISTINCT error FROM tool_calls", &[]).await;
     assert_says(&refusals, "max_depth");
