@@ -151,7 +151,8 @@ BEGIN
     -- A later spawn may have committed, and begun, before this one did.
     ELSIF (SELECT count(*) FROM agents a
            WHERE a.origin_id = _agent.origin_id AND a.id <> _agent.id
-             AND (a.tick < _agent.tick OR (SELECT true FROM events e WHERE e.agent_id = a.id LIMIT 1)))
+             AND (a.tick < _agent.tick OR (SELECT true FROM events e WHERE e.agent_id = a.id LIMIT 1)
+                  OR (SELECT true FROM runs r WHERE r.agent_id = a.id AND r.ended_at IS NULL)))
           >= _limits.max_descendants THEN
         RETURN format('agents may spawn %s others for one task of the owner''s (max_descendants)',
                       _limits.max_descendants);

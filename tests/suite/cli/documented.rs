@@ -31,6 +31,7 @@ async fn the_shell_python_and_node_examples_run() {
     let rated = "completed {'stars': 4}\n";
     assert_eq!(python.finish().await.exited(0).stdout, format!("completed Seven\n{rated}{rated}"));
     assert_eq!(node.finish().await.exited(0).stdout, "completed Seven\ncompleted { stars: 4 }\n");
+    let alice = alice.for_all_users().await;
     assert_eq!(alice.value("SELECT count(*) FROM agents WHERE user_id = 'customer-17'", &[]).await, 1);
 }
 
