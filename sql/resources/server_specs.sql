@@ -8,8 +8,9 @@ DECLARE
         "serverUrl": "url", "httpUrl": "url", "transport": "type", "transportType": "type", "environment": "env",
         "tools": "include_tools", "includeTools": "include_tools",
         "disabledTools": "exclude_tools", "excludeTools": "exclude_tools"}';
-    -- These say which calls need no approval. Here none does, unless require_approval names it.
-    _ignored CONSTANT text[] := '{autoApprove,alwaysAllow,trust}';
+    -- The first three say which calls need no approval. Here none does, unless require_approval names it.
+    -- The others are VS Code's: where the server was installed from, and how to debug it.
+    _ignored CONSTANT text[] := '{autoApprove,alwaysAllow,trust,gallery,version,dev}';
     _key text;
     _timeout numeric;
 BEGIN

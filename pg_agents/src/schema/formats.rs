@@ -1,6 +1,6 @@
 //! The values of `format` that results must keep to. Any other is a note to the model, as it is in a message.
 
-use jsonschema::ValidationOptions;
+use jsonschema::{EmailOptions, ValidationOptions};
 
 use super::pattern::own_matcher;
 
@@ -50,6 +50,7 @@ pub fn example(name: &str) -> Option<&'static str> {
 
 pub fn enforce(options: ValidationOptions<'_>) -> ValidationOptions<'_> {
     let own = FORMATS.iter().filter_map(|format| Some((format.name, own_matcher(format.pattern?))));
+    let options = options.with_email_options(EmailOptions::default().without_display_text());
     own.fold(options.should_validate_formats(true), |options, (name, matcher)| {
         options.with_format(name, move |text| matcher.is_match(text))
     })

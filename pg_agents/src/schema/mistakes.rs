@@ -55,6 +55,23 @@ fn misspelt_keyword(word: &str) -> Option<&'static str> {
     })
 }
 
+fn keyword_of_another_type(schema: &Map<String, Value>) -> Option<Mistake> {
+    let given = schema.get("type")?;
+    let types = given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice);
+    let is_filled = |value: &Value| {
+        value.get(0).is_some() || value.as_object().is_some_and(|members| !members.is_empty())
+    };
+    let (keyword, needed) = [("properties", "object"), ("required", "object"), ("items", "array")]
+        .into_iter()
+        .find(|(keyword, needed)| {
+            schema.get(*keyword).is_some_and(is_filled) && types.iter().all(|name| name != needed)
+        })?;
+    Some(Mistake {
+        problem: format!("\"{keyword}\" is for an {needed}, and would be ignored for the type {given}"),
+        hint: r#"Change the type. A list of objects is {"type": "array", "items": {"type": "object", "properties": ...}}."#.to_owned(),
+    })
+}
+
 /// Generators add keywords of their own, such as Pydantic's `discriminator`, so an unknown one alone is no mistake.
 pub fn find(schema: &Map<String, Value>, is_root: bool) -> Option<Mistake> {
     let mistake = |problem: String, hint: &str| Some(Mistake { problem, hint: hint.to_owned() });
@@ -76,7 +93,7 @@ pub fn find(schema: &Map<String, Value>, is_root: bool) -> Option<Mistake> {
         }
     }
     if !is_root || !is_unconstrained {
-        None
+        keyword_of_another_type(schema)
     } else if !schema.is_empty() && schema.values().all(is_type_name) {
         mistake("it names fields and their types, and would take any value".to_owned(), LIST_FIELDS)
     } else if schema.contains_key("$defs") || schema.contains_key("definitions") {

@@ -6,6 +6,7 @@
 mod expansion;
 mod formats;
 mod fuel;
+mod implied_types;
 mod matcher;
 mod mistakes;
 mod outline;
@@ -24,8 +25,9 @@ use serde_json::Value;
 
 use crate::json::{self, Limits};
 use crate::refusal::{OrRaise, Refusal, excerpt};
+use implied_types::ImpliedTypes;
 use outline::Outline;
-use rewriting::{Formats, Rewriter};
+use rewriting::{Rewriter, Strictness};
 
 const SIMPLIFY: &str = "Simplify the schema, or split the data into several messages with a schema each.";
 const LIMITS: Limits = Limits { bytes: 64 << 10, depth: 32, hint: SIMPLIFY };
@@ -54,20 +56,25 @@ fn check_schema(what: &str, schema: &str, call: pgrx::pg_sys::FunctionCallInfo) 
 
 #[pg_extern]
 fn schema_violation(what: &str, schema: &str, json: &str) -> Option<String> {
-    violation(what, schema, json, Formats::Ignored).or_raise()
+    violation(what, schema, json, Strictness::Standard).or_raise()
 }
 
 #[pg_extern]
 fn result_violation(schema: &str, json: &str) -> Option<String> {
-    violation("the result", schema, json, Formats::Enforced).or_raise()
+    violation("the result", schema, json, Strictness::Result).or_raise()
 }
 
-fn violation(what: &str, schema: &str, json: &str, formats: Formats) -> Result<Option<String>, Refusal> {
+fn violation(
+    what: &str,
+    schema: &str,
+    json: &str,
+    strictness: Strictness,
+) -> Result<Option<String>, Refusal> {
     let value = json::MESSAGE.parse(what, json)?;
     if schema == "true" {
         return Ok(None);
     }
-    Schema::cached(&format!("the schema of {what}"), schema)?.violation(what, &value, formats)
+    Schema::cached(&format!("the schema of {what}"), schema)?.violation(what, &value, strictness)
 }
 
 struct Schema {
@@ -75,9 +82,10 @@ struct Schema {
     /// Boxed, since the outline holds the addresses of its parts.
     document: Box<Value>,
     outline: Outline,
+    implied_types: ImpliedTypes,
     validator: Validator,
-    /// `None` if it has no format to enforce.
-    validator_with_formats: Option<Validator>,
+    /// `None` if it has no format or implied type to enforce.
+    result_validator: Option<Validator>,
 }
 
 impl Schema {
@@ -99,21 +107,27 @@ impl Schema {
         let document = Box::new(LIMITS.parse(what, text)?);
         let outline = Outline::of(what, &document)?;
         expansion::check(what, &outline)?;
-        let build = |formats| {
-            Rewriter { outline: &outline, formats, keys: &BTreeSet::new() }.build(&document).map_err(|error| {
+        let implied_types = implied_types::find(&document);
+        let build = |strictness| {
+            Rewriter { outline: &outline, implied_types: &implied_types, strictness, keys: &BTreeSet::new() }.build(&document).map_err(|error| {
                 Refusal::bad_input(
                     format!("{what} is not a valid JSON Schema {}", describe(&error)),
                     "Correct the schema at that path. Drafts 4, 6, 7, 2019-09 and 2020-12 are understood.",
                 )
             })
         };
-        let validator = build(Formats::Ignored)?;
-        let has_formats = outline.nodes.iter().any(|node| node.has_format);
-        let validator_with_formats = has_formats.then(|| build(Formats::Enforced)).transpose()?;
-        Ok(Schema { text: text.to_owned(), document, outline, validator, validator_with_formats })
+        let validator = build(Strictness::Standard)?;
+        let is_stricter = !implied_types.is_empty() || outline.nodes.iter().any(|node| node.has_format);
+        let result_validator = is_stricter.then(|| build(Strictness::Result)).transpose()?;
+        Ok(Schema { text: text.to_owned(), document, outline, implied_types, validator, result_validator })
     }
 
-    fn violation(&self, what: &str, value: &Value, formats: Formats) -> Result<Option<String>, Refusal> {
+    fn violation(
+        &self,
+        what: &str,
+        value: &Value,
+        strictness: Strictness,
+    ) -> Result<Option<String>, Refusal> {
         let too_much_work = || {
             Refusal::past_limit(
                 format!("{what} would take too much work to check against its schema"),
@@ -123,11 +137,11 @@ impl Schema {
         if !fuel::can_check(&self.outline, value) {
             return Err(too_much_work());
         }
-        let validator = match &self.validator_with_formats {
+        let validator = match &self.result_validator {
             _ if !self.outline.own_key_steps.is_empty() => {
-                &self.validator_for_keys_of(value, formats).ok_or_else(too_much_work)?
+                &self.validator_for_keys_of(value, strictness).ok_or_else(too_much_work)?
             }
-            Some(validator) if formats == Formats::Enforced => validator,
+            Some(validator) if strictness == Strictness::Result => validator,
             _ => &self.validator,
         };
         if validator.is_valid(value) {
@@ -140,7 +154,7 @@ impl Schema {
     }
 
     /// `None` if the value has too many.
-    fn validator_for_keys_of(&self, value: &Value, formats: Formats) -> Option<Validator> {
+    fn validator_for_keys_of(&self, value: &Value, strictness: Strictness) -> Option<Validator> {
         let (mut keys, mut parts) = (BTreeSet::new(), vec![value]);
         while let Some(part) = parts.pop() {
             parts.extend(part.as_array().into_iter().flatten());
@@ -149,7 +163,8 @@ impl Schema {
                 parts.push(member);
             }
         }
-        let rewriter = Rewriter { outline: &self.outline, formats, keys: &keys };
+        let rewriter =
+            Rewriter { outline: &self.outline, implied_types: &self.implied_types, strictness, keys: &keys };
         fuel::can_match_keys(&self.outline, &keys).then(|| rewriter.build(&self.document).ok())?
     }
 }

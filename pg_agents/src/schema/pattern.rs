@@ -46,12 +46,7 @@ impl Patterns {
         if pattern.len() > MOST_BYTES {
             return Err(refuse(&format!("it is longer than {MOST_BYTES} bytes"), "Shorten it, or use enum."));
         }
-        let malformed = |problem: String| {
-            refuse(
-                &problem,
-                "Write a JavaScript or Python pattern with no backreference, which can take exponential time.",
-            )
-        };
+        let malformed = |problem: String| refuse(&problem, hint_for(pattern, &problem));
         let rewritten = syntax::rewrite(pattern);
         let (text, tree) = parse(&rewritten.text).map_err(malformed)?;
         if rewritten.ignores_case {
@@ -81,6 +76,16 @@ impl Patterns {
         let steps = measure(&parsed, |_| 1);
         self.steps.insert(pattern.to_owned(), steps);
         Ok(steps)
+    }
+}
+
+fn hint_for(pattern: &str, problem: &str) -> &'static str {
+    if problem.contains("backreference") || pattern.contains(r"\k<") || pattern.contains("(?P=") {
+        "Write it with no backreference, which can take exponential time."
+    } else if problem.contains("scalar value") {
+        r"Patterns match whole characters, never half a surrogate pair. Write a range like [\u{1F600}-\u{1F64F}]."
+    } else {
+        "Correct it, or put a backslash before a character that stands for itself. Atomic groups and conditionals are not supported."
     }
 }
 

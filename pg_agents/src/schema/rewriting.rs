@@ -7,6 +7,7 @@ use jsonschema::{Keyword, PatternOptions, ValidationError, Validator};
 use serde_json::{Map, Value};
 
 use super::formats;
+use super::implied_types::ImpliedTypes;
 use super::matcher::Matcher;
 use super::outline::Outline;
 
@@ -14,14 +15,16 @@ use super::outline::Outline;
 const OWN_PATTERN: &str = "x-pg-agents-pattern";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Formats {
-    Ignored,
-    Enforced,
+pub enum Strictness {
+    Standard,
+    /// Formats and implied types are enforced too.
+    Result,
 }
 
 pub struct Rewriter<'a> {
     pub outline: &'a Outline,
-    pub formats: Formats,
+    pub implied_types: &'a ImpliedTypes,
+    pub strictness: Strictness,
     /// The keys in the value to be checked. `patternProperties` has no hook for another matcher, so such a pattern
     /// there is replaced by a list of those that it matches.
     pub keys: &'a BTreeSet<&'a str>,
@@ -42,7 +45,7 @@ impl Rewriter<'_> {
                     .ok_or_else(|| ValidationError::custom("this keyword is reserved"))?;
                 Ok(Box::new(OwnPattern { pattern: pattern.clone(), matcher: matcher.clone() }))
             });
-        let options = if self.formats == Formats::Enforced { formats::enforce(options) } else { options };
+        let options = if self.strictness == Strictness::Result { formats::enforce(options) } else { options };
         options.build(&self.copy(document))
     }
 
@@ -50,7 +53,12 @@ impl Rewriter<'_> {
         match value {
             Value::Array(items) => items.iter().map(|item| self.copy(item)).collect(),
             Value::Object(members) if self.outline.has_subschema(value) => {
-                members.iter().filter_map(|(keyword, value)| self.copy_keyword(keyword, value)).collect()
+                let implied = self
+                    .implied_types
+                    .get(&std::ptr::from_ref(value))
+                    .filter(|_| self.strictness == Strictness::Result);
+                let given = members.iter().filter_map(|(keyword, value)| self.copy_keyword(keyword, value));
+                given.chain(implied.map(|&name| ("type", name.into()))).collect()
             }
             Value::Object(members) => members.iter().map(|(key, value)| (key, self.copy(value))).collect(),
             scalar => scalar.clone(),

@@ -54,6 +54,15 @@ pub fn rewrite(pattern: &str) -> Rewritten {
     scanner.output
 }
 
+/// JavaScript writes a character past U+FFFF as two escapes. `text` follows the first backslash.
+fn surrogate_pair(text: &str) -> Option<(char, &str)> {
+    let (high, rest) = text.strip_prefix('u')?.split_at_checked(4)?;
+    let (low, rest) = rest.strip_prefix(r"\u")?.split_at_checked(4)?;
+    let units = [u16::from_str_radix(high, 16).ok()?, u16::from_str_radix(low, 16).ok()?];
+    let letter = char::decode_utf16(units).next()?.ok()?;
+    (letter.len_utf16() == 2).then_some((letter, rest))
+}
+
 impl Scanner<'_> {
     fn replace(&mut self, old: &str, new: &str) -> bool {
         let Some(rest) = self.rest.strip_prefix(old) else { return false };
@@ -76,14 +85,16 @@ impl Scanner<'_> {
     fn read_item(&mut self) {
         let after = |start: &str| self.rest.strip_prefix(start);
         let is_literal_brace = after("{").is_some_and(|rest| {
-            !rest.starts_with(|letter: char| {
-                letter.is_ascii_digit() || letter.is_whitespace() || letter == ','
-            })
+            !rest.starts_with(|letter: char| letter.is_ascii_digit() || letter.is_whitespace())
         });
         // JavaScript's "any character", unless it opens Python's [^]...], which has a ] in it.
         let is_empty_negation =
             after("[^]").is_some_and(|rest| rest.chars().find(|letter| "[]".contains(*letter)) != Some(']'));
+        // Python's {,2}.
+        let has_no_minimum = after("{,")
+            .is_some_and(|rest| rest.trim_start_matches(|it: char| it.is_ascii_digit()).starts_with('}'));
         if self.replace(r"\Z", r"\z")
+            || has_no_minimum && self.replace("{,", "{0,")
             || is_literal_brace && self.replace("{", r"\{")
             || is_empty_negation && self.replace("[^]", ANY_CHARACTER)
             || self.flags.dot_matches_all && self.replace(".", ANY_CHARACTER)
@@ -102,6 +113,11 @@ impl Scanner<'_> {
 
     /// Returns whether it stands for a class of characters.
     fn read_escape(&mut self) -> bool {
+        if let Some((letter, rest)) = surrogate_pair(self.rest) {
+            self.output.text.push_str(&format!("x{{{:X}}}", u32::from(letter)));
+            self.rest = rest;
+            return false;
+        }
         let Some(letter) = self.copy() else { return false };
         if "pPxuUb".contains(letter) && self.rest.starts_with('{') {
             self.copy_through('}');

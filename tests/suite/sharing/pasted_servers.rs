@@ -19,6 +19,10 @@ async fn each_clients_spelling_is_stored_in_one_form() {
         (time.clone(), time.clone()),
         (json!({"mcpServers": time, "globalShortcut": "", "preferences": {"theme": "dark"}}), time.clone()),
         (json!({"servers": time, "inputs": []}), time.clone()),
+        (
+            json!({"servers": {"w": {"type": "http", "url": url, "gallery": "https://example.com", "version": "1.0.0"}}}),
+            json!({"w": {"type": "http", "url": url}}),
+        ),
         (json!({"mcp": {"servers": time}}), time.clone()),
         (json!({"servers": {"command": ["t"]}}), json!({"servers": {"command": ["t"]}})),
         (

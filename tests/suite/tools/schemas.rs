@@ -60,6 +60,38 @@ async fn a_result_must_keep_to_the_schema_that_pydantic_generates_formats_and_al
 }
 
 #[tokio::test]
+async fn a_result_has_the_type_that_its_schema_implies_and_an_email_is_only_an_address() {
+    let db = Postgres::start().await;
+    let alice = judge(&db).await;
+    let schema = json!({
+        "required": ["to"],
+        "properties": {
+            "to": {"format": "email"},
+            "home": {"$ref": "#/$defs/place"},
+            "work": {"anyOf": [{"required": ["city"]}, {"type": "null"}]},
+            "shop": {"type": ["object", "null"], "anyOf": [{"required": ["city"]}]},
+            "tags": {"items": {"type": "string"}},
+        },
+        "$defs": {"place": {"properties": {"city": {"type": "string"}}}},
+    });
+    let agent = alice.live_agent(&db, json!({"output_schema": schema}), json!({})).await.session;
+    let to = "ann@example.com";
+    for (wrong, words) in [
+        (json!("I cannot answer"), "object"),
+        (json!({"to": "Ann Lee <ann@example.com>"}), "at /to"),
+        (json!({"to": to, "home": "unknown"}), "at /home"),
+        (json!({"to": to, "work": "unknown"}), "at /work"),
+        (json!({"to": to, "tags": "none"}), "at /tags"),
+    ] {
+        agent.refused("SELECT submit($1::jsonb)", &[&wrong]).await.is("22023").mentions(words);
+    }
+    agent
+        .rows("SELECT submit($1)", &[&json!({"to": to, "home": {}, "work": null, "shop": null, "tags": []})])
+        .await;
+    assert!(fits(&alice, &schema, json!(7)).await, "a message is held only to the standard");
+}
+
+#[tokio::test]
 async fn patterns_mean_what_they_mean_in_javascript_and_python() {
     let db = Postgres::start().await;
     let alice = judge(&db).await;
@@ -76,6 +108,8 @@ async fn patterns_mean_what_they_mean_in_javascript_and_python() {
         ("(?x) ^ \\d+  # digits (at least one\n $", "12", "1 2"),
         (r"^[\w-.]+[+-\d]$", "a-b.c-", "a,b-"),
         (r"^{[^]*}$", "{\n}", "{\n"),
+        (r"^\ud83d\ude00{2}[\uD83D\uDE01-\uD83D\uDE03]\u0061\u0062$", "😀😀😂ab", "😀😂ab"),
+        (r"^a{,2}b{,x}$", "aab{,x}", "aaab{,x}"),
         (r"^[^]]+\Z", "a[", "a]"),
         (r"^(?<year>\d{4})\/$", "2027/", "٢٠٢٧/"),
     ] {
@@ -171,6 +205,9 @@ async fn look_around_takes_linear_time_and_a_costly_pattern_is_refused() {
     ] {
         alice.refused(check, &[&schema, &value]).await.is(code);
     }
+    for (pattern, hint) in [(r"(a)\1", "no backreference"), (r"\ud83d.", "surrogate"), ("(a", "backslash")] {
+        alice.refused(check, &[&json!({"pattern": pattern}), &json!("")]).await.mentions(hint);
+    }
 }
 
 const TAKERS: [&str; 6] = [
@@ -222,6 +259,8 @@ async fn a_new_schema_that_constrains_nothing_by_mistake_is_refused_and_a_stored
         (json!({"name": "f", "schema": {"city": "string"}}), "\"city\""),
         (json!({"type": "object", "propertes": {}}), "Did you mean \"properties\""),
         (json!({"properties": {"a": {"type": "string", "max_length": 3}}}), "Did you mean \"maxLength\""),
+        (json!({"type": "array", "properties": {"a": {"type": "string"}}}), "is for an object"),
+        (json!({"type": "object", "items": {"type": "string"}}), "is for an array"),
         (json!({"$defs": {"City": {"type": "string"}}}), "$ref"),
     ] {
         for call in TAKERS {
