@@ -21,6 +21,13 @@ BEGIN
     PERFORM record_warning(_agent_id, _text);
 END $$;
 
+CREATE FUNCTION agents_worker.warn_of_run(_run_id uuid, _text text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    PERFORM record_warning(r.agent_id, _text) FROM runs r WHERE r.id = _run_id;
+END $$;
+
 CREATE VIEW agents.warnings WITH (security_invoker) AS
 SELECT w.agent_id, unprobed(w.text) AS text, w.created_at FROM warnings w;
 COMMENT ON VIEW agents.warnings IS 'What went wrong for an agent without failing its task, such as a tool that was missing.';

@@ -1,6 +1,7 @@
 //! Makes a tool's schema acceptable to a server, since one that is not fails the whole request. What has to go
 //! is put in the description for the model to read. The call is still checked against the schema as it was given.
 
+use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
 use crate::Api;
@@ -56,7 +57,23 @@ pub fn acceptable(api: Api, dialect: Dialect, schema: Value) -> Value {
     }
     let mut schema = Value::Object(top);
     fix(&mut schema, dialect);
+    // Last, since what a reference points to may have just been moved.
+    let root = schema.clone();
+    describe_dangling_references(&mut schema, &root);
     schema
+}
+
+/// What a schema's `$ref` points to, if that is a part of `root`.
+fn target_of<'a>(reference: &Value, root: &'a Value) -> Option<&'a Value> {
+    root.pointer(&percent_decode_str(reference.as_str()?.strip_prefix('#')?).decode_utf8().ok()?)
+}
+
+fn describe_dangling_references(schema: &mut Value, root: &Value) {
+    let Value::Object(fields) = schema else { return };
+    move_to_description(fields, |keyword, value| {
+        keyword == "$ref" && !target_of(value, root).is_some_and(Value::is_object)
+    });
+    for_each_inner(fields, |inner| describe_dangling_references(inner, root));
 }
 
 /// Gives the top every property of its branches, and requires those that each way of calling the tool does.
@@ -73,7 +90,7 @@ fn flatten(top: &mut Object) {
 fn fields_of(schema: &Value, root: &Value, fuel: &mut u32) -> (Object, Vec<Value>) {
     let mut properties = schema["properties"].as_object().cloned().unwrap_or_default();
     let mut required = schema["required"].as_array().cloned().unwrap_or_default();
-    let target = schema["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?));
+    let target = target_of(&schema["$ref"], root);
     let branches = |keyword: &str| schema[keyword].as_array().into_iter().flatten();
     // One branch of each group must hold.
     let groups = target.into_iter().chain(branches("allOf")).map(|branch| vec![branch]);
@@ -139,21 +156,34 @@ fn fix(schema: &mut Value, dialect: Dialect) {
     if fields.get("type").is_some_and(|kind| types_in(kind).contains(&json!("array"))) {
         fields.entry("items").or_insert(json!({}));
     }
+    for_each_inner(fields, |inner| fix(inner, dialect));
+}
+
+fn for_each_inner(fields: &mut Object, mut visit: impl FnMut(&mut Value)) {
     for (keyword, value) in fields {
         match (keyword.as_str(), value) {
-            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(schemas)) => {
-                schemas.values_mut().for_each(|inner| fix(inner, dialect));
+            (
+                "properties" | "patternProperties" | "dependentSchemas" | "$defs" | "definitions",
+                Value::Object(schemas),
+            ) => {
+                schemas.values_mut().for_each(&mut visit);
             }
             ("allOf" | "anyOf" | "oneOf" | "prefixItems", Value::Array(schemas)) => {
-                schemas.iter_mut().for_each(|inner| fix(inner, dialect));
+                schemas.iter_mut().for_each(&mut visit);
             }
             ("items", inner)
             | (
-                "additionalProperties" | "not" | "if" | "then" | "else" | "contains",
+                "additionalProperties"
+                | "propertyNames"
+                | "unevaluatedProperties"
+                | "unevaluatedItems"
+                | "not"
+                | "if"
+                | "then"
+                | "else"
+                | "contains",
                 inner @ Value::Object(_),
-            ) => {
-                fix(inner, dialect);
-            }
+            ) => visit(inner),
             _ => {}
         }
     }
@@ -302,6 +332,25 @@ mod tests {
                 json!({"description": format!("A. It must also fit {}", json!({keyword: value}))});
             assert_eq!(acceptable(Api::Chat, refuser, schema.clone())["properties"]["a"], described);
             assert_eq!(acceptable(Api::Chat, Dialect::OpenAi, schema.clone()), schema);
+        }
+    }
+
+    #[test]
+    fn a_reference_that_leads_nowhere_in_what_is_sent_is_described() {
+        for (reference, is_kept) in [
+            ("#/$defs/a%20b", true),
+            ("#", true),
+            ("#/definitions/missing", false),
+            ("https://example.com/a.json", false),
+            ("#/anyOf/0", false),
+        ] {
+            let list = json!({"type": "array", "items": {"$ref": reference}});
+            let schema = json!({"properties": {"list": list}, "$defs": {"a b": {}}, "anyOf": [{}]});
+            for dialect in [Dialect::OpenAi, Dialect::Gemini, Dialect::Anthropic] {
+                let sent = &acceptable(Api::Chat, dialect, schema.clone())["properties"]["list"]["items"];
+                assert_eq!(sent.get("$ref").is_some(), is_kept, "{sent}");
+                assert!(sent.to_string().contains(reference));
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::Api;
 use crate::items::string;
-use crate::json::{clean, parse_unambiguous};
+use crate::json::{Fields, clean, elements, parse_unambiguous};
 
 const COMMON_FIELDS: &[&str] = &["temperature", "top_p", "tool_choice", "metadata", "stream"];
 const OPENAI_FIELDS: &[&str] = &[
@@ -321,6 +321,24 @@ impl Findings {
             self.note("cache_control.ttl");
         }
     }
+}
+
+/// The tools of a request to Responses, less the web search that Codex offers unasked. `None` if it has no such
+/// search, or makes the model use a tool. Any other client's search was asked for, and so is refused.
+pub fn tools_without_default_search(request: &Fields) -> Option<String> {
+    let tools = request.get("tools").filter(|tools| tools.contains("external_web_access"))?;
+    if request.get("tool_choice").is_some_and(|choice| choice != r#""auto""#) {
+        return None;
+    }
+    // Its search is of a cache, or live if it runs with no sandbox of its own.
+    let is_default_search = |tool: Value| {
+        let is_live = tool["external_web_access"].as_bool();
+        tool["type"] == "web_search"
+            && is_live.is_some_and(|is_live| !is_live || request.get("client_metadata").is_some())
+    };
+    let (searches, others): (Vec<&str>, Vec<&str>) =
+        elements(tools)?.into_iter().partition(|tool| parse_unambiguous(tool).is_ok_and(is_default_search));
+    (!searches.is_empty()).then(|| format!("[{}]", others.join(",")))
 }
 
 /// An item of a reply, less whatever would have the gateway refuse the request that hands it back.

@@ -127,7 +127,7 @@ async fn once_a_model_has_billed_past_its_cap_every_worker_reserves_that_much_an
 
 #[tokio::test]
 async fn an_altered_model_keeps_its_changes_and_still_gets_new_prices() {
-    let rig = Rig::start(|_| Reply::text("Hello").usage(0, 100)).await;
+    let rig = Rig::start(|_| Reply::text("Hello").usage(100, 100)).await;
     let caller = rig.caller(Api::Responses, json!({"model": "gpt-6.2-sol"})).await;
     let alter = async |options| rig.admin.rows("SELECT alter_model('gpt-6.2-sol', $1)", &[&options]).await;
     let sent = async || {
@@ -142,7 +142,7 @@ async fn an_altered_model_keeps_its_changes_and_still_gets_new_prices() {
     let prices = json!([{"model": "gpt-6.2-sol", "api": "responses", "input_usd_per_mtok": 1, "output_usd_per_mtok": 7}]);
     rig.admin.rows("SELECT load_prices($1)", &[&prices]).await;
     assert_eq!(sent().await, ("my-deployment".into(), Some(500)));
-    assert_eq!(rig.ledger(caller.agent).await[1]["cost_usd"].to_string(), "0.0007");
+    assert_eq!(rig.ledger(caller.agent).await[1]["cost_usd"].to_string(), "0.0008");
     assert_eq!(
         rig.alice.value("SELECT model FROM model_metadata WHERE is_default", &[]).await,
         "gpt-6.2-sol"

@@ -76,6 +76,20 @@ async fn openai_base_url_may_point_at_any_server_and_its_own_models_still_get_op
 }
 
 #[tokio::test]
+async fn a_clients_field_that_its_server_refuses_is_left_out() {
+    let rig = Rig::start(|_| Reply::text("Hello")).await;
+    for (api, dialect, name, value) in [
+        (Api::Chat, "mistral", "stream_options", json!({"include_usage": true})),
+        (Api::Responses, "groq", "include", json!(["reasoning.encrypted_content"])),
+    ] {
+        rig.register(dialect, api, Rates::standard(), json!({"dialect": dialect})).await;
+        let caller = rig.caller(api, json!({"model": dialect})).await;
+        caller.send(caller.request("Hi", json!({"stream": true, name: value}))).await.ok();
+        assert_eq!(rig.provider.calls().pop().expect("a call").body.get(name), None);
+    }
+}
+
+#[tokio::test]
 async fn a_second_task_follows_a_tools_result_on_mistrals_models_wherever_they_are_served() {
     let rig = Rig::start(|call| Reply::tool("submit", json!({"result": call.last_user_text()}))).await;
     rig.alice.define("querier", json!({"tools": ["sql"]})).await;
@@ -189,7 +203,18 @@ async fn fixed_headers_are_sent_and_a_key_file_is_read_again_and_neither_is_ever
     let caller = rig.caller(Api::Chat, json!({})).await;
 
     // An empty file is one that is being replaced.
-    for (content, key) in [("sk-the-first-key\n", "sk-the-first-key"), (API_KEY, API_KEY), ("", API_KEY)] {
+    let wide: Vec<u8> = "\u{FEFF}sk-from-powershell\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for (content, key) in [
+        ("sk-the-first-key\n".as_bytes(), "sk-the-first-key"),
+        ("\u{FEFF}sk-from-notepad\r\n".as_bytes(), "sk-from-notepad"),
+        (wide.as_slice(), "sk-from-powershell"),
+        ("# Rotated in May\n\nsk-with-notes\nfor the shop\n".as_bytes(), "sk-with-notes"),
+        ("sk-one-of-two\nsk-two-of-two\n".as_bytes(), "sk-one-of-two"),
+        (API_KEY.as_bytes(), API_KEY),
+        ("".as_bytes(), API_KEY),
+        ("Bearer sk-mistaken".as_bytes(), API_KEY),
+        ("Bearer sk-mistaken".as_bytes(), API_KEY),
+    ] {
         std::fs::write(&file, content).expect("a key file");
         caller.ask("Hi").await.refused(400, r#"Some("Bearer [key]") and Some("[key]")"#);
         let call = rig.provider.calls().pop().expect("a call");
@@ -198,6 +223,10 @@ async fn fixed_headers_are_sent_and_a_key_file_is_read_again_and_neither_is_ever
     }
     let stored = json!(rig.ledger(caller.agent).await).to_string() + &rig.worker.log();
     assert!(!stored.contains("tenant-secret") && !stored.contains(API_KEY), "{stored}");
+    assert!(!stored.contains("sk-mistaken") && !stored.contains("of-two"), "{stored}");
+    for fault in ["several keys", "odd characters"] {
+        assert_eq!(stored.matches(fault).count(), 1, "{fault}: {stored}");
+    }
 
     for (wrong, words) in [
         ("api_key_file = '/no/such/file'", "/no/such/file"),

@@ -7,6 +7,7 @@ mod caller;
 mod dialects;
 mod ledger;
 mod loop_on_each_api;
+mod odd_replies;
 mod overspending;
 mod passing_through;
 mod prices;

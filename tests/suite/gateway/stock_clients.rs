@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio::process::Command;
 
 use super::caller::Answer;
-use super::rig::{Rig, model};
+use super::rig::{Rates, Rig, model};
 
 const GPT: &str = "gpt-6.2-sol";
 const CLAUDE: &str = "claude-sonnet-5-5";
@@ -114,16 +114,51 @@ async fn claude_code_works_on_its_defaults() {
 #[tokio::test]
 #[ignore = "installs the clients"]
 async fn codex_works_on_its_defaults() {
-    let mut codex = Command::new(packaged("codex_cli_bin/bin/codex"));
-    assert_two_turns(GPT, Reply::tool("collaboration.list_agents", json!({})), "/root", |gateway| {
-        let provider = format!(
-            "model_providers.agents={{name='agents', base_url='{gateway}/v1', env_key='OPENAI_API_KEY'}}"
-        );
-        codex.args(["exec", "--skip-git-repo-check", "--model", GPT, "-c", "analytics.enabled=false"]);
-        codex.args(["-c", "model_provider=agents", "-c", &provider, "Which agents are there?"]);
-        codex
-    })
-    .await;
+    // With the older model it offers a hosted search.
+    for (model, call, result) in [
+        (GPT, Reply::tool("collaboration.list_agents", json!({})), "/root"),
+        ("gpt-5.5", Reply::tool("exec_command", json!({})), "cmd"),
+    ] {
+        let mut codex = Command::new(packaged("codex_cli_bin/bin/codex"));
+        assert_two_turns(model, call, result, |gateway| {
+            let provider = format!(
+                "model_providers.agents={{name='agents', base_url='{gateway}/v1', env_key='OPENAI_API_KEY'}}"
+            );
+            codex.args(["exec", "--skip-git-repo-check", "--model", model, "-c", "analytics.enabled=false"]);
+            codex.args(["-c", "model_provider=agents", "-c", &provider, "Which agents are there?"]);
+            codex
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn the_search_that_codex_offers_unasked_is_left_out_with_a_warning_unless_it_is_allowed() {
+    let rig = lenient_rig(|_| Reply::text("Hello")).await;
+    let caller = rig.caller(Api::Responses, json!({})).await;
+    let search = |is_live: bool| json!({"type": "web_search", "external_web_access": is_live});
+    let (own, sent) =
+        (caller.tool("read"), || rig.provider.calls().pop().expect("a call").body["tools"].take());
+    let cached = json!({"tools": [own, search(false)], "tool_choice": "auto"});
+    for fields in [cached.clone(), json!({"tools": [search(true), own], "client_metadata": {}})] {
+        caller.send(caller.request("Hi", fields)).await.ok();
+        assert_eq!(sent(), json!([own]));
+    }
+    let warned = "SELECT text LIKE '%web_search was left out%' FROM warnings WHERE agent_id = $1";
+    assert_eq!(rig.alice.column(warned, &[&caller.agent]).await, json!([true]));
+
+    for (fields, name) in [
+        (json!({"tools": [search(true)]}), "web_search"),
+        (json!({"tools": [search(false)], "tool_choice": "required"}), "web_search"),
+        (json!({"tools": [search(false), {"type": "code_interpreter"}]}), "code_interpreter"),
+    ] {
+        caller.send(caller.request("Hi", fields)).await.refused(400, name);
+    }
+
+    rig.register("searcher", Api::Responses, Rates::standard(), json!({"allow": ["web_search"]})).await;
+    let searcher = rig.caller(Api::Responses, json!({"model": "searcher"})).await;
+    searcher.send(searcher.request("Hi", cached.clone())).await.ok();
+    assert_eq!(sent(), cached["tools"]);
 }
 
 #[tokio::test]

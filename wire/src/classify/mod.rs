@@ -56,6 +56,19 @@ pub struct Classified<'a> {
     pub reply: Option<Reply<'a>>,
 }
 
+impl Classified<'_> {
+    /// Some servers never say why a reply ended. Such a reply is cut if it used all of its cap.
+    pub fn compare_with_cap(&mut self, cap: u64) {
+        if let (Class::Reply, Some(reply)) = (self.class, &self.reply)
+            && reply.api != Api::Responses
+            && reply.usage.is_some_and(|usage| usage.output >= cap)
+            && stop::reason(reply).is_none()
+        {
+            (self.class, self.words) = (Class::Cut, "it used all of its cap".into());
+        }
+    }
+}
+
 /// `body` is a whole response, or what a stream adds up to.
 pub fn classify(api: Api, status: u16, body: &str) -> Classified<'_> {
     if status >= 300 {

@@ -6,7 +6,7 @@ use super::Class;
 use super::provider_error::ProviderError;
 use crate::Api;
 use crate::items::string;
-use crate::json::Fields;
+use crate::json::{Fields, elements};
 use crate::reply::Reply;
 
 const CUT: &[&str] = &[
@@ -20,6 +20,7 @@ const CUT: &[&str] = &[
     // vLLM stops a model that repeats itself.
     "repetition",
 ];
+const CALLING: &[&str] = &["tool_use", "tool_calls", "function_call"];
 const CONTEXT_FULL: &[&str] = &["model_context_window_exceeded", "model_length"];
 const REFUSED: &[&str] = &[
     "refusal",
@@ -57,28 +58,68 @@ pub fn read(reply: &Reply) -> Result<(Class, String), ProviderError> {
         return Err(error);
     }
     let status = reply.fields.read::<String>("status").filter(|_| reply.api == Api::Responses);
-    let reason: String = match &reply.choice {
+    // A router says "stop" or "tool_calls" for reasons of its host's that it does not know.
+    let native = reply.choice.as_ref().and_then(|choice| choice.read("native_finish_reason"));
+    let reasons = [reason(reply), native];
+    let stopped_with = |names: &[&str]| {
+        // Gemini adds its own reason, as in "content_filter: RECITATION".
+        let is_among = |reason: &&String| {
+            names.contains(&reason.split(':').next().unwrap_or_default().to_lowercase().as_str())
+        };
+        reasons.iter().flatten().find(is_among).map(|reason| format!("it stopped with {reason:?}"))
+    };
+
+    Ok(match (refusal_in(reply), status.as_deref()) {
+        (Some(words), _) => (Class::Refused, words),
+        _ if let Some(words) = stopped_with(REFUSED) => (Class::Refused, explained(reply, words)),
+        _ if let Some(words) = stopped_with(BROKEN) => return Err(ProviderError::from_words(words)),
+        (_, Some(status @ ("failed" | "cancelled"))) => {
+            return Err(ProviderError::from_words(format!("its status is {status:?}")));
+        }
+        _ if stopped_with(CONTEXT_FULL).is_some() => {
+            (Class::Overflow, "it filled up during the reply".into())
+        }
+        _ if let Some(words) = stopped_with(CUT) => (Class::Cut, words),
+        (_, Some(status @ ("incomplete" | "in_progress" | "queued"))) => {
+            (Class::Cut, format!("its status is {status:?}"))
+        }
+        _ if has_incomplete_item(reply) => (Class::Cut, "a part of it is incomplete".into()),
+        _ if stopped_with(CALLING).is_some() && !has_call(reply) => {
+            (Class::Cut, "it stopped for a call that is not there".into())
+        }
+        // Messages has a null only while the reply is being written. Some servers of Chat end every reply with one.
+        _ if reply.api == Api::Messages
+            && reply.fields.0.iter().any(|(name, value)| name == "stop_reason" && *value == "null") =>
+        {
+            (Class::Cut, "it had not stopped".into())
+        }
+        _ => (Class::Reply, String::new()),
+    })
+}
+
+/// `None` if it is missing, null or empty, as it is for each whole reply of Responses.
+pub fn reason(reply: &Reply) -> Option<String> {
+    match &reply.choice {
         Some(choice) => choice.read("finish_reason"),
         None if reply.api == Api::Messages => reply.fields.read("stop_reason"),
         None => reply.fields.read::<Value>("incomplete_details").map(|it| string(&it["reason"]).into()),
     }
-    .unwrap_or_default();
-    // Gemini adds its own reason, as in "content_filter: RECITATION".
-    let name = reason.split(':').next().unwrap_or_default().to_lowercase();
-    let is_among = |names: &[&str]| names.contains(&name.as_str());
-    let stopped = || format!("it stopped with {reason:?}");
+    .filter(|reason: &String| !reason.is_empty())
+}
 
-    Ok(match (refusal_in(reply), status.as_deref()) {
-        (Some(words), _) => (Class::Refused, words),
-        _ if is_among(REFUSED) => (Class::Refused, explained(reply, stopped())),
-        _ if is_among(BROKEN) => return Err(ProviderError::from_words(stopped())),
-        (_, Some(status @ ("failed" | "cancelled"))) => {
-            return Err(ProviderError::from_words(format!("its status is {status:?}")));
-        }
-        _ if is_among(CONTEXT_FULL) => (Class::Overflow, "it filled up during the reply".into()),
-        _ if is_among(CUT) => (Class::Cut, stopped()),
-        (_, Some("incomplete" | "in_progress" | "queued")) => (Class::Cut, stopped()),
-        _ => (Class::Reply, String::new()),
+/// An answer may be whole after reasoning that was not.
+fn has_incomplete_item(reply: &Reply) -> bool {
+    let suspects = reply.output.iter().filter(|item| item.contains(r#""incomplete""#));
+    suspects.filter_map(|item| Fields::parse(item).ok()).any(|item| {
+        item.get("status") == Some(r#""incomplete""#) && item.get("type") != Some(r#""reasoning""#)
+    })
+}
+
+fn has_call(reply: &Reply) -> bool {
+    reply.output.iter().filter_map(|item| Fields::parse(item).ok()).any(|item| {
+        item.read::<String>("type").is_some_and(|kind| kind.ends_with("tool_use"))
+            || item.get("tool_calls").and_then(elements).is_some_and(|calls| !calls.is_empty())
+            || item.get("function_call").is_some_and(|call| call.starts_with('{'))
     })
 }
 

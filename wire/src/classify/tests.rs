@@ -125,6 +125,14 @@ fn each_servers_overflow_is_known() {
         "The number of tokens to keep from the initial prompt is greater than the context length",
         "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096.",
         "Your input exceeds the context window of this model.",
+        "You passed 16385 input tokens. However, the model's context length is only 16384 tokens",
+        "You passed 900000 input characters. Please reduce the length of the input prompt.",
+        "max_tokens must be at least 1, got -120.",
+        "Unable to submit request because the input token count is 135000 but model only supports up to 131072.",
+        "Input tokens exceed the configured limit of 272000 tokens.",
+        "Current length is 9000 while limit is 8192",
+        "Prompt has 9000 tokens, but the configured context size is 8192 tokens",
+        "Invalid 'messages[1].content': string too long. Expected a string with maximum length 1048576",
     ];
     for words in plain {
         let flat = json!({"object": "error", "message": words, "code": 400});
@@ -181,6 +189,10 @@ fn a_reply_is_classed_by_why_it_stopped() {
         (Api::Chat, chat(said(), "eos"), Class::Reply),
         (Api::Chat, chat(json!({"content": "a \"refusal\"", "refusal": ""}), "stop"), Class::Reply),
         (Api::Chat, chat(said(), "length"), Class::Cut),
+        (Api::Chat, chat(said(), ""), Class::Reply),
+        (Api::Chat, chat(json!({"content": "Half", "tool_calls": []}), "tool_calls"), Class::Cut),
+        (Api::Chat, chat(json!({"tool_calls": [{"id": "c"}]}), "tool_calls"), Class::Reply),
+        (Api::Chat, chat(json!({"function_call": {"name": "f"}}), "function_call"), Class::Reply),
         (Api::Chat, chat(said(), "model_length"), Class::Overflow),
         (Api::Chat, chat(said(), "content_filter"), Class::Refused),
         (Api::Chat, chat(json!(null), "content_filter: PROHIBITED_CONTENT"), Class::Refused),

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Assembly, Object, Piece, extend, field};
 use crate::items::string;
+use crate::reply::written_bytes;
 
 /// Fields that servers repeat in each chunk, and never send in pieces.
 const LABELS: [&str; 7] = ["role", "id", "type", "format", "channel", "signature", "thought_signature"];
@@ -15,6 +16,12 @@ impl Assembly {
             _ => Vec::new(),
         };
         let has_usage = chunk.get("usage").is_some_and(Value::is_object);
+        // A count from before this output does not cover it.
+        if self.response.contains_key("usage")
+            && choices.iter().any(|choice| written_bytes(&choice["delta"]) > 0)
+        {
+            self.response.shift_remove("usage");
+        }
         // Groq and Moonshot have places of their own for it.
         let holders = [chunk.get("x_groq"), choices.first()].into_iter().flatten();
         if let Some(usage) = holders.map(|holder| &holder["usage"]).find(|usage| usage.is_object()) {

@@ -11,10 +11,7 @@ impl Assembly {
         match kind {
             "message_start" => {
                 self.response = take_object(&mut event, "message");
-                // The first count of output is provisional, and must not pass for the real one.
-                if let Some(Value::Object(usage)) = self.response.get_mut("usage") {
-                    usage.shift_remove("output_tokens");
-                }
+                self.forget_output_count();
                 if let Some(Value::Array(blocks)) = self.response.get_mut("content") {
                     self.parts = (0..).map(Some).zip(blocks.drain(..)).collect();
                 }
@@ -23,6 +20,7 @@ impl Assembly {
                 self.parts.push((index, take_object(&mut event, "content_block").into()))
             }
             "content_block_delta" => {
+                self.forget_output_count();
                 let block = self.part(index);
                 for (name, value) in take_object(&mut event, "delta") {
                     match name.as_str() {
@@ -50,6 +48,13 @@ impl Assembly {
             _ => {}
         }
         Piece::Content
+    }
+
+    /// A count from before the output's end is provisional, and must not pass for the real one.
+    fn forget_output_count(&mut self) {
+        if let Some(Value::Object(usage)) = self.response.get_mut("usage") {
+            usage.shift_remove("output_tokens");
+        }
     }
 }
 

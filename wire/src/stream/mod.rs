@@ -58,12 +58,15 @@ impl Assembly {
         let event = String::from_utf8_lossy(event);
         let lines = || event.trim_start_matches('\u{FEFF}').split(['\r', '\n']);
         let values = |field: &'static str| lines().filter_map(move |line| line.strip_prefix(field));
-        let data = values("data:").collect::<Vec<_>>().join("\n");
+        // llama.cpp has sent its errors in a field of their own.
+        let is_error_field = values("error:").next().is_some();
+        let data = values(if is_error_field { "error:" } else { "data:" }).collect::<Vec<_>>().join("\n");
         let data = clean(data.trim());
         if data == "[DONE]" {
             return Piece::Last;
         }
-        let name = values("event:").next_back().unwrap_or_default().trim();
+        let name =
+            if is_error_field { "error" } else { values("event:").next_back().unwrap_or_default().trim() };
         let mut event = match serde_json::from_str(&data) {
             Ok(Value::Object(event)) => event,
             _ if name == "error" => return self.fail(data.as_ref().into()),

@@ -56,6 +56,7 @@ impl Gateway {
             received.body = provider.redact(&String::from_utf8_lossy(&received.body)).as_str().into();
             classified = classify(call.api, status, &text);
         }
+        classified.compare_with_cap(*cap);
         // Ollama cuts a prompt down to its context with no error. A real one of that size leaves no room to reply.
         if let Billed::Usage(usage) = classified.billed
             && reservation.model.context_window == Some(usage.input)
@@ -130,6 +131,11 @@ fn charge(settlement: &mut Settlement, model: &Model, billed: Billed) {
         Billed::Nothing => (nothing, nothing),
         Billed::Input => (None, nothing),
         Billed::Unknown => (None, None),
+        // Every request has some input, so this server did not count it.
+        Billed::Usage(usage) if usage.input == 0 => {
+            settlement.output_tokens = Some(usage.output);
+            (None, Some(model.cost(usage).1))
+        }
         Billed::Usage(usage) => {
             (settlement.input_tokens, settlement.output_tokens) = (Some(usage.input), Some(usage.output));
             (settlement.cached_input_tokens, settlement.cache_write_tokens) =

@@ -1,5 +1,6 @@
 //! One call from start to end. It runs as a task of its own, so it is settled even if its client goes.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -159,6 +160,9 @@ impl Gateway {
         let mut retries = 0;
         loop {
             let (reservation, place) = self.reserve(call, &request).await?;
+            if request.loses_search(&reservation.model) {
+                self.warn_of_lost_search(&call.client, &request.model).await;
+            }
             let Some(answer) = self.attempt(call, &request, &reservation, place, outlet).await else {
                 return Ok(());
             };
@@ -180,6 +184,21 @@ impl Gateway {
             };
             retries += 1;
             call.queue_for(sleep(pause)).await?;
+        }
+    }
+
+    async fn warn_of_lost_search(&self, client: &Client, model: &str) {
+        if client.was_warned_of_search.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let text = format!(
+            "The hosted tool web_search was left out of the calls to {model:?}, since a budget can't bound it. \
+             An admin can add it to that model's option \"allow\" with alter_model."
+        );
+        let sql = "SELECT true FROM agents_worker.warn_of_run($1, $2)";
+        if let Err(error) = self.pool.call::<bool>(sql, params![client.pass.run_id.0, text]).await {
+            client.was_warned_of_search.store(false, Ordering::Relaxed);
+            tracing::warn!("could not record a warning: {error}");
         }
     }
 }

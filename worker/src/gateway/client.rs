@@ -47,6 +47,7 @@ pub struct Client {
     pub(super) history: Mutex<History>,
     spent_budget: Mutex<Option<String>>,
     was_used: AtomicBool,
+    pub(super) was_warned_of_search: AtomicBool,
 }
 
 impl Client {
@@ -60,6 +61,7 @@ impl Client {
             history: Mutex::new(History::new(pass.has_transcript)),
             spent_budget: Mutex::default(),
             was_used: AtomicBool::new(true),
+            was_warned_of_search: AtomicBool::new(false),
             pass,
         }
     }

@@ -27,6 +27,8 @@ pub struct Credentials {
     file: Option<PathBuf>,
     /// The latest first.
     keys: Mutex<VecDeque<Secret>>,
+    /// What was wrong with the file when it was last read, so that each fault is logged once.
+    file_fault: Mutex<Option<String>>,
     headers: HeaderMap,
 }
 
@@ -36,8 +38,25 @@ fn checked(key: Secret) -> anyhow::Result<Secret> {
     Ok(key)
 }
 
-fn read_key(file: &Path) -> anyhow::Result<Secret> {
-    checked(Secret::new(std::fs::read_to_string(file)?.trim()))
+/// Windows' editors and shells begin a file with a byte order mark, and may write UTF-16.
+fn decoded(bytes: &[u8]) -> String {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    }
+}
+
+/// The first line that is neither empty nor a comment, and whether a later one looks like a key too.
+fn read_key(file: &Path) -> anyhow::Result<(Secret, bool)> {
+    let text = decoded(&std::fs::read(file)?);
+    let lines =
+        text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let mut keys = lines.map(|line| checked(Secret::new(line)));
+    Ok((keys.next().context("it is empty")??, keys.any(|key| key.is_ok())))
 }
 
 fn sensitive(text: &str) -> anyhow::Result<HeaderValue> {
@@ -63,9 +82,14 @@ impl Credentials {
         let (key, file) = match source {
             None => (None, None),
             Some(KeySource::Fixed(key)) => (Some(checked(key)?), None),
-            Some(KeySource::File(file)) => (Some(read_key(&file)?), Some(file)),
+            Some(KeySource::File(file)) => (Some(read_key(&file)?.0), Some(file)),
         };
-        Ok(Credentials { file, keys: Mutex::new(key.into_iter().collect()), headers })
+        Ok(Credentials {
+            file,
+            keys: Mutex::new(key.into_iter().collect()),
+            file_fault: Mutex::default(),
+            headers,
+        })
     }
 
     pub fn has_key(&self) -> bool {
@@ -75,13 +99,28 @@ impl Credentials {
     /// Reading the file costs about what asking for its date would. While it is being replaced, the last key stands.
     fn key(&self) -> Option<Secret> {
         let mut keys = lock(&self.keys);
-        if let Some(Ok(key)) = self.file.as_deref().map(read_key)
+        if let Some(key) = self.key_in_file()
             && keys.front().is_none_or(|latest| latest.expose() != key.expose())
         {
             keys.truncate(REMEMBERED_KEYS - 1);
             keys.push_front(key);
         }
         keys.front().cloned()
+    }
+
+    fn key_in_file(&self) -> Option<Secret> {
+        let file = self.file.as_deref()?;
+        let read = read_key(file);
+        let fault = match &read {
+            Ok((_, has_more)) => has_more.then(|| "has several keys, of which the first is used".to_owned()),
+            Err(error) => Some(format!("can't be used, so the last key still is: {error}")),
+        };
+        let mut logged = lock(&self.file_fault);
+        if let Some(fault) = fault.as_ref().filter(|_| *logged != fault) {
+            tracing::warn!("the api_key_file {} {fault}", file.display());
+        }
+        *logged = fault;
+        read.ok().map(|(key, _)| key)
     }
 
     /// A fixed header replaces the key's and the client's, except that it adds to the client's betas.

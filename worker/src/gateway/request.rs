@@ -6,7 +6,7 @@ use bytes::Bytes;
 use pg_agents_wire::Api;
 use pg_agents_wire::dialect::Dialect;
 use pg_agents_wire::json::{Fields, elements, enclosed_in, parse_unambiguous, quote};
-use pg_agents_wire::screen::Findings;
+use pg_agents_wire::screen::{Findings, tools_without_default_search};
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
@@ -42,6 +42,7 @@ pub struct Request<'a> {
     cap: Option<(&'static str, u64)>,
     thinking_budget: u64,
     findings: Findings,
+    tools_without_search: Option<String>,
 }
 
 /// A request as it will go to one model's provider.
@@ -108,7 +109,9 @@ impl<'a> Request<'a> {
 
         let mut findings = Findings::default();
         let (mut is_streamed, mut wants_usage, mut thinking_budget) = (false, false, 0);
+        let tools_without_search = tools_without_default_search(&fields).filter(|_| api == Api::Responses);
         for (name, text) in &fields.0 {
+            let text = tools_without_search.as_deref().filter(|_| name == "tools").unwrap_or(text);
             let value = parse_unambiguous(text).map_err(unreadable)?;
             findings.field(api, name, &value);
             match name.as_str() {
@@ -121,7 +124,31 @@ impl<'a> Request<'a> {
                 _ => {}
             }
         }
-        Ok(Request { api, model, is_streamed, wants_usage, fields, items, cap, thinking_budget, findings })
+        Ok(Request {
+            api,
+            model,
+            is_streamed,
+            wants_usage,
+            fields,
+            items,
+            cap,
+            thinking_budget,
+            findings,
+            tools_without_search,
+        })
+    }
+
+    /// Whether a web search that the client offered unasked is left out.
+    pub fn loses_search(&self, model: &Model) -> bool {
+        self.tools_without_search.is_some() && !model.allows("web_search")
+    }
+
+    fn screened_fields(&self, model: &Model) -> impl Iterator<Item = (&str, &str)> {
+        let tools = self.tools_without_search.as_deref().filter(|_| self.loses_search(model));
+        self.fields
+            .0
+            .iter()
+            .map(move |(name, value)| (name.as_str(), tools.filter(|_| name == "tools").unwrap_or(value)))
     }
 
     /// Checks that the run may call this model, and screens the headers that go with the request.
@@ -193,7 +220,7 @@ impl<'a> Request<'a> {
 
     fn forwarded_fields(&self, model: &Model, dialect: Dialect) -> Vec<(&str, Cow<'_, str>)> {
         let mut fields = vec![("model", quote(&model.upstream_model).into())];
-        fields.extend(self.fields.0.iter().map(|(name, value)| (name.as_str(), Cow::from(*value))));
+        fields.extend(self.screened_fields(model).map(|(name, value)| (name, Cow::from(value))));
         let mut set =
             |name: &'static str, value: Value| match fields.iter_mut().find(|(field, _)| *field == name) {
                 Some((_, old)) => *old = value.to_string().into(),
@@ -212,18 +239,21 @@ impl<'a> Request<'a> {
             let mut include: Vec<String> = self.fields.read("include").unwrap_or_default();
             include.retain(|name| name != ENCRYPTED_REASONING);
             include.push(ENCRYPTED_REASONING.into());
-            if dialect.takes_include() {
-                set("include", json!(include));
-            }
+            set("include", json!(include));
         }
         if self.api != Api::Messages && dialect == Dialect::OpenAi && is_pinned("service_tier") {
             set("service_tier", json!("default"));
         }
-        if self.api == Api::Chat && self.is_streamed && dialect.takes_stream_options() {
+        if self.api == Api::Chat && self.is_streamed {
             let mut options: serde_json::Map<_, _> = self.fields.read("stream_options").unwrap_or_default();
             options.insert("include_usage".into(), true.into());
             set("stream_options", options.into());
         }
+        fields.retain(|(name, _)| match *name {
+            "include" => dialect.takes_include(),
+            "stream_options" => dialect.takes_stream_options(),
+            _ => true,
+        });
         fields
     }
 
@@ -236,7 +266,7 @@ impl<'a> Request<'a> {
     /// What is sent to have its tokens counted, which takes no cap.
     pub fn to_count(&self, model: &Model) -> String {
         let mut text = format!("{{\"model\":{}", quote(&model.upstream_model));
-        self.fields.0.iter().for_each(|(name, value)| text.extend([",", &quote(name), ":", value]));
+        self.screened_fields(model).for_each(|(name, value)| text.extend([",", &quote(name), ":", value]));
         let Some(items) = &self.items else { return text + "}" };
         text.extend([",\"", self.api.conversation(), "\":["]);
         enclosed_in(String::with_capacity, &text, items.iter().map(|(item, _)| *item), "]}")
