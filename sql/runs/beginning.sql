@@ -67,11 +67,7 @@ BEGIN
         SELECT max(lending_problem(_definition.owner, r)) INTO _problem FROM unnest(texts(_definition.spec -> 'db_roles')) r;
     END IF;
     IF _problem IS NULL AND _definition.spec ? 'require_approval' THEN
-        BEGIN
-            _problem := approval_problem(_definition.owner, _definition.spec);
-        EXCEPTION WHEN syntax_error_or_access_rule_violation OR invalid_schema_name THEN
-            _problem := format('a tool that needs approval no longer matches its function: %s. Define the tool again.', SQLERRM);
-        END;
+        _problem := approval_problem(_definition.owner, _definition.spec);
     END IF;
     IF _problem IS NULL AND _definition.kind LIKE '%loop' AND NOT _definition.spec ? 'tool'
        AND coalesce(_agent.model, default_model()) IS NULL THEN

@@ -218,7 +218,9 @@ BEGIN
         _end.status := 'moved';
         _end.error := NULL;
     ELSIF has_lost_role(_run) THEN
-        _end.error := concat_ws('; ', CASE _end.status WHEN 'lost' THEN _end.error END, 'its role was dropped or renamed');
+        -- An end with an epoch is from a live worker, which stopped the run for this very reason.
+        _end.error := concat_ws('; ', CASE WHEN _end.status = 'lost' AND _end.epoch IS NULL THEN _end.error END,
+                                'its role was dropped or renamed');
         _end.status := 'lost';
     ELSIF _end.epoch <> server_epoch() AND _run.role_oid IS NOT NULL THEN
         PERFORM record_warning(_run.agent_id, 'Postgres restarted or failed over while the program ran. '

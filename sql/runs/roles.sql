@@ -185,3 +185,15 @@ DECLARE
 BEGIN
     RETURN EXISTS (SELECT FROM pg_stat_get_activity(NULL) s WHERE s.usesysid = _role_oid AND s.state NOT LIKE 'idle%');
 END $$;
+
+-- The same for a client of /mcp, whose role may have other sessions: is one of them in a statement this old?
+CREATE FUNCTION agents_worker.is_role_busy(_role text, _seconds float8) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    _role_oid oid := role_oid(_role);
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_stat_get_activity(NULL) s
+                   WHERE s.usesysid = _role_oid AND s.state NOT LIKE 'idle%'
+                     AND (s.xact_start > now() - make_interval(secs => _seconds)) IS NOT TRUE);
+END $$;

@@ -44,6 +44,8 @@ BEGIN
                b.has_callback, b.is_daemon, b.has_own_check OR b.spec ? 'completion_check' AS has_check,
                b.spec ? 'tool' AS is_tool_task, b.item_id AS first_item_id,
                CASE WHEN b.item IS NOT NULL THEN (b.task_id, b.message_id, b.item)::first_task END AS first_task,
+               CASE WHEN b.kind = 'program' THEN (
+                   SELECT json_build_array(t.id, t.message_id) FROM tasks t WHERE t.id = (b.run).task_ids[1]) END AS program_task,
                CASE WHEN b.kind <> 'loop' THEN issue_keys((b.run).id) END AS keys,
                gateway_pass(b.run, b.kind, b.spec, b.has_transcript) AS pass,
                (SELECT jsonb_object_agg(m.model, m.revision) FROM current_models m

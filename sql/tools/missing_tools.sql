@@ -8,7 +8,7 @@ DECLARE
 BEGIN
     IF _tool.name IS NULL AND _name <> ALL (builtin_tools()) THEN
         RETURN format('The tool "%s" has been dropped, so the agent went on without it. define_tool brings it back.', _name);
-    ELSIF _tool.spec ? 'signature' AND to_regprocedure(_tool.spec ->> 'signature') IS NULL THEN
+    ELSIF _tool.spec ? 'signature' AND function_of(_tool) IS NULL THEN
         RETURN format('The tool "%s" is unavailable, since its function %s no longer exists.', _name, _tool.spec ->> 'signature');
     END IF;
     RETURN NULL;

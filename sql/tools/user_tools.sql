@@ -98,6 +98,15 @@ BEGIN
         FROM argument a);
 END $$;
 
+-- NULL if the function is gone. to_regprocedure raises an error if one of the signature's types is.
+CREATE FUNCTION function_of(_tool tools) RETURNS oid
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN to_regprocedure(_tool.spec ->> 'signature');
+EXCEPTION WHEN undefined_object OR invalid_schema_name THEN
+    RETURN NULL;
+END $$;
+
 -- A value as jsonb_to_record must have it for this type. That would drop a field that the type lacks, and refuse
 -- 3.0, which JSON Schema takes for an integer.
 CREATE FUNCTION value_for_type(_oid oid, _value jsonb) RETURNS jsonb
@@ -142,7 +151,7 @@ END $$;
 CREATE FUNCTION function_query(_tool tools, _arguments jsonb) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _oid oid := to_regprocedure(_tool.spec ->> 'signature');
+    _oid oid := function_of(_tool);
     _function pg_proc := (SELECT p FROM pg_proc p WHERE p.oid = _oid);
     _is_by_name boolean := _tool.spec -> 'is_by_name';
     _call text;

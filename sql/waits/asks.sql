@@ -125,7 +125,7 @@ BEGIN
         IF _own.spec ? 'function' THEN
             SELECT r INTO _role FROM unnest('{public,agents_agent}' || texts(_spec -> 'db_roles')) r
             WHERE CASE WHEN r = 'public' OR role_oid(r) IS NOT NULL
-                       THEN has_function_privilege(r::name, to_regprocedure(_own.spec ->> 'signature'), 'EXECUTE') END LIMIT 1;
+                       THEN has_function_privilege(r::name, function_of(_own), 'EXECUTE') END LIMIT 1;
             IF FOUND THEN
                 RETURN format('the agent could call %s without approval. Run: REVOKE EXECUTE ON FUNCTION %1$s FROM %s;',
                               _own.spec ->> 'signature', CASE _role WHEN 'public' THEN 'PUBLIC' ELSE quote_ident(_role) END);

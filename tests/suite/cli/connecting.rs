@@ -121,6 +121,12 @@ async fn a_password_file_and_a_service_fill_the_gaps_in_libpqs_order() {
     clients.refuse("service=shop dbname=missing", &[], "\"missing\" does not exist").await;
     clients.refuse(&clients.url("service=last"), &[("PGSSLMODE", "disable")], "does not offer TLS").await;
     clients.refuse("service=missing", &[], "no service missing").await;
+
+    for name in [".pgpass", ".pg_service.conf"] {
+        let file = clients.cli.folder.path().join(name);
+        std::fs::write(&file, [&b"# caf\xe9\n"[..], &std::fs::read(&file).unwrap()].concat()).unwrap();
+    }
+    clients.take("service=shop", &[]).await;
 }
 
 #[tokio::test]
@@ -163,6 +169,13 @@ async fn a_certificate_is_judged_as_psql_judges_it_and_never_leads_to_plain_text
         clients.url(&format!("user=dave&sslmode=require&sslcert={data}client.crt&sslkey={data}locked.key"));
     clients.take(&format!("{by_certificate}&sslpassword=sesame"), &[]).await;
     clients.refuse(&format!("{by_certificate}&sslpassword=barley"), &[], "sslpassword").await;
+    let key = format!("{data}locked.key");
+    let by_certificate = format!("{by_certificate}&sslpassword=sesame");
+    std::fs::set_permissions(&key, PermissionsExt::from_mode(0o644)).unwrap();
+    clients.refuse(&by_certificate, &[], "chmod 0600").await;
+    std::fs::set_permissions(&key, PermissionsExt::from_mode(0o640)).unwrap();
+    let (psql_takes_it, complaint) = clients.both(&by_certificate, &[]).await;
+    assert_eq!(psql_takes_it, complaint.is_none(), "a group may read a key only if root owns it");
     serve("other-name").await;
     clients.take(&checked("verify-ca"), &[]).await;
     clients.refuse(&checked("verify-full"), &[], "not for localhost").await;
@@ -171,7 +184,10 @@ async fn a_certificate_is_judged_as_psql_judges_it_and_never_leads_to_plain_text
 
     let log = db.log();
     let logins = log.lines().filter(|line| line.contains("authorized") && line.contains("pg-agents-cli"));
-    assert_eq!(logins.map(|line| line.contains("SSL enabled")).collect::<Vec<_>>(), [true; 14]);
+    assert_eq!(
+        logins.map(|line| line.contains("SSL enabled")).collect::<Vec<_>>(),
+        vec![true; 14 + usize::from(psql_takes_it)]
+    );
 }
 
 #[tokio::test]
@@ -214,12 +230,15 @@ async fn a_worker_passes_over_a_silent_host_a_standby_and_a_read_only_server() {
 async fn init_prints_a_url_that_requires_tls_of_a_remote_host() {
     let db = Postgres::options().require_tls().without_extension().start().await;
     db.superuser().await.execute("ALTER ROLE postgres PASSWORD 'root'").await;
-    let own = format!("postgres://postgres:root@db.invalid:{}/app?hostaddr=127.0.0.1", db.port());
+    let kept = ["require_auth=scram-sha-256", "channel_binding=require", "ssl_min_protocol_version=TLSv1.3"];
+    let query = format!("hostaddr=127.0.0.1&requirepeer=postgres&{}", kept.join("&"));
+    let own = format!("postgres://postgres:root@db.invalid:{}/app?{query}", db.port());
 
     let ran =
         Cli::without_database().launch("pg-agents", &["init"], &[("DATABASE_URL", &own)]).finish().await;
 
-    let printed = ran.exited(0).says(&["hostssl \"app\""]).stdout;
+    let printed = ran.exited(0).says(&["hostssl \"app\"", "lacks your requirepeer,"]).stdout;
+    has(&printed, &kept);
     let url = printed.trim().strip_prefix("DATABASE_URL=").unwrap();
     assert!(url.ends_with("sslmode=require"), "{url}");
     Worker::on(&db).env("DATABASE_URL", url).start().await;

@@ -1,6 +1,6 @@
 //! Who gets in, and which forms are taken.
 
-use pg_agents_tests::{Postgres, Worker, eventually};
+use pg_agents_tests::{Postgres, Proxy, Worker, eventually};
 use serde_json::json;
 
 use super::visitor::{PASSWORD, Visitor, give_password, serve};
@@ -109,4 +109,20 @@ async fn a_form_is_taken_only_from_the_dashboards_own_page_and_a_session_ends_at
     let taken = Worker::on(&db).flag("--dashboard", url.trim_start_matches("http://")).refused().await;
     assert!(taken.contains("pass another --dashboard, or off"), "{taken}");
     assert!(Worker::on(&db).flag("--dashboard", "5053").refused().await.contains("such as 127.0.0.1:5053"));
+}
+
+#[tokio::test]
+async fn a_page_whose_connection_has_gone_silent_says_so_and_the_next_one_works() {
+    let db = Postgres::start().await;
+    db.owner("alice").await;
+    give_password(&db, "alice").await;
+    let proxy = Proxy::before(&db);
+    let worker = Worker::on(&db).without_docker().flag("--session-database-url", proxy.worker_url());
+    let (_worker, url) = serve(worker).await;
+    let alice = Visitor::logged_in(&url, "alice").await;
+
+    proxy.silence();
+
+    alice.get("/").await.is(503).shows(&["The database is unavailable"]);
+    alice.get("/").await.is(200);
 }

@@ -24,9 +24,29 @@ async fn renaming_a_type_that_an_approved_tool_takes_stops_no_other_agent() {
     let _worker = team.worker().start().await;
 
     team.alice.completed(bystander).await;
-    let result = team.alice.result(moody).await;
-    assert_eq!(result["error_code"], "start_failed");
-    assert_says(&result["error"], "mood");
+    team.alice.completed(moody).await;
+    assert_says(team.alice.value("SELECT text FROM warnings WHERE agent_id = $1", &[&moody]).await, "mood");
+}
+
+#[tokio::test]
+async fn an_error_that_would_come_again_fails_the_task_at_once_with_its_cause() {
+    let team = Team::new(Api::Chat).await;
+    let (superuser, _worker) = (team.db.superuser().await, team.worker().start().await);
+    refuse(&superuser, "INSERT", "events", "NEW.event_type = 'tool_result'").await;
+    let clerk = team.hire("member", "clerk").await;
+    clerk.begins("sql", json!({"query": "SELECT 1"})).await;
+    team.alice.result(clerk.id).await;
+    let broken = "CREATE OR REPLACE FUNCTION agents_worker.loop_setup(_definition_ref bigint) RETURNS json
+                  LANGUAGE plpgsql AS $$ BEGIN RAISE undefined_object USING MESSAGE = 'not today'; END $$";
+    superuser.execute(broken).await;
+    let unstarted = team.spawn("member", "Say hello").await;
+
+    for (agent, code) in [(clerk.id, "no_result"), (unstarted, "start_failed")] {
+        let result = team.alice.result(agent).await;
+        assert_eq!(result["error_code"], code);
+        assert_says(&result["error"], "not today");
+        assert_eq!(team.runs(agent).await, json!(["failed"]));
+    }
 }
 
 #[tokio::test]
@@ -105,7 +125,7 @@ async fn a_run_whose_role_is_dropped_is_lost_and_never_completed() {
 
     let result = team.alice.result(program).await;
     assert_eq!(result["error_code"], "lost");
-    assert_says(&result["error"], "role");
+    assert!(result["error"].as_str().unwrap().starts_with("its role was dropped"), "{result}");
     assert_eq!(clerk.queries("INSERT INTO notes VALUES ('after')").await, json!({"rows_affected": 1}));
     drop(unanswered);
     clerk.says("Filed").await;

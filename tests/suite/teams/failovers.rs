@@ -158,3 +158,27 @@ async fn a_file_whose_content_was_lost_after_it_was_sent_is_not_taken_for_saved(
 
     assert_eq!(team.alice.result(program).await["error_code"], "lost");
 }
+
+#[tokio::test]
+async fn a_program_whose_start_the_replica_lacks_runs_again_only_if_max_attempts_allows() {
+    let mut team = Team::new(Api::Chat).await;
+    let ended = spawn_script(&team.alice, "echo done", json!({})).await;
+    let running = spawn_script(&team.alice, "echo started; sleep 600", json!({})).await;
+    let repeatable = spawn_script(&team.alice, "echo done", json!({"max_attempts": 2})).await;
+    let replica = Replica::of(&team.db).await;
+    let _worker = team.worker().start().await;
+    team.alice.completed(ended).await;
+    team.alice.completed(repeatable).await;
+    until_printed(&team.alice, running, "started").await;
+
+    fail_over(&mut team, replica).await;
+
+    for program in [ended, running] {
+        assert_says(&team.alice.result(program).await["error"], "has run already");
+        assert_eq!(team.runs(program).await, json!(["lost"]));
+    }
+    team.alice.completed(repeatable).await;
+    assert_eq!(team.runs(repeatable).await, json!(["lost", "completed"]));
+    team.alice.rows("SELECT resume_agent($1)", &[&ended]).await;
+    team.alice.completed(ended).await;
+}

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pg_agents_tests::provider::Api;
-use pg_agents_tests::{Pooler, Proxy, Session, Worker, eventually, http};
+use pg_agents_tests::{Pooler, Postgres, Proxy, Session, Worker, eventually, http};
 use serde_json::json;
 
 use super::actor::assert_says;
@@ -228,4 +228,83 @@ async fn a_worker_is_unhealthy_while_it_cannot_claim_and_exits_when_its_schedule
     assert!(!worker.exit_status().await.success());
     assert_says(worker.log(), "the scheduler has died");
     assert_eq!(superuser.value("SELECT count(*) FROM workers", &[]).await, 0);
+}
+
+#[tokio::test]
+async fn a_stall_is_logged_once_with_its_cause_and_so_is_its_end() {
+    let stall = async |begin: &str, end: &str, cause: &str| {
+        let team = Team::new(Api::Chat).await;
+        let (superuser, worker) = (team.db.superuser().await, team.worker().start().await);
+        Disk::install(&superuser).await;
+        let talker = team.hire("member", "talker").await;
+        talker.model.peek().await;
+
+        superuser.execute(begin).await;
+        talker.says("Said").await;
+        eventually("the stall is logged", async || worker.log().contains("work is stalled")).await;
+        superuser.execute(end).await;
+
+        team.alice.completed(talker.id).await;
+        eventually("its end is logged", async || worker.log().contains("the stall is over")).await;
+        let log = worker.log();
+        let lines: Vec<_> = log.lines().filter(|line| line.contains("work is stalled")).collect();
+        assert!(lines.len() == 1 && lines[0].contains(cause), "{log}");
+    };
+    tokio::join!(
+        stall("INSERT INTO full_disk DEFAULT VALUES", "DELETE FROM full_disk", "No space left"),
+        stall("BEGIN; LOCK agents_private.events", "ROLLBACK", "holds a lock"),
+    );
+}
+
+#[tokio::test]
+async fn a_login_that_fails_a_security_setting_is_reported_at_once_and_is_no_outage() {
+    let hba = "hostssl all worker 127.0.0.1/32 scram-sha-256\nhostssl all all 127.0.0.1/32 trust";
+    let team = Team::on(Postgres::options().require_tls().hba(hba).start().await, Api::Chat).await;
+    for (setting, cause) in
+        [("channel_binding=require", "channel binding"), ("require_auth=scram-sha-256", "require_auth")]
+    {
+        let url = format!(
+            "postgres://worker:{}@127.0.0.1:{}/app?{setting}",
+            team.db.worker_password(),
+            team.db.port()
+        );
+        let mut worker = team.worker().env("DATABASE_URL", url).start().await;
+        let clerk = team.hire("member", &setting[..7]).await;
+
+        assert_says(&clerk.queries("SELECT 1").await["error"], cause);
+        clerk.says("No luck").await;
+        team.alice.completed(clerk.id).await;
+        assert_says(
+            team.alice.value("SELECT text FROM warnings WHERE agent_id = $1", &[&clerk.id]).await,
+            cause,
+        );
+        let program = spawn_script(&team.alice, "agentctl sql 'SELECT 1'", json!({})).await;
+        assert_says(&team.alice.result(program).await["error"], cause);
+        let visit = http().post(worker.url("/mcp")).basic_auth("alice", Some("sesame")).send().await;
+        assert_eq!(visit.expect("an answer").status(), 401);
+        assert!(worker.log().lines().any(|line| line.contains("/mcp") && line.contains(cause)));
+        worker.stop().await;
+    }
+}
+
+#[tokio::test]
+async fn an_agent_that_cannot_reach_the_address_for_sessions_is_told_why_or_times_out() {
+    let team = Team::new(Api::Chat).await;
+    team.define("hasty", json!({"timeout_seconds": 3})).await;
+    let proxy = Proxy::before(&team.db);
+    let worker =
+        |query: &str| team.worker().flag("--session-database-url", format!("{}{query}", proxy.worker_url()));
+    let (mut strict, plain) = (worker("?sslmode=require").start().await, worker(""));
+    let clerk = team.hire("member", "clerk").await;
+    assert_says(&clerk.queries("SELECT 1").await["error"], "does not offer TLS");
+    clerk.says("No luck").await;
+    team.alice.completed(clerk.id).await;
+    strict.stop().await;
+
+    let _worker = plain.start().await;
+    drop(proxy);
+    let stuck = team.hire("hasty", "stuck").await;
+    stuck.begins("sql", json!({"query": "SELECT 1"})).await;
+
+    assert_eq!(team.alice.result(stuck.id).await["status"], "timed_out");
 }

@@ -2,7 +2,7 @@
 
 use axum::response::IntoResponse;
 use pg_agents_tests::provider::Api;
-use pg_agents_tests::{DATABASE, Site, Worker, http, tool};
+use pg_agents_tests::{DATABASE, Proxy, Site, Worker, http, tool};
 use serde_json::{Value, json};
 
 use crate::teams::actor::assert_says;
@@ -73,4 +73,39 @@ async fn a_program_reaches_the_tools_over_its_link_with_its_own_key_alone() {
         team.alice.completed(team.spawn("caller", "Go").await).await,
         json!({"text": "an owner got 401"})
     );
+}
+
+#[tokio::test]
+async fn a_call_whose_connection_goes_silent_fails_and_a_slow_one_does_not() {
+    let team = Team::new(Api::Chat).await;
+    let proxy = Proxy::before(&team.db);
+    let worker = team.worker().flag("--session-database-url", proxy.worker_url()).start().await;
+    let tool = r#"ALTER ROLE alice PASSWORD 'sesame';
+                  CREATE FUNCTION doze(seconds int) RETURNS text RETURN 'rested' || pg_sleep(seconds)::text;
+                  SELECT define_tool('doze', '{"function": "doze"}')"#;
+    team.alice.execute(tool).await;
+    let post = |mut body: Value| {
+        body["jsonrpc"] = json!("2.0");
+        let request = http().post(worker.url("/mcp")).header("authorization", ALICE);
+        let request = request.header("accept", "application/json, text/event-stream");
+        request.header("content-type", "application/json").body(body.to_string())
+    };
+    let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}});
+    let opened = post(json!({"id": 0, "method": "initialize", "params": hello})).send().await.unwrap();
+    let session = &opened.headers()["mcp-session-id"];
+    let send =
+        async |body| post(body).header("mcp-session-id", session).send().await.unwrap().text().await.unwrap();
+    send(json!({"method": "notifications/initialized"})).await;
+    let doze = |seconds: u32| {
+        send(
+            json!({"id": seconds, "method": "tools/call", "params": {"name": "doze", "arguments": {"seconds": seconds}}}),
+        )
+    };
+
+    assert_says(doze(7).await, "rested");
+    let (answer, ()) = tokio::join!(doze(2), async {
+        team.alice.until("SELECT true FROM pg_stat_activity WHERE wait_event = 'PgSleep'", &[]).await;
+        proxy.silence();
+    });
+    assert_says(answer, "did not answer");
 }

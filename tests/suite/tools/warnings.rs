@@ -93,3 +93,31 @@ async fn a_tool_that_is_lost_during_a_task_is_reported_once_and_a_wrong_call_nev
         "{told:#?}"
     );
 }
+
+#[tokio::test]
+async fn an_agent_goes_on_without_a_tool_whose_arguments_type_was_renamed_moved_or_dropped() {
+    let team = Team::new(Api::Chat).await;
+    let (alice, superuser) = (&team.alice, team.db.superuser().await);
+    let _worker = team.worker().start().await;
+    superuser.execute("CREATE SCHEMA here AUTHORIZATION alice; CREATE SCHEMA there").await;
+    for (name, change) in [
+        ("renamed", "ALTER TYPE here.renamed RENAME TO other"),
+        ("moved", "ALTER TYPE here.moved SET SCHEMA there"),
+        ("dropped", "DROP TYPE here.dropped CASCADE"),
+        ("homeless", "ALTER SCHEMA here RENAME TO gone"),
+    ] {
+        let tool = format!(
+            r#"CREATE TYPE here.{name} AS ENUM ('a'); CREATE FUNCTION {name}(x here.{name}) RETURNS int RETURN 1;
+               SELECT define_tool('{name}', '{{"function": "{name}"}}')"#
+        );
+        alice.execute(&tool).await;
+        team.define(name, json!({"tools": [name]})).await;
+        superuser.execute(change).await;
+
+        let agent = team.spawn(name, "Say hello").await;
+        alice.completed(agent).await;
+        has(&warnings(alice, agent).await.concat(), &[name, "no longer exists"]);
+        let task = uuid(&alice.value(r#"SELECT spawn_tool($1, '{"x": "a"}')"#, &[&name]).await);
+        has(&alice.result(task).await["error"].to_string(), &["no longer exists"]);
+    }
+}

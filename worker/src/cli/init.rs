@@ -70,6 +70,10 @@ pub async fn run(db: &Database, mut args: Args) -> anyhow::Result<()> {
     if let Some(url) = url {
         Stream::Err.say(format!("{} is the worker's login. Its password is shown only now:", args.worker));
         Stream::Out.say(format!("DATABASE_URL={url}"));
+        let left_out = target.left_out_of(&url).join(", ");
+        if !left_out.is_empty() {
+            Stream::Err.say(format!("That URL lacks your {left_out}, since it is for another role, over TCP. Add what the worker needs."));
+        }
     } else {
         Stream::Err.say(format!("{} is the worker's login, and keeps its password.", args.worker));
     }

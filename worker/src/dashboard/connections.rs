@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
 
 use super::password;
@@ -18,6 +18,9 @@ const AT_ONCE: usize = 4;
 const AT_ONCE_PER_ROLE: usize = 2;
 /// Then it logs in anew, so a role that has lost its password or its `LOGIN` is soon out.
 const LONGEST_USE: Duration = Duration::from_secs(60);
+
+/// A little more than `statement_timeout`. A connection that has not answered by then has gone silent.
+pub const DEADLINE: Duration = Duration::from_secs(17);
 
 const SETTINGS: [(&str, &str); 7] = [
     ("agents.all_users", "on"),
@@ -81,7 +84,11 @@ impl Connections {
             Some(held) => held,
             None => self.open(session).await.map_err(Failure::Login)?,
         };
-        let rows = held.connection.query_typed(sql, params).await;
+        let Ok(rows) = timeout(DEADLINE, held.connection.query_typed(sql, params)).await else {
+            // What silenced it has probably silenced the idle ones too.
+            lock(&self.idle).clear();
+            return Err(Failure::Query(DbError::silence()));
+        };
         let mut idle = lock(&self.idle);
         idle.push_front(held);
         idle.truncate(AT_ONCE);

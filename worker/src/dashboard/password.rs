@@ -1,7 +1,9 @@
 //! Logging in to Postgres so that the password counts, even where `pg_hba.conf` says trust or peer.
 
 use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
+use tokio::time::timeout;
 
+use super::connections::DEADLINE;
 use crate::db::{Connection, DbError, Pool, Target, params};
 use crate::secret::Secret;
 
@@ -33,7 +35,8 @@ pub async fn connect(
     }
     let connection = Box::pin(target.connect()).await.map_err(DbError::of_login)?;
     let sql = "SELECT pg_has_role('agents_user', 'USAGE') OR pg_has_role('agents_admin', 'USAGE')";
-    match connection.query_typed_one(sql, &[]).await?.try_get(0)? {
+    let answer = timeout(DEADLINE, connection.query_typed_one(sql, &[])).await;
+    match answer.map_err(|_| DbError::silence())??.try_get(0)? {
         true => Ok(connection),
         false => Err(refused("the role is in neither agents_user nor agents_admin")),
     }

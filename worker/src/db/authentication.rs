@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use anyhow::{Context, ensure};
 
+use super::error::Unacceptable;
+
 /// Each method, and the code of the message that opens it. tokio-postgres itself refuses the last three.
 const METHODS: [(&str, Option<u32>); 7] = [
     ("none", Some(0)),
@@ -51,6 +53,8 @@ impl RequiredAuthentication {
             return Ok(());
         }
         let method = METHODS.iter().find(|(_, known)| *known == Some(code)).map_or("unknown", |it| it.0);
-        Err(io::Error::other(format!("require_auth does not allow the server's method, {method}")))
+        Err(io::Error::other(Unacceptable(format!(
+            "require_auth does not allow the server's method, {method}"
+        ))))
     }
 }

@@ -4,6 +4,10 @@ use std::error::Error;
 use std::io;
 
 use serde_json::json;
+use tokio_postgres::error::SqlState;
+
+use super::login::sql_state;
+use super::tls::{HandshakeFailed, is_refusal};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum DbError {
@@ -28,12 +32,36 @@ enum Cause {
     Storage,
     /// The connection stayed open, and no answer came.
     Silence,
+    /// A login found no connection free.
+    Crowding,
     Other,
 }
 
 impl From<String> for Outage {
     fn from(message: String) -> Outage {
         Outage { cause: Cause::Other, message }
+    }
+}
+
+/// The server does not meet one of the connection string's security settings.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unacceptable(pub String);
+
+/// Whether a login that failed would fail again, until somebody changes a setting or a certificate.
+pub fn is_lasting(error: &anyhow::Error) -> bool {
+    let Some(error) = error.downcast_ref::<tokio_postgres::Error>() else {
+        return error.is::<Unacceptable>()
+            || error.downcast_ref().is_some_and(|it: &HandshakeFailed| it.is_lasting);
+    };
+    match (error.code(), error.source().and_then(|cause| cause.downcast_ref::<io::Error>())) {
+        (Some(state), _) => passing_cause(state.code()).is_none(),
+        // Under TLS 1.3, a server's refusal of our certificate comes after the handshake.
+        (_, Some(io)) => io
+            .get_ref()
+            .is_some_and(|it| it.is::<Unacceptable>() || it.downcast_ref().is_some_and(is_refusal)),
+        // No channel binding, no password, or a method that we lack.
+        _ => !error.is_closed(),
     }
 }
 
@@ -77,6 +105,10 @@ impl DbError {
         self.cause() == Some(Cause::Storage)
     }
 
+    pub fn is_crowding(&self) -> bool {
+        self.cause() == Some(Cause::Crowding)
+    }
+
     pub fn is_silence(&self) -> bool {
         self.cause() == Some(Cause::Silence)
     }
@@ -91,6 +123,14 @@ impl DbError {
         matches!(self, DbError::Refused { code, .. } if code.starts_with("22") || code.starts_with("54"))
     }
 
+    /// Another run would meet it too. That is not so where this run is over or has lost its state, or where this
+    /// worker can't log in or is of another version.
+    pub fn would_recur(&self) -> bool {
+        let classes = ["0A", "21", "22", "23502", "23514", "2F", "38", "39", "3F", "42", "54", "P0"];
+        matches!(self, DbError::Refused { code, message, .. }
+            if classes.iter().any(|class| code.starts_with(class)) && code != "42501" && !message.contains("agents_worker."))
+    }
+
     /// As the result of a tool.
     pub fn for_model(self) -> String {
         match self {
@@ -102,11 +142,19 @@ impl DbError {
 
     pub fn of_login(error: anyhow::Error) -> DbError {
         let message = format!("{error:#}");
-        match error.downcast_ref::<tokio_postgres::Error>().and_then(|error| error.code()) {
-            Some(state) if passing_cause(state.code()).is_none() => {
-                DbError::Refused { code: state.code().to_owned(), message, hint: None }
-            }
-            _ => DbError::unavailable(message),
+        let code = sql_state(&error).map_or("28000", SqlState::code).to_owned();
+        if is_lasting(&error) {
+            return DbError::Refused { code, message, hint: None };
+        }
+        let cause = if code == "53300" { Cause::Crowding } else { Cause::Other };
+        DbError::Unavailable(Outage { cause, message })
+    }
+
+    /// A worker that can't trust the server could not even record a failure, so it waits, and logs why.
+    pub(super) fn of_own_login(error: anyhow::Error) -> DbError {
+        match sql_state(&error) {
+            Some(_) => DbError::of_login(error),
+            None => DbError::unavailable(format!("{error:#}")),
         }
     }
 }
@@ -116,6 +164,10 @@ impl From<tokio_postgres::Error> for DbError {
         if let Some(refusal) = error.as_db_error() {
             let (code, message) = (refusal.code().code().to_owned(), refusal.message().to_owned());
             return match passing_cause(&code) {
+                Some(Cause::Lock) => {
+                    let message = format!("another session holds a lock; pg_locks shows which ({message})");
+                    DbError::Unavailable(Outage { cause: Cause::Lock, message })
+                }
                 Some(cause) => DbError::Unavailable(Outage { cause, message }),
                 None => DbError::Refused { code, message, hint: refusal.hint().map(str::to_owned) },
             };

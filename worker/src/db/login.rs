@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use tokio_postgres::Config;
 use tokio_postgres::error::SqlState;
 
+use super::error::is_lasting;
 use super::tls::HandshakeFailed;
 use super::transport::{AsItIs, Endpoint, Overheard, Route, Server, Transport};
 use super::{Canceller, Connection, Target};
@@ -131,7 +132,9 @@ impl Target {
             candidates.dedup();
         }
         // A server's own refusal says the most, and a socket that is not there the least.
-        let rank = |error: &anyhow::Error| (sql_state(error).is_none(), error.is::<std::io::Error>());
+        let rank = |error: &anyhow::Error| {
+            (sql_state(error).is_none(), !is_lasting(error), error.is::<std::io::Error>())
+        };
         let Some((server, error)) = failures.into_iter().min_by_key(|(_, error)| rank(error)) else {
             return Err(anyhow!("the connection string names no host that has an address"));
         };
@@ -183,7 +186,7 @@ impl Target {
                     }
                     Ok(connected)
                 }
-                Err(later) => Err(if later.is::<WrongKind>() { later } else { error }),
+                Err(later) => Err(if is_lasting(&later) { error } else { later }),
             },
             (outcome, _) => outcome,
         };
@@ -196,7 +199,7 @@ impl Target {
     }
 }
 
-fn sql_state(error: &anyhow::Error) -> Option<&SqlState> {
+pub fn sql_state(error: &anyhow::Error) -> Option<&SqlState> {
     error.downcast_ref::<tokio_postgres::Error>()?.code()
 }
 

@@ -10,6 +10,7 @@ mod params;
 mod password_file;
 mod pool;
 mod service_file;
+pub mod stall;
 mod target;
 mod tls;
 mod transport;

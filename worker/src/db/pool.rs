@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::Row;
 use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
 
-use super::{Connection, DbError, Target};
+use super::{Connection, DbError, Target, stall};
 use crate::clock;
 use crate::locking::lock;
 
@@ -53,7 +53,7 @@ impl Pool {
     /// The first column of the only row. A call that is dropped takes its connection with it.
     pub async fn call<T: FromSqlOwned>(&self, sql: &str, params: Params<'_>) -> Result<T, DbError> {
         let (limit, began) = (lock(&self.0.limits).get(sql).copied().unwrap_or(FIRST_LIMIT), Instant::now());
-        match self.call_within(limit, sql, params).await {
+        let outcome = match self.call_within(limit, sql, params).await {
             Err(error) if error.is_cancelled() => {
                 if began.elapsed() >= limit {
                     lock(&self.0.limits).insert(sql.to_owned(), LONGEST_LIMIT.min(limit * 2));
@@ -66,7 +66,12 @@ impl Pool {
                 }
                 outcome
             }
+        };
+        match &outcome {
+            Err(error) if error.is_passing() => stall::note_failure(error),
+            _ => stall::note_success(),
         }
+        outcome
     }
 
     /// Like `call`, with a time limit of the caller's. A statement that passes it is refused.
@@ -111,7 +116,7 @@ impl Pool {
         let _slot = self.0.slots.acquire().await.map_err(DbError::unavailable)?;
         let connection = match self.take_idle() {
             Some(connection) => connection,
-            None => Box::pin(self.0.target.connect()).await.map_err(DbError::of_login)?,
+            None => Box::pin(self.0.target.connect()).await.map_err(DbError::of_own_login)?,
         };
         let Ok(outcome) = timeout(limit + ANSWER_MARGIN, transact(&connection, limit, sql, params)).await
         else {

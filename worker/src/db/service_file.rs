@@ -17,9 +17,12 @@ pub fn read(service: &str, variable: impl Fn(&str) -> Option<String>) -> anyhow:
     let own = named.clone().or_else(|| Some(std::env::home_dir()?.join(".pg_service.conf")));
     let folders = variable("PGSYSCONFDIR").map_or(SYSTEM_FOLDERS.map(String::from).to_vec(), |it| vec![it]);
     for file in own.into_iter().chain(folders.iter().map(|it| PathBuf::from(it).join("pg_service.conf"))) {
-        let found = match std::fs::read_to_string(&file) {
+        let found = match std::fs::read(&file) {
             Err(error) if error.kind() == ErrorKind::NotFound && named.as_ref() != Some(&file) => continue,
-            text => text.map_err(anyhow::Error::from).and_then(|text| find(&text, service)),
+            // A comment, or another service, may be in any encoding.
+            bytes => {
+                bytes.map_err(anyhow::Error::from).and_then(|it| find(&String::from_utf8_lossy(&it), service))
+            }
         };
         if let Some(settings) = found.with_context(|| format!("could not read {}", file.display()))? {
             return Ok(settings);

@@ -21,7 +21,19 @@ const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 const CONNECT_TIMEOUT_SECONDS: u32 = 10;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
 /// The settings that say how a server is checked, whoever logs in.
-const SERVER_CHECKS: [&str; 3] = ["sslrootcert", "sslcrl", "sslcrldir"];
+const SERVER_CHECKS: [&str; 9] = [
+    "sslrootcert",
+    "sslcrl",
+    "sslcrldir",
+    "ssl_min_protocol_version",
+    "ssl_max_protocol_version",
+    "sslnegotiation",
+    "sslsni",
+    "sslcertmode",
+    "channel_binding",
+];
+/// The security settings that suit only this role, or only a unix socket.
+const OWN_CHECKS: [&str; 4] = ["sslcert", "sslkey", "sslpassword", "requirepeer"];
 
 #[derive(Clone)]
 pub struct Target {
@@ -118,6 +130,7 @@ impl Target {
         if query.is_empty() {
             hosts.dedup();
         }
+        query.extend(setting("require_auth"));
         if !self.servers.iter().all(Server::is_socket) {
             query.extend(SERVER_CHECKS.into_iter().filter_map(setting));
             query.extend(match self.transport.tls.required_mode() {
@@ -128,6 +141,15 @@ impl Target {
         let (role, password, database) = (encode(role), encode(password.expose()), encode(&self.database));
         let url = format!("postgres://{role}:{password}@{}/{database}?{}", hosts.join(","), query.join("&"));
         url.trim_end_matches('?').to_owned()
+    }
+
+    /// The security settings of this target that a URL from `url_for` lacks.
+    pub fn left_out_of(&self, url: &str) -> Vec<&'static str> {
+        let keys = SERVER_CHECKS
+            .into_iter()
+            .chain(OWN_CHECKS)
+            .chain(self.transport.tls.required_mode().map(|_| "sslmode"));
+        keys.filter(|key| self.settings.contains_key(*key) && !url.contains(&format!("{key}="))).collect()
     }
 
     /// The same database as another role, without the `options` that were meant for this one.

@@ -4,7 +4,8 @@
 //! which the recipe in Postgres's manual makes, and under `prefer` a refusal means plain text.
 
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::pin::Pin;
 
 use anyhow::{Context, bail, ensure};
@@ -23,6 +24,7 @@ use tokio_openssl::SslStream;
 use tokio_postgres::tls::ChannelBinding;
 
 use super::conninfo::{Settings, choice};
+use super::error::Unacceptable;
 
 const ALPN: &[u8] = b"\x0apostgresql";
 const TLS_FAILED: &str = "TLS failed; check sslmode, sslrootcert and the server's certificate";
@@ -54,8 +56,17 @@ const MODES: [(&str, Mode); 6] = [
 ];
 
 #[derive(Debug, thiserror::Error)]
-#[error("{TLS_FAILED}: {0}")]
-pub struct HandshakeFailed(String);
+#[error("{TLS_FAILED}: {why}")]
+pub struct HandshakeFailed {
+    why: String,
+    pub is_lasting: bool,
+}
+
+/// One side would not have the other, as opposed to a connection that broke.
+pub fn is_refusal(error: &openssl::ssl::Error) -> bool {
+    let is_cut_off = |it: &openssl::error::Error| it.reason().is_some_and(|it| it.contains("unexpected eof"));
+    error.ssl_error().is_some_and(|stack| !stack.errors().iter().any(is_cut_off))
+}
 
 pub struct Tls {
     mode: Mode,
@@ -114,16 +125,19 @@ impl Tls {
             let verdict = stream.ssl().verify_result();
             let is_distrusted =
                 verdict != X509VerifyResult::OK && stream.ssl().verify_mode() != SslVerifyMode::NONE;
-            bail!(HandshakeFailed(if is_distrusted { verdict.to_string() } else { error.to_string() }));
+            let why = if is_distrusted { verdict.to_string() } else { error.to_string() };
+            bail!(HandshakeFailed { why, is_lasting: is_distrusted || is_refusal(&error) });
         }
         let ssl = stream.ssl();
         ensure!(
             !self.is_direct || ssl.selected_alpn_protocol() == Some(&ALPN[1..]),
-            "the server does not take sslnegotiation=direct, which needs Postgres 17"
+            Unacceptable(
+                "the server does not take sslnegotiation=direct, which needs Postgres 17".to_owned()
+            )
         );
         ensure!(
             self.mode < Mode::VerifyFull || ssl.peer_certificate().is_some_and(|it| is_for_host(&it, host)),
-            "{TLS_FAILED}: the certificate is not for {host}"
+            Unacceptable(format!("{TLS_FAILED}: the certificate is not for {host}"))
         );
         Ok(stream)
     }
@@ -204,13 +218,24 @@ fn identify(builder: &mut SslContextBuilder, settings: &Settings) -> anyhow::Res
     let loaded = builder.set_certificate_chain_file(&chain);
     loaded.with_context(|| format!("could not read the PEM certificate {}", chain.display()))?;
     let path = file(settings, "sslkey", "postgresql.key").context("sslcert needs its sslkey")?;
-    let bytes = std::fs::read(&path).with_context(|| format!("could not read sslkey {}", path.display()))?;
+    let bytes = read_key(&path).with_context(|| format!("could not read sslkey {}", path.display()))?;
     // Given no password at all, OpenSSL would ask for one on the terminal.
     let password = settings.get("sslpassword").map_or(&[][..], String::as_bytes);
     let key = PKey::private_key_from_pem_passphrase(&bytes, password).or(PKey::private_key_from_der(&bytes));
     let key = key.ok().with_context(|| format!("{} is no key, or sslpassword is wrong", path.display()))?;
     let paired = builder.set_private_key(&key).and_then(|()| builder.check_private_key());
     paired.context("sslkey is not the key of sslcert")
+}
+
+/// libpq's rule: only its owner has access to a key, but a group may read one that root owns.
+fn read_key(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let metadata = path.metadata()?;
+    ensure!(metadata.is_file(), "it is not a plain file");
+    ensure!(
+        metadata.mode() & if metadata.uid() == 0 { 0o037 } else { 0o077 } == 0,
+        "others have access to it; run chmod 0600 on it, or 0640 if root owns it"
+    );
+    Ok(std::fs::read(path)?)
 }
 
 /// libpq's rule: the common name counts unless there are alternative names of the host's kind.

@@ -21,6 +21,7 @@ use tokio_util::either::Either;
 
 use super::authentication::RequiredAuthentication;
 use super::conninfo::{Settings, number};
+use super::error::Unacceptable;
 use super::tls::{self, Encryption, Tls};
 
 /// By default, a server that has vanished is noticed after about this long, whether or not we are sending.
@@ -124,7 +125,7 @@ impl Route {
             let peer = User::from_uid(socket.peer_cred()?.uid().into())?;
             ensure!(
                 peer.is_some_and(|it| it.name == *required),
-                "it does not run as requirepeer, {required}"
+                Unacceptable(format!("it does not run as requirepeer, {required}"))
             );
         }
         Ok(socket)
@@ -146,7 +147,7 @@ impl Route {
         }
         ensure!(
             self.encryption != Encryption::Required,
-            "the server does not offer TLS; turn ssl on there, or lower sslmode"
+            Unacceptable("the server does not offer TLS; turn ssl on there, or lower sslmode".to_owned())
         );
         Ok(Either::Right(Either::Left(socket)))
     }

@@ -41,7 +41,7 @@ pub fn router(callers: Callers, pool: Pool, sessions: Target, servers: Arc<Serve
     let config = StreamableHttpServerConfig::default().disable_allowed_hosts();
     let server = move || Ok(Server::new(None, Some(servers.clone())));
     let service = StreamableHttpService::new(server, Arc::new(LocalSessionManager::default()), config);
-    let door = Arc::new(Door { callers, pool, sessions, room: Room::new() });
+    let door = Arc::new(Door { callers, room: Room::new(pool.clone()), pool, sessions });
     axum::Router::new().route_service("/mcp", service).route_layer(from_fn_with_state(door, admit))
 }
 
@@ -56,10 +56,15 @@ async fn admit(State(door): State<Arc<Door>>, mut request: Request, next: Next) 
             request.extensions_mut().insert(login);
             next.run(request).await
         }
-        Err(DbError::Unavailable(_)) => {
+        Err(error @ DbError::Unavailable(_)) => {
+            tracing::warn!("/mcp could not answer: {error}");
             (StatusCode::SERVICE_UNAVAILABLE, "The database is unavailable.\n").into_response()
         }
-        _ => (StatusCode::UNAUTHORIZED, HOW).into_response(),
+        Err(DbError::Refused { message, .. }) => {
+            tracing::warn!(reason = ?message, "refused a login to /mcp");
+            (StatusCode::UNAUTHORIZED, HOW).into_response()
+        }
+        Ok(None) => (StatusCode::UNAUTHORIZED, HOW).into_response(),
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Args {}
 
 /// `pg-agents mcp`: on stdin and stdout, as the role of `DATABASE_URL`.
 pub async fn run(_: Args) -> anyhow::Result<()> {
-    let login = Login::own(Target::parse(None)?.named("pg-agents mcp"));
+    let login = Login::own(Target::parse(None)?.named("pg-agents mcp"))?;
     // A wrong login or a missing extension shows now, and not at a model's first call.
     tools::list(&login, None).await.context("could not read the tools")?;
     Server::new(Some(login), None).serve(rmcp::transport::stdio()).await?.waiting().await?;

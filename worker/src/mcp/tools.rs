@@ -58,9 +58,10 @@ async fn try_call(login: &Login, tool: &str, arguments: Value) -> Result<Result<
         Step::Query(query) => login.call(&query, params![]).await?,
         Step::Sql(query) => {
             let (connection, _place) = login.connect().await?;
-            let (sql, returns_rows) =
-                ("SELECT agents.sql_tool_run($1, $2)", returns_rows(&connection, &query).await?);
-            connection.query_typed_one(sql, params![query, returns_rows]).await?.try_get(0)?
+            let returns_rows = login.unless_silent(returns_rows(&connection, &query)).await?;
+            let sql = "SELECT agents.sql_tool_run($1, $2)";
+            let run = async { Ok(connection.query_typed_one(sql, params![query, returns_rows]).await?) };
+            login.unless_silent(run).await?.try_get(0)?
         }
         Step::Sleep(seconds) => {
             sleep(Duration::from_secs_f64(seconds)).await;

@@ -1,7 +1,5 @@
 //! Recording how runs end. A run stays this worker's until Postgres has its end, so that it can't run again.
 
-use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use pg_agents_runtime::host::ErrorCode;
@@ -9,13 +7,12 @@ use serde::Serialize;
 use tokio::time::sleep;
 
 use super::judge::{Status, Verdict};
+use super::programs::Programs;
 use crate::db::{Batcher, ListFunction, Pool};
 use crate::ids::RunId;
-use crate::locking::lock;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-const REMEMBERED_PROGRAMS: usize = 10_000;
 
 #[derive(Serialize)]
 pub struct End {
@@ -37,19 +34,12 @@ impl End {
 pub struct Ends {
     /// Answers with the status that Postgres gave each run.
     batcher: Batcher<ListFunction<Option<String>>>,
-    /// The latest programs that ran here, in case a failover loses their ends.
-    programs: Mutex<VecDeque<RunId>>,
+    pub(super) programs: Programs,
 }
 
 impl Ends {
     pub fn new(pool: &Pool) -> Ends {
-        Ends { batcher: Batcher::of_function(pool, "agents_worker.end_runs"), programs: Mutex::default() }
-    }
-
-    pub(super) fn note_program(&self, run: RunId) {
-        let mut programs = lock(&self.programs);
-        programs.truncate(REMEMBERED_PROGRAMS - 1);
-        programs.push_front(run);
+        Ends { batcher: Batcher::of_function(pool, "agents_worker.end_runs"), programs: Programs::default() }
     }
 
     /// Tries until Postgres takes it, and returns the status that it gave the run.
@@ -75,7 +65,7 @@ impl Ends {
     pub async fn hand_back(&self, run: RunId, problem: Option<String>) {
         let verdict = match problem {
             Some(problem) => Verdict::failed(ErrorCode::StartFailed, problem),
-            None if lock(&self.programs).contains(&run) => Verdict::because(
+            None if self.programs.has(run) => Verdict::because(
                 Status::Lost,
                 "the program ended, but a failover or a crash lost the record of that",
             ),

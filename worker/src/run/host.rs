@@ -171,7 +171,7 @@ impl Run {
             .call_patiently(sql, params![self.id().0])
             .await
             .map(|Json(list)| list)
-            .map_err(stopped)
+            .map_err(self.refused_as(ErrorCode::NoResult))
     }
 
     async fn fetch_news(&self, desk: &mut Desk) -> Result<Vec<Event>, Stopped> {
@@ -181,7 +181,12 @@ impl Run {
             _ => {
                 let request =
                     json!({"run_id": self.id(), "seq": seq, "item_id": item_id, "task_id": desk.task_id});
-                self.worker.runs.inboxes.call((), &request).await.map_err(stopped)?
+                self.worker
+                    .runs
+                    .inboxes
+                    .call((), &request)
+                    .await
+                    .map_err(self.refused_as(ErrorCode::NoResult))?
             }
         };
         let Taken { events, task_id, message_id, steps } = taken.ok_or_else(|| stopped(ENDED))?;
@@ -211,8 +216,8 @@ impl Host for Run {
             .setups
             .of(&self.worker.pool, ticket.pass.epoch, ticket.definition_ref)
             .await
-            .map_err(stopped)?;
-        let history = self.history().await.map_err(stopped)?;
+            .map_err(self.refused_as(ErrorCode::StartFailed))?;
+        let history = self.history().await.map_err(self.refused_as(ErrorCode::StartFailed))?;
 
         let servers = if ticket.has_servers { self.attached_servers().await? } else { Vec::new() };
         let server_tools = Box::pin(server_tools(&self.worker.servers, &servers, &setup.tools)).await;
@@ -318,7 +323,8 @@ impl Host for Run {
             .pool
             .call_patiently(sql, params![self.id().0, desk.next_seq, desk.next_item_id()])
             .await;
-        desk.take_one(rows.map(|Json(rows)| rows).map_err(stopped)?).map(ModelOutcome::Recorded)
+        desk.take_one(rows.map(|Json(rows)| rows).map_err(self.refused_as(ErrorCode::NoResult))?)
+            .map(ModelOutcome::Recorded)
     }
 
     async fn call_tool(&self, call: ToolCall) -> Result<ToolOutcome, Stopped> {
@@ -337,7 +343,7 @@ impl Host for Run {
             .pool
             .call_patiently(sql, params![self.id().0, desk.next_seq, desk.next_item_id(), text])
             .await;
-        desk.take_one(rows.map(|Json(rows)| rows).map_err(stopped)?)
+        desk.take_one(rows.map(|Json(rows)| rows).map_err(self.refused_as(ErrorCode::NoResult))?)
     }
 
     async fn offer_result(&self, result: Value) -> Result<Option<Failure>, Stopped> {

@@ -10,7 +10,7 @@ use super::Run;
 use super::host::Row;
 use super::logins::Slot;
 use super::retries::Retries;
-use crate::db::{Connection, DbError, params};
+use crate::db::{Connection, DbError, params, stall};
 
 /// How often a statement that has not answered is looked for on the server.
 const LOOK_FOR_STATEMENT: Duration = Duration::from_secs(3);
@@ -111,16 +111,28 @@ impl Run {
         {
             return Ok(parked);
         }
-        let _queued = self.client.clock.queued();
+        let mut _queued = Some(self.client.clock.queued());
         let keys = self.keys().await?;
         let place = self.worker.runs.logins.slot(self.ticket.waiter_id).await;
         let (target, mut was_refused) = (self.worker.sessions.as_role(&self.id().role(), &keys.key), false);
         loop {
             match Box::pin(target.connect()).await.map_err(DbError::of_login) {
-                Err(DbError::Unavailable(_)) => sleep(LOGIN_PAUSE).await,
+                Err(error) if error.is_passing() => {
+                    // An outage stops every clock. If only this login fails, the run's time-out must end the wait.
+                    _queued = error.is_crowding().then(|| self.client.clock.queued());
+                    stall::note_failure(&error);
+                    sleep(LOGIN_PAUSE).await;
+                }
                 // A failover may have lost the role.
                 Err(_) if !std::mem::replace(&mut was_refused, true) => self.make_role(keys).await?,
-                outcome => return Ok((outcome?, place)),
+                Err(error) => {
+                    let (agent, warning) =
+                        (self.ticket.agent_id, format!("The agent could not use SQL: {error}"));
+                    tracing::warn!(%agent, "an agent's login was refused: {error}");
+                    Box::pin(self.worker.pool.warn_owner(agent.0, &warning)).await;
+                    return Err(error);
+                }
+                Ok(connection) => return Ok((connection, place)),
             }
         }
     }

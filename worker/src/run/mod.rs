@@ -7,6 +7,7 @@ mod login_tools;
 mod logins;
 mod logs;
 mod model_calls;
+mod programs;
 mod retries;
 mod server_tools;
 mod setups;
@@ -58,6 +59,7 @@ pub struct Ticket {
     first_item_id: i64,
     /// The claim has begun the transcript with this.
     first_task: Option<host::FirstTask>,
+    program_task: Option<programs::Task>,
     timeout_seconds: u64,
     has_check: bool,
     has_callback: bool,
@@ -195,6 +197,14 @@ impl Run {
         self.ticket.sandbox.is_some()
     }
 
+    fn as_program(&self) -> Option<programs::Program> {
+        Some(programs::Program {
+            run: self.id(),
+            task: self.ticket.program_task?,
+            epoch: self.ticket.pass.epoch,
+        })
+    }
+
     pub async fn see_through(self: Arc<Self>) -> RunId {
         let (id, worker) = (self.id(), &self.worker);
         let watch = RunWatch::begin(id, self.ticket.agent_id);
@@ -237,8 +247,9 @@ impl Run {
             // An answer that is left without a verdict fails the check.
             let _ = self.call_back::<bool>(sql, params![id.0, stdout]).await;
         }
-        if self.ticket.kind == Kind::Program && self.has_begun.load(Ordering::Relaxed) {
-            worker.runs.ends.note_program(id);
+        // Later programs may have pushed a long one out.
+        if let Some(program) = self.as_program().filter(|_| self.has_begun.load(Ordering::Relaxed)) {
+            worker.runs.ends.programs.note(program);
         }
         let epoch = Some(self.ticket.pass.epoch);
         worker.runs.ends.record(End { run_id: id, verdict, stdout, stderr, epoch }).await
@@ -271,6 +282,21 @@ impl Run {
                 None => Exit::Stopped,
             };
         };
+        if let Some(program) = self.as_program() {
+            let is_repeat =
+                self.worker.runs.ends.programs.takes_place_of_lost_run(&self.worker.pool, program);
+            match self.client.stop.run_until_cancelled(Box::pin(is_repeat)).await {
+                Some(Ok(false)) => {}
+                Some(Ok(true)) => {
+                    return Exit::Lost(
+                        "the program has run already, but a failover or a crash lost the record of that"
+                            .into(),
+                    );
+                }
+                Some(Err(error)) => return Exit::Lost(error.to_string()),
+                None => return Exit::Stopped,
+            }
+        }
         let settings = &self.worker.settings;
         let spec = Spec {
             run: self.id(),
@@ -331,6 +357,9 @@ impl Tenant for Run {
 
     fn started(&self) {
         self.has_begun.store(true, Ordering::Relaxed);
+        if let Some(program) = self.as_program() {
+            self.worker.runs.ends.programs.note(program);
+        }
         self.client.clock.start();
     }
 

@@ -67,7 +67,11 @@ impl Run {
 
     pub(super) async fn open_task_texts(&self) -> Result<Vec<String>, Stopped> {
         let sql = "SELECT agents_worker.open_task_texts($1)";
-        self.worker.pool.call_patiently(sql, params![self.id().0]).await.map_err(stopped)
+        self.worker
+            .pool
+            .call_patiently(sql, params![self.id().0])
+            .await
+            .map_err(self.refused_as(ErrorCode::NoResult))
     }
 
     async fn witness(&self, desk: &Desk, purpose: Purpose) -> Result<Witness, Stopped> {

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use pg_agents_runtime::host::{Ending, ErrorCode, Failure, Stopped};
 use tokio::time::{Instant, sleep};
 use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
 
 use super::Run;
-use crate::db::{DbError, params};
+use crate::db::{DbError, params, stall};
 
 /// For errors that the statement itself may have caused, such as a deadlock or the end of its session.
 const ATTEMPTS: u32 = 5;
@@ -42,6 +43,9 @@ impl Retries {
                 format!("the statement passed the time limit of {} s, and was rolled back", limit.as_secs());
             return Err(DbError::Refused { code: "57014".to_owned(), message, hint: None });
         }
+        if error.is_about_storage() {
+            stall::note_failure(&error);
+        }
         let pause = self.pause(&error, took).ok_or(error)?;
         let _queued = run.client.clock.queued();
         sleep(pause).await;
@@ -50,6 +54,17 @@ impl Retries {
 }
 
 impl Run {
+    /// Ends the loop on an error from Postgres. The run is lost, unless another would fare no better.
+    pub(super) fn refused_as(&self, code: ErrorCode) -> impl Fn(DbError) -> Stopped + '_ {
+        move |error| match error.would_recur() {
+            true => self.cut_off(Ending::Failed(Failure::new(
+                code,
+                format!("Postgres refused a step of the run: {error}"),
+            ))),
+            false => Stopped(error.to_string()),
+        }
+    }
+
     /// Calls one of the `agents_worker.call_back_*` functions, which must be safe to repeat.
     pub(super) async fn call_back<T: FromSqlOwned>(
         &self,

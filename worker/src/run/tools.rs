@@ -69,7 +69,7 @@ impl Run {
             .pool
             .call_patiently(sql, params![self.id().0, slot, text, result.is_error, Json(&result.files)])
             .await;
-        desk.take_one(rows.map(|Json(rows)| rows).map_err(stopped)?)
+        desk.take_one(rows.map(|Json(rows)| rows).map_err(self.refused_as(ErrorCode::NoResult))?)
     }
 
     pub(super) async fn run_tool(&self, desk: &mut Desk, call: ToolCall) -> Result<ToolOutcome, Stopped> {

@@ -1,0 +1,61 @@
+//! The latest programs that began here. A failover may lose the record of one, but not its effects.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use uuid::Uuid;
+
+use crate::db::{DbError, Pool, params};
+use crate::ids::RunId;
+use crate::locking::lock;
+
+const REMEMBERED: usize = 10_000;
+
+/// A task's id and its message's. After a failover, a lost task's id alone can be another's.
+pub type Task = (i64, Uuid);
+
+#[derive(Clone, Copy)]
+pub struct Program {
+    pub run: RunId,
+    /// The oldest that it ran for.
+    pub task: Task,
+    pub epoch: i64,
+}
+
+#[derive(Default)]
+pub struct Programs(Mutex<VecDeque<Program>>);
+
+impl Programs {
+    pub fn note(&self, program: Program) {
+        let mut programs = lock(&self.0);
+        programs.retain(|known| known.run != program.run);
+        programs.truncate(REMEMBERED - 1);
+        programs.push_front(program);
+    }
+
+    pub fn has(&self, run: RunId) -> bool {
+        lock(&self.0).iter().any(|program| program.run == run)
+    }
+
+    /// Whether `next` would repeat a run that Postgres has no record of. If so it stands for that run from now on, so
+    /// that a further attempt goes ahead. Postgres is asked only after a restart or a failover.
+    pub async fn takes_place_of_lost_run(&self, pool: &Pool, next: Program) -> Result<bool, DbError> {
+        let same: Vec<_> =
+            lock(&self.0).iter().filter(|program| program.task == next.task).copied().collect();
+        if same.iter().any(|program| program.epoch == next.epoch) {
+            return Ok(false);
+        }
+        let mut earlier: Vec<_> = same.iter().map(|program| program.run.0).collect();
+        if !earlier.is_empty() {
+            let ended: Vec<Uuid> =
+                pool.call_patiently("SELECT agents_worker.dead_runs($1)", params![earlier]).await?;
+            earlier.retain(|run| !ended.contains(run));
+        }
+        if earlier.is_empty() {
+            return Ok(false);
+        }
+        lock(&self.0).retain(|program| !earlier.contains(&program.run.0));
+        self.note(next);
+        Ok(true)
+    }
+}
