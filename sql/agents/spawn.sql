@@ -154,8 +154,8 @@ END $$;
 CREATE FUNCTION place_agent(_caller caller, _agent agents) RETURNS agents
 LANGUAGE plpgsql AS $$
 BEGIN
-    _agent.id := gen_random_uuid();
     _agent.tick := nextval('ticks');
+    _agent.id := id_at(_agent.tick);
     _agent.created_at := clock_timestamp();
     _agent.path := _agent.path || _agent.id;
     _agent.root_id := _agent.path[1];
@@ -206,57 +206,6 @@ BEGIN
     END IF;
 END $$;
 
--- Returns false if another transaction took the idempotency key first.
-CREATE FUNCTION insert_agent(_agent agents) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    IF _agent.idempotency_key IS NULL THEN
-        INSERT INTO agents VALUES (_agent.*);
-    ELSE
-        INSERT INTO agents VALUES (_agent.*) ON CONFLICT DO NOTHING;
-    END IF;
-    RETURN FOUND;
-END $$;
-
-CREATE FUNCTION attach_resources(_caller caller, _agent agents, _definition definitions, _options jsonb) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM pass_resource(_caller, _agent, r) FROM unnest(texts(_options -> 'resources')) r;
-    IF _definition.spec ? 'mcp_servers' THEN
-        PERFORM create_defined_servers(_caller, _agent, _definition);
-    END IF;
-END $$;
-
--- Stores an agent that has been checked, with its resources and its first task. Returns what insert_agent does.
-CREATE FUNCTION launch(_caller caller, _agent agents, _definition definitions, _prompt text, _input jsonb, _options jsonb,
-                       _automation_id uuid = NULL, _owner_has_webhooks boolean = true) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    _message_id uuid := CASE WHEN _definition.spec ? 'tool' THEN _agent.id ELSE gen_random_uuid() END;
-    _attachments uuid[] := CASE WHEN _options ? 'attachments' THEN ids_in(_options -> 'attachments') END;
-    _ text;
-BEGIN
-    IF _input IS NOT NULL THEN
-        _agent.input_message_id := _message_id;
-    ELSIF _attachments IS NOT NULL THEN
-        _prompt := coalesce(_prompt, '');
-    END IF;
-    IF NOT insert_agent(_agent) THEN
-        RETURN false;
-    ELSIF _options ? 'resources' OR _definition.spec ? 'mcp_servers' THEN
-        PERFORM attach_resources(_caller, _agent, _definition, _options);
-    END IF;
-    IF _prompt IS NOT NULL OR _input IS NOT NULL THEN
-        _ := deliver(_caller, _agent, write_message(_caller, _agent, _message_id,
-            CASE WHEN _input IS NULL THEN 'plaintext' WHEN _prompt IS NOT NULL THEN 'task'
-                 ELSE coalesce(nullif(schema_type_of(_definition.spec -> 'input_schema'), 'task'), 'json') END,
-            CASE WHEN _input IS NULL THEN jsonb_build_object('text', _prompt)
-                 WHEN _prompt IS NOT NULL THEN jsonb_build_object('text', _prompt, 'input', _input)
-                 ELSE _input END, _attachments), _automation_id, _owner_has_webhooks);
-    END IF;
-    RETURN true;
-END $$;
-
 CREATE FUNCTION spawned_before(_agent agents) RETURNS uuid
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -302,6 +251,20 @@ BEGIN
     RETURN (_agent, _definition, EXISTS (SELECT FROM webhooks h WHERE h.owner = _agent.owner), clock_timestamp())::spawn_template;
 END $$;
 
+CREATE FUNCTION agent_from(_caller caller, _template spawn_template, _options jsonb) RETURNS agents
+LANGUAGE plpgsql AS $$
+DECLARE
+    _agent agents := place_agent(_caller, _template.agent);
+BEGIN
+    IF _options <> '{}' THEN
+        _agent := apply_options(_caller, _agent, _options);
+    END IF;
+    IF uses_batch_api(_agent.batch_api, (_template.definition).spec) THEN
+        PERFORM check_batch_api(_agent, _template.definition);
+    END IF;
+    RETURN _agent;
+END $$;
+
 CREATE FUNCTION spawn_agent(_caller caller, _prompt text, _definition_name text, _input jsonb, _model text,
                             _output_schema jsonb, _budget_usd numeric, _timeout_seconds int, _name text,
                             _parent_id uuid, _idempotency_key text, _options jsonb) RETURNS uuid
@@ -318,16 +281,10 @@ BEGIN
     IF _is_first THEN
         _template := make_spawn_template(_caller, _definition_name, _model, _output_schema, _budget_usd, _timeout_seconds, _parent_id);
     END IF;
-    _agent := place_agent(_caller, _template.agent);
+    _agent := agent_from(_caller, _template, _options);
     IF _name IS NOT NULL THEN
         _ := check_name('name', _name);
         _agent.name := _name;
-    END IF;
-    IF _options <> '{}' THEN
-        _agent := apply_options(_caller, _agent, _options);
-    END IF;
-    IF uses_batch_api(_agent.batch_api, (_template.definition).spec) THEN
-        PERFORM check_batch_api(_agent, _template.definition);
     END IF;
     IF _idempotency_key IS NOT NULL THEN
         _ := check_name('idempotency_key', _idempotency_key);
@@ -358,3 +315,45 @@ CREATE FUNCTION agents.spawn_agent(prompt text = NULL, definition text = 'basic'
 LANGUAGE entry;
 COMMENT ON FUNCTION agents.spawn_agent IS
     'Makes an agent, which starts when this transaction commits. With no prompt and no input it stays idle.';
+
+CREATE FUNCTION spawn_agents(_caller caller, _prompts text[], _definition_name text, _inputs jsonb[], _model text,
+                             _output_schema jsonb, _budget_usd numeric, _timeout_seconds int, _parent_id uuid, _options jsonb)
+RETURNS uuid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    _template spawn_template := make_spawn_template(_caller, _definition_name, _model, _output_schema, _budget_usd, _timeout_seconds, _parent_id);
+    _count int := greatest(cardinality(_prompts), cardinality(_inputs));
+    -- An agent's spawns are stored one by one, since each counts towards max_descendants.
+    _page_size int := CASE WHEN (_template.agent).origin_id IS NULL THEN 500 ELSE 1 END;
+    _given record;
+    _agent agents;
+    _page spawn[] := '{}';
+    _ids uuid[] := '{}';
+    _ text;
+BEGIN
+    IF cardinality(_prompts) <> cardinality(_inputs) THEN
+        PERFORM bad_input(format('there are %s prompts and %s inputs', cardinality(_prompts), cardinality(_inputs)),
+            'Give one of each for every agent, or leave one of the two arrays out.');
+    END IF;
+    FOR _given IN SELECT * FROM unnest(_prompts, _inputs) WITH ORDINALITY given(prompt, input, place) LOOP
+        _agent := agent_from(_caller, _template, coalesce(_options, '{}'));
+        IF _given.input IS NOT NULL THEN
+            _ := check_fits(format('inputs[%s]', _given.place), _agent.input_schema, _given.input);
+        END IF;
+        _page := _page || (_agent, _given.prompt, _given.input)::spawn;
+        _ids := _ids || _agent.id;
+        IF cardinality(_page) = _page_size OR _given.place = _count THEN
+            PERFORM check_limits(_agent);
+            PERFORM launch_all(_caller, _page, _template.definition, coalesce(_options, '{}'), NULL, _template.has_webhooks);
+            _page := '{}';
+        END IF;
+    END LOOP;
+    RETURN _ids;
+END $$;
+
+CREATE FUNCTION agents.spawn_agents(prompts text[] = NULL, definition text = 'basic', inputs jsonb[] = NULL,
+                                    model text = NULL, output_schema jsonb = NULL, budget_usd numeric = NULL,
+                                    timeout_seconds int = NULL, parent_id uuid = NULL, options jsonb = '{}') RETURNS uuid[]
+LANGUAGE entry;
+COMMENT ON FUNCTION agents.spawn_agents IS
+    'Makes an agent for each prompt or input, faster than spawn_agent, and returns their ids in that order.';

@@ -34,7 +34,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _run runs;
 BEGIN
-    _run.id := gen_random_uuid();
+    _run.id := id_near(_agent.id);
     _run.owner := _agent.owner;
     _run.user_id := _agent.user_id;
     _run.agent_id := _agent.id;

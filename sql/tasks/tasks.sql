@@ -7,7 +7,20 @@ CREATE FUNCTION nil_id() RETURNS uuid
 LANGUAGE sql IMMUTABLE PARALLEL SAFE RETURN '00000000-0000-0000-0000-000000000000'::uuid;
 
 CREATE FUNCTION end_user_key(_owner text, _user_id text) RETURNS uuid
-LANGUAGE sql STABLE RETURN coalesce(end_user_account(_owner, _user_id), nil_id());
+LANGUAGE sql STABLE RETURN CASE WHEN _user_id IS NULL THEN nil_id() ELSE end_user_account(_owner, _user_id) END;
+
+-- The queue's row for an agent, or NULL for one that no worker runs.
+CREATE FUNCTION new_entry(_agent agents, _sender_id uuid, _not_before timestamptz, _is_batch boolean) RETURNS queue
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF _agent.definition_kind = 'external' THEN
+        RETURN NULL;
+    END IF;
+    RETURN (nextval('ticks'), _agent.owner, _agent.id, _agent.definition_kind <> 'loop', _agent.priority,
+            CASE WHEN _sender_id IS NULL OR _sender_id = ANY (_agent.waiters) THEN _agent.waiters ELSE _agent.waiters || _sender_id END,
+            CASE WHEN greatest(_not_before, _agent.run_at) > clock_timestamp() THEN greatest(_not_before, _agent.run_at) END,
+            end_user_key(_agent.owner, _agent.user_id), _is_batch, _agent.definition_ref, coalesce(_agent.model, ''), nil_id(), NULL)::queue;
+END $$;
 
 -- Tells the workers to look at an agent, or with _budget_id, to do so once that account may have room. _is_batch saves
 -- a look at its tasks. The notification is only a hint; workers also poll.
@@ -15,28 +28,19 @@ CREATE FUNCTION enqueue(_agent agents, _sender_id uuid = NULL, _not_before times
                         _budget_id uuid = NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _waiters uuid[] := CASE WHEN _sender_id IS NULL OR _sender_id = ANY (_agent.waiters) THEN _agent.waiters
-                            ELSE _agent.waiters || _sender_id END;
-    _end_user uuid := nil_id();
-    _contested_usd numeric;
+    _entry queue;
     _ text;
 BEGIN
-    _not_before := CASE WHEN greatest(_not_before, _agent.run_at) > clock_timestamp()
-                        THEN greatest(_not_before, _agent.run_at) END;
-    IF _agent.definition_kind <> 'external' THEN
-        IF _is_batch IS NULL THEN
-            _is_batch := (SELECT bool_and(t.is_batch) FROM tasks t WHERE t.agent_id = _agent.id AND t.closed_at IS NULL) IS TRUE;
-        END IF;
-        IF _agent.user_id IS NOT NULL THEN
-            _end_user := end_user_key(_agent.owner, _agent.user_id);
-        END IF;
+    IF _is_batch IS NULL THEN
+        _is_batch := (SELECT bool_and(t.is_batch) FROM tasks t WHERE t.agent_id = _agent.id AND t.closed_at IS NULL) IS TRUE;
+    END IF;
+    _entry := new_entry(_agent, _sender_id, _not_before, _is_batch);
+    IF _entry.id IS NOT NULL THEN
         IF _budget_id IS NOT NULL THEN
-            _contested_usd := contested_usd(_budget_id);
+            _entry.budget_id := _budget_id;
+            _entry.contested_usd := contested_usd(_budget_id);
         END IF;
-        INSERT INTO queue (owner, agent_id, needs_sandbox, priority, waiters, not_before, end_user, is_batch, definition_ref, model,
-                           budget_id, contested_usd)
-        VALUES (_agent.owner, _agent.id, _agent.definition_kind <> 'loop', _agent.priority, _waiters, _not_before, _end_user, _is_batch,
-                _agent.definition_ref, coalesce(_agent.model, ''), coalesce(_budget_id, nil_id()), _contested_usd);
+        INSERT INTO queue VALUES (_entry.*);
     END IF;
     _ := pg_notify('agents_work', '');
 END $$;
@@ -71,9 +75,8 @@ BEGIN
     RETURN false;
 END $$;
 
--- Gives an agent a task. _owner_has_webhooks = false skips the look-up of webhooks.
-CREATE FUNCTION deliver(_caller caller, _agent agents, _message messages, _automation_id uuid = NULL,
-                        _owner_has_webhooks boolean = true) RETURNS void
+-- The task that a message makes for an agent.
+CREATE FUNCTION new_task(_caller caller, _agent agents, _message messages, _automation_id uuid) RETURNS tasks
 LANGUAGE plpgsql AS $$
 DECLARE
     _sender_id uuid := coalesce(_caller.agent_id, _caller.via_agent_id);
@@ -81,9 +84,7 @@ DECLARE
     _chat_id uuid := _automation_id;
     _limit bigint;
     _task tasks;
-    _task_id bigint;
     _is_batch boolean;
-    _ text;
 BEGIN
     IF _sender_id IS NOT NULL THEN
         _task := current_task(_sender_id);
@@ -103,35 +104,53 @@ BEGIN
                 'Finish with what you have. The limit is ten times the owner''s max_descendants.');
         END IF;
     END IF;
-    INSERT INTO tasks (owner, user_id, agent_id, path, message_id, is_foreign, sender_agent_id, origin_id, chat_id, is_batch)
-    VALUES (_agent.owner, _agent.user_id, _agent.id, _agent.path, _message.id,
+    RETURN (nextval('ticks'), _agent.owner, _agent.user_id, _agent.id, _agent.path, _message.id,
             (_message.owner, _message.user_id) IS DISTINCT FROM (_agent.owner, _agent.user_id),
-            _caller.agent_id, _origin_id, _chat_id, _is_batch)
-    RETURNING id INTO _task_id;
-    _ := enqueue(_agent, _caller.agent_id, NULL, _is_batch);
+            _caller.agent_id, _origin_id, _chat_id, false, NULL, pg_current_xact_id(), false, 0, NULL, NULL, NULL, NULL, false,
+            clock_timestamp(), NULL, pg_current_xact_id(), _is_batch, NULL, NULL, NULL)::tasks;
+END $$;
+
+-- Gives an agent a task. _owner_has_webhooks = false skips the look-up of webhooks.
+CREATE FUNCTION deliver(_caller caller, _agent agents, _message messages, _automation_id uuid = NULL,
+                        _owner_has_webhooks boolean = true) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _task tasks := new_task(_caller, _agent, _message, _automation_id);
+    _ text;
+BEGIN
+    INSERT INTO tasks VALUES (_task.*);
+    _ := enqueue(_agent, _task.sender_agent_id, NULL, _task.is_batch);
     _ := pg_notify('agents_changes', '');
     IF _owner_has_webhooks THEN
-        PERFORM emit_created(t, _message) FROM tasks t
-        WHERE t.id = _task_id AND EXISTS (SELECT FROM webhooks h WHERE h.owner = _agent.owner);
+        PERFORM emit_created(_task, _message) WHERE EXISTS (SELECT FROM webhooks h WHERE h.owner = _agent.owner);
     END IF;
 END $$;
 
--- A message that is written for one agent. An owner's belongs to that agent's tree.
-CREATE FUNCTION write_message(_caller caller, _agent agents, _id uuid, _schema_type text, _content jsonb, _attachments uuid[] = NULL)
+-- A message for one agent. An owner's belongs to that agent's tree.
+CREATE FUNCTION new_message(_caller caller, _agent agents, _id uuid, _schema_type text, _content jsonb, _attachments uuid[])
 RETURNS messages
 LANGUAGE plpgsql AS $$
 DECLARE
     _ text := check_json('the message', _content::text);
-    _message messages := (_id, CASE WHEN _caller.agent_id IS NULL THEN _agent.owner ELSE _caller.owners[1] END,
-                          CASE WHEN _caller.agent_id IS NULL THEN _agent.user_id ELSE _caller.user_id END,
-                          _schema_type, _content, _caller.agent_id, NULL::uuid, clock_timestamp(), _attachments)::messages;
+BEGIN
+    RETURN (_id, CASE WHEN _caller.agent_id IS NULL THEN _agent.owner ELSE _caller.owners[1] END,
+            CASE WHEN _caller.agent_id IS NULL THEN _agent.user_id ELSE _caller.user_id END,
+            _schema_type, _content, _caller.agent_id, NULL::uuid, clock_timestamp(), _attachments)::messages;
+END $$;
+
+CREATE FUNCTION insert_message(_message messages) RETURNS messages
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO messages VALUES (_message.*);
-    IF _attachments IS NOT NULL THEN
-        PERFORM use_media(_attachments, _message.owner, _message.user_id, _id, NULL);
+    IF _message.attachments IS NOT NULL THEN
+        PERFORM use_media(_message.attachments, _message.owner, _message.user_id, _message.id, NULL);
     END IF;
     RETURN _message;
 END $$;
+
+CREATE FUNCTION write_message(_caller caller, _agent agents, _id uuid, _schema_type text, _content jsonb, _attachments uuid[] = NULL)
+RETURNS messages
+LANGUAGE sql RETURN insert_message(new_message(_caller, _agent, _id, _schema_type, _content, _attachments));
 
 CREATE FUNCTION recipient(_caller caller, _agent_id uuid) RETURNS agents
 LANGUAGE plpgsql AS $$
@@ -166,7 +185,7 @@ CREATE FUNCTION send_text(_caller caller, _agent_id uuid, _text text, _attachmen
 LANGUAGE plpgsql AS $$
 DECLARE
     _agent agents := recipient(_caller, _agent_id);
-    _id uuid := gen_random_uuid();
+    _id uuid := id_near(_agent.id);
 BEGIN
     PERFORM require_argument('text', _text IS NOT NULL);
     PERFORM deliver(_caller, _agent, write_message(_caller, _agent, _id, 'plaintext', jsonb_build_object('text', _text),
@@ -293,7 +312,7 @@ END $$;
 
 CREATE FUNCTION new_reply(_task tasks, _agent agents, _content jsonb) RETURNS messages
 LANGUAGE sql
-RETURN (gen_random_uuid(), (_agent).owner, (_agent).user_id,
+RETURN (id_near((_agent).id), (_agent).owner, (_agent).user_id,
         CASE WHEN (_agent).output_schema IS NULL AND jsonb_typeof(_content -> 'text') IS DISTINCT FROM 'string'
              THEN 'json' ELSE (_agent).output_schema_type END,
         _content, (_agent).id, (_task).message_id, clock_timestamp(), NULL::uuid[])::messages;

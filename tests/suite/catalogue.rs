@@ -79,6 +79,7 @@ const CALLS_ON_AN_AGENT: &[&str] = &[
     "SELECT set_budget($1, 9)",
     "SELECT set_definition($1, 'basic')",
     "SELECT spawn_agent(parent_id => $1)",
+    "SELECT spawn_agents('{Hi}', parent_id => $1)",
     "CALL start_external_run($1)",
     "SELECT terminate_agent($1)",
     "SELECT wait_briefly(ARRAY[$1::uuid], 0, now())",

@@ -5,6 +5,7 @@ mod application;
 mod attachments;
 mod bad_input;
 mod builtin_loop;
+mod bulk_spawning;
 mod callbacks;
 mod catalogue;
 mod cli;
