@@ -123,6 +123,16 @@ BEGIN
     RETURN _caller;
 END $$;
 
+CREATE FUNCTION may_use_agents(_role oid) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN pg_has_role(_role, 'agents_user', 'USAGE') OR pg_has_role(_role, 'agents_admin', 'USAGE') OR pg_has_role(_role, current_user, 'USAGE');
+
+CREATE FUNCTION refuse_stranger(_role text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM not_allowed(format('role "%s" may not use agents', _role), format('Run: GRANT agents_user TO %I;', _role));
+END $$;
+
 -- Every entry point calls this first, with the role and the search path that it was called under.
 CREATE FUNCTION identify(_role name, _schemas name[]) RETURNS caller
 LANGUAGE plpgsql AS $$
@@ -143,9 +153,8 @@ BEGIN
     END IF;
     _caller.is_superuser := pg_has_role(_role_oid, current_user, 'USAGE');
     _caller.is_admin := _caller.is_superuser OR pg_has_role(_role_oid, 'agents_admin', 'USAGE');
-    IF NOT _caller.is_admin AND NOT pg_has_role(_role_oid, 'agents_user', 'USAGE') THEN
-        PERFORM not_allowed(format('role "%s" may not use agents', _caller.role),
-            format('Run: GRANT agents_user TO %I;', _caller.role));
+    IF NOT may_use_agents(_role_oid) THEN
+        PERFORM refuse_stranger(_caller.role);
     END IF;
     _caller.owners := coalesce(registered_key(_role_oid), register_owner(_role_oid)) || inherited_owners(_caller.role);
     _caller.schemas := _schemas;

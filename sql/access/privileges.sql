@@ -42,7 +42,7 @@ TO agents_user, agents_admin, agents_agent;
 GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, default_model, definition_label, expand,
                           few_elements, foreign_messages, holds, item_bodies, item_ids, my_definitions, my_grants, my_inbox,
                           my_owner, read_cursor, read_event, read_items, readable_agents, readable_lineage,
-                          received_messages, run_of_role, spent_in, stops_of, task_at, transcript_length, leak_barrier, usable_resources, utc_today,
+                          received_messages, result_details, run_of_role, spent_in, stops_of, task_at, transcript_length, leak_barrier, usable_resources, utc_today,
                           needs_model_now, paused_models, waits_for_budget, waits_for_provider,
                           asks_for_all_users, changed_names, owners_of_role, shown_owner, hash_key, last_outcome, short_hash, shown_key, shown_state,
                           foreign_media, readable_media,

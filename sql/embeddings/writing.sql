@@ -26,7 +26,7 @@ END;
 CREATE FUNCTION job_vectors(_caller caller) RETURNS TABLE (row_id bigint, vector real[])
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT v.* FROM (SELECT callback_agent() WHERE owner_of_jobs(_caller) IS NOT NULL OFFSET 0) job(agent_id), vectors_of(job.agent_id) v;
+    SELECT v.* FROM (SELECT callback_agent() WHERE owner_of_jobs((_caller).role) IS NOT NULL OFFSET 0) job(agent_id), vectors_of(job.agent_id) v;
 END;
 
 CREATE FUNCTION agents.job_vectors() RETURNS TABLE (row_id bigint, vector real[])

@@ -31,59 +31,65 @@ LANGUAGE sql RETURN call_by_name(runner_of_session(), jobs, runner_padding(', NU
 COMMENT ON FUNCTION agents.call_runner IS 'For workers: passes jobs to the runner of the owner that this login is for.';
 
 -- Another role's definer function, called by an owner's code, has the right login but is not the owner.
-CREATE FUNCTION owner_of_jobs(_caller caller) RETURNS text
+CREATE FUNCTION owner_of_jobs(_role text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _owner text := owner_of_session();
 BEGIN
-    IF owner_of_session() IS DISTINCT FROM _caller.owners[1] THEN
+    IF key_of(_role) IS DISTINCT FROM _owner THEN
         PERFORM not_allowed('this login runs another owner''s jobs', 'Call your function yourself.');
+    ELSIF may_use_agents(role_oid(_role)) IS NOT TRUE THEN
+        PERFORM refuse_stranger(_role);
     END IF;
-    RETURN _caller.owners[1];
+    RETURN _owner;
 END $$;
 
 -- Keeps the private part of a step, and returns the rest for run_jobs.
 CREATE FUNCTION hand_over(_kind text, _step job_step) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-    _ticket uuid := gen_random_uuid();
+    _ticket uuid;
 BEGIN
     IF _step.query IS NULL THEN
         RETURN jsonb_build_object('outcome', _step.outcome);
     END IF;
+    _ticket := gen_random_uuid();
     INSERT INTO current_jobs VALUES (pg_current_xact_id(), _ticket, _kind, _step.agent_id, _step.state);
     RETURN jsonb_build_object('ticket', _ticket, 'query', _step.query, 'argument', _step.argument,
                               'settings', _step.settings, 'catches', _step.catches, 'if_locked', _step.if_locked);
 END $$;
 
-CREATE FUNCTION begin_job(_caller caller, _kind text, _args jsonb) RETURNS jsonb
-LANGUAGE plpgsql AS $$
+-- Not an entry, since a job needs only the caller's key, and identify would cost more than most callbacks do.
+CREATE FUNCTION enter_begin_job(_role invoker, _kind text, _args jsonb) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET standard_conforming_strings = on
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    _owner text := owner_of_jobs(_caller);
+    _owner text := owner_of_jobs(_role::text COLLATE "default");
 BEGIN
-    IF EXISTS (SELECT FROM current_jobs j WHERE j.xact = pg_current_xact_id_if_assigned()) THEN
+    PERFORM FROM current_jobs j WHERE j.xact = pg_current_xact_id_if_assigned();
+    IF FOUND THEN
         PERFORM not_allowed('a job cannot begin inside another', 'Call your function yourself.');
     END IF;
     RETURN hand_over(_kind, first_step(_kind, _owner, _args));
 END $$;
 
 CREATE FUNCTION agents.begin_job(kind text, args jsonb) RETURNS jsonb
-LANGUAGE entry;
+LANGUAGE sql RETURN enter_begin_job(current_user COLLATE "default", kind, args);
 COMMENT ON FUNCTION agents.begin_job IS 'For run_jobs: begins a job, and returns its first query or its outcome.';
 
-CREATE FUNCTION continue_job(_caller caller, _ticket uuid, _answer text, _error text) RETURNS jsonb
-LANGUAGE plpgsql AS $$
+-- The ticket shows that the caller is the one that began the job.
+CREATE FUNCTION agents.continue_job(ticket uuid, answer text, error text) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET standard_conforming_strings = on
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    _owner text := owner_of_jobs(_caller);
     _job current_jobs;
 BEGIN
-    DELETE FROM current_jobs j WHERE j.xact = pg_current_xact_id_if_assigned() AND j.ticket = _ticket RETURNING * INTO _job;
+    DELETE FROM current_jobs j WHERE j.xact = pg_current_xact_id_if_assigned() AND j.ticket = continue_job.ticket RETURNING * INTO _job;
     IF NOT FOUND THEN
         PERFORM not_allowed('that is not the ticket of this transaction''s job', 'A job goes on when its query returns.');
     END IF;
-    RETURN hand_over(_job.kind, next_step(_job.kind, _owner, _job.state, _answer, _error));
+    RETURN hand_over(_job.kind, next_step(_job.kind, _job.state, answer, error));
 END $$;
-
-CREATE FUNCTION agents.continue_job(ticket uuid, answer text, error text) RETURNS jsonb
-LANGUAGE entry;
 COMMENT ON FUNCTION agents.continue_job IS 'For run_jobs: takes a query''s answer, and returns the next query or the outcome.';
 
 -- Takes [{kind, args}], and returns [{seconds, outcome}] or [{seconds, error}] for the jobs that it got to.

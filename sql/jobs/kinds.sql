@@ -18,7 +18,7 @@ BEGIN
     END CASE;
 END $$;
 
-CREATE FUNCTION next_step(_kind text, _owner text, _state jsonb, _answer text, _error text) RETURNS job_step
+CREATE FUNCTION next_step(_kind text, _state jsonb, _answer text, _error text) RETURNS job_step
 LANGUAGE plpgsql AS $$
 BEGIN
     CASE _kind

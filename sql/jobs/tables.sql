@@ -19,3 +19,5 @@ CREATE UNLOGGED TABLE current_jobs (
     agent_id uuid,
     state jsonb
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
+-- Compressing a state would take longer than most steps do.
+ALTER TABLE current_jobs ALTER state SET STORAGE EXTERNAL;

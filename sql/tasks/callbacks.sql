@@ -10,11 +10,8 @@ BEGIN
 END $$;
 
 -- The owner whose rights a call has: the one that named the function.
-CREATE FUNCTION callback_owner(_callback callbacks) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN coalesce((SELECT a.on_complete ->> 'role' FROM agents a WHERE a.id = _callback.agent_id), _callback.owner);
-END $$;
+CREATE FUNCTION owner_of_call(_callback callbacks, _on_complete jsonb) RETURNS text
+LANGUAGE sql IMMUTABLE RETURN coalesce(_on_complete ->> 'role', (_callback).owner);
 
 -- The first 200 due calls of each function, less those that the worker has begun, and the external runs to check.
 -- So a slow function's backlog hides no other's. A skip scan (sql/README.md).
@@ -30,8 +27,8 @@ BEGIN
                 SELECT following.* FROM functions f, LATERAL (
                     SELECT c.owner, c.function FROM callbacks c WHERE (c.owner, c.function) > (f.owner, f.function)
                     ORDER BY c.owner, c.function LIMIT 1) following)
-            SELECT json_build_object('task_id', due.task_id, 'owner', callback_owner(due.callback), 'function', f.function,
-                                     'is_retry', due.attempts > 0)
+            SELECT json_build_object('task_id', due.task_id, 'function', f.function, 'is_retry', due.attempts > 0, 'owner',
+                                     owner_of_call(due.callback, (SELECT a.on_complete FROM agents a WHERE a.id = (due.callback).agent_id)))
             FROM functions f, LATERAL (
                 SELECT c AS callback, c.task_id, c.attempts FROM callbacks c
                 WHERE c.owner = f.owner AND c.function = f.function AND c.next_attempt_at <= now()
@@ -48,41 +45,36 @@ CREATE FUNCTION begin_on_complete_job(_owner text, _args jsonb) RETURNS job_step
 LANGUAGE plpgsql AS $$
 DECLARE
     _task_id bigint := _args -> 'task_id';
-    _due callbacks;
+    _due record;
     _step job_step;
-    _task tasks;
-    _callback jsonb;
     _result agents.agent_result;
 BEGIN
-    DELETE FROM callbacks c WHERE c.task_id = (
-        SELECT due.task_id FROM callbacks due
-        WHERE due.task_id = _task_id AND due.next_attempt_at <= clock_timestamp()
-          AND callback_owner(due) = _owner AND is_next_callback(due)
-        FOR UPDATE SKIP LOCKED)
-    RETURNING * INTO _due;
+    -- The agent may have moved on to another task since.
+    SELECT c AS callback, a.on_complete AS code,
+           (c.agent_id, t.outcome::text, (SELECT m.content FROM messages m WHERE m.id = t.reply_id), t.reply_id, t.error_code::text, t.error,
+            d.message_count, d.cost_usd, d.input, a.labels)::agents.agent_result AS result
+    INTO _due FROM callbacks c
+    LEFT JOIN agents a ON a.id = c.agent_id LEFT JOIN tasks t ON t.id = c.task_id, result_details(c.agent_id, a.input_message_id) d
+    WHERE c.task_id = _task_id AND c.next_attempt_at <= clock_timestamp() AND owner_of_call(c, a.on_complete) = _owner AND is_next_callback(c)
+    FOR UPDATE OF c SKIP LOCKED;
     IF NOT FOUND THEN
         RETURN job_done('false');
     END IF;
-    SELECT a.on_complete INTO _callback FROM agents a WHERE a.id = _due.agent_id;
-    IF _callback ? 'eval' THEN
-        _step := begin_eval_job(_due, _callback ->> 'eval');
+    DELETE FROM callbacks c WHERE c.task_id = _task_id;
+    IF _due.code ? 'eval' THEN
+        _step := begin_eval_job(_due.callback, _due.code ->> 'eval');
     END IF;
     IF NOT _step IS NULL THEN
         RETURN _step;
-    ELSIF _callback -> 'function' IS NULL THEN
+    ELSIF _due.code -> 'function' IS NULL THEN
         RETURN job_done('true');
     END IF;
-    SELECT * INTO _task FROM tasks t WHERE t.id = _task_id;
-    -- The agent may have moved on to another task since.
-    _result := result_of(_task.agent_id);
-    _result.status := CASE WHEN _result.status = 'terminated' AND _task.outcome = 'cancelled'
-                           THEN 'terminated' ELSE _task.outcome::text END;
-    _result.final_result := (SELECT m.content FROM messages m WHERE m.id = _task.reply_id);
-    _result.result_message_id := _task.reply_id;
-    _result.error_code := _task.error_code;
-    _result.error := _task.error;
-    RETURN owner_query(format('SELECT %s($1::agents.agent_result)', _callback ->> 'function'),
-                       texts(_callback -> 'schemas'), _task.agent_id, _result::text);
+    _result := _due.result;
+    IF _result.status = 'cancelled' AND (result_of(_result.agent_id)).status = 'terminated' THEN
+        _result.status := 'terminated';
+    END IF;
+    RETURN owner_query(format('SELECT %s($1::agents.agent_result)', _due.code ->> 'function'),
+                       texts(_due.code -> 'schemas'), _result.agent_id, _result::text);
 END $$;
 
 -- Doubles from a second to an hour.

@@ -76,16 +76,21 @@ BEGIN ATOMIC
                     (SELECT max(f.event_count) FROM forks f WHERE f.agent_id = _agent_id), 0);
 END;
 
+-- The parts of a result that do not depend on the agent's status, which costs far more.
+CREATE FUNCTION result_details(_agent_id uuid, _input_message_id uuid) RETURNS TABLE (message_count int, cost_usd numeric, input jsonb)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT (SELECT * FROM transcript_length(_agent_id)),
+           coalesce((SELECT trim_scale(c.total_usd) FROM accounts c WHERE c.id = _agent_id), 0),
+           (SELECT CASE m.schema_type WHEN 'task' THEN m.content -> 'input' ELSE m.content END FROM messages m WHERE m.id = _input_message_id);
+END;
+
 CREATE VIEW results WITH (security_invoker) AS
 SELECT a.id AS agent_id, a.status,
        (SELECT m.content FROM messages m WHERE m.id = t.reply_id) AS final_result,
-       t.reply_id AS result_message_id, t.error_code::text, leak_barrier(t.error) AS error,
-       (SELECT * FROM transcript_length(a.id)) AS message_count,
-       coalesce((SELECT trim_scale(c.total_usd) FROM accounts c WHERE c.id = a.id), 0) AS cost_usd,
-       (SELECT CASE m.schema_type WHEN 'task' THEN m.content -> 'input' ELSE m.content END
-        FROM messages m WHERE m.id = a.input_message_id) AS input,
-       a.labels
+       t.reply_id AS result_message_id, t.error_code::text, leak_barrier(t.error) AS error, d.*, a.labels
 FROM agent_states a
+CROSS JOIN LATERAL result_details(a.id, a.input_message_id) d
 LEFT JOIN tasks t ON t.id = a.last_task_id AND a.status NOT IN ('pending', 'running', 'waiting');
 
 CREATE FUNCTION result_of(_agent_id uuid) RETURNS agents.agent_result

@@ -266,6 +266,7 @@ const CALLED_BY_VIEWS: &[&str] = &[
     "readable_media",
     "reads_as_agent",
     "received_messages",
+    "result_details",
     "run_of_role",
     "short_hash",
     "shown_key",
