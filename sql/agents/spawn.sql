@@ -190,10 +190,10 @@ BEGIN
     RETURN NULL;
 END $$;
 
-CREATE FUNCTION check_limits(_agent agents) RETURNS void
+CREATE FUNCTION check_limits(_agent agents, _known_limits owner_limits = NULL) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _limits owner_limits := limits_of(_agent.owner);
+    _limits owner_limits := coalesce(_known_limits, limits_of(_agent.owner));
     _problem text := limit_problem(_agent, _limits);
 BEGIN
     IF _problem IS NOT NULL THEN

@@ -126,7 +126,7 @@ DECLARE
     _length_error text := CASE WHEN _seen.length <> needed_length(_plan) THEN wrong_length_error(_plan, _seen.length) END;
     _is_paused boolean := _plan.is_paused;
 BEGIN
-    PERFORM save_row(serve_row(_plan, _spawner, s.state, f))
+    PERFORM save_row((serve_row(_plan, _spawner, s.state, f)).state)
     FROM unnest(_facts) f, LATERAL (SELECT r FROM row_states r WHERE r.id = f.id OFFSET 0) s(state) WHERE NOT is_first_run(s.state, f, _is_paused);
     RETURN ARRAY(
         SELECT (f.id, (s.state).user_id, (s.state).depth, f.hash, f.bytes, e.text, CASE

@@ -81,7 +81,7 @@ BEGIN
                        _settings => jsonb_build_object('agents.writing_for', (_plan.automation).id, 'jit', 'off'));
 END $$;
 
--- What record_write leaves of a row whose one column it has written.
+-- What written_row leaves of a row whose one column it has written.
 CREATE FUNCTION record_group(_plan trigger_plan, _job vectors_job, _ids bigint[], _facts row_facts[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -164,6 +164,8 @@ CREATE TYPE trigger_plan AS (
     -- Empty for all the columns.
     inputs trigger_column[],
     targets trigger_column[],
+    -- The key of the result that each target gets.
+    result_keys text[],
     -- The inputs that are attachments.
     files text[],
     -- The slots of the targets: all, those that are inputs too, and those whose default is not constant.
@@ -206,6 +208,7 @@ BEGIN
     _plan.inputs := bound_columns(_automation, texts(_automation.options -> 'columns'));
     _plan.files := file_columns(_table, _plan.inputs, _plan.key);
     _plan.targets := bound_columns(_automation, written_columns(_automation.options));
+    _plan.result_keys := ARRAY(SELECT jsonb_object_keys(_automation.options -> 'write'));
     SELECT coalesce(array_agg(c.slot), '{}'),
            coalesce(array_agg(c.slot) FILTER (WHERE c.number IN (SELECT i.number FROM unnest(_plan.inputs) i)), '{}'),
            coalesce(array_agg(c.slot) FILTER (WHERE NOT (column_default(_table, c)).is_constant), '{}')

@@ -150,7 +150,10 @@ BEGIN
 END $$;
 
 CREATE FUNCTION is_adopting(_trigger_id uuid) RETURNS boolean
-LANGUAGE sql STABLE RETURN EXISTS (SELECT FROM trigger_requests q WHERE q.trigger_id = _trigger_id AND q.kind = 'adopt');
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM trigger_requests q WHERE q.trigger_id = _trigger_id AND q.kind = 'adopt');
+END $$;
 
 -- Applies notes until the time is up, and returns whether that was all of them.
 CREATE FUNCTION take_notes(_plan trigger_plan, _time interval) RETURNS boolean

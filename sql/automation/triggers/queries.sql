@@ -37,7 +37,10 @@ LANGUAGE sql STABLE
 RETURN format('pg_catalog.encode(pg_catalog.substr(pg_catalog.sha256(pg_catalog.convert_to(%s, ''UTF8'')), 1, 16), ''hex'')', _text);
 
 CREATE FUNCTION column_list(_columns trigger_column[], _format text = 't.%I') RETURNS text
-LANGUAGE sql STABLE RETURN (SELECT string_agg(format(_format, c.name, c.alias), ', ') FROM unnest(_columns) c);
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT string_agg(format(_format, c.name, c.alias), ', ') FROM unnest(_columns) c);
+END $$;
 
 -- "when", on rows named new and old. A bare column is the new row's.
 CREATE FUNCTION condition_sql(_automation automations, _new text, _old text = NULL) RETURNS text
@@ -60,12 +63,14 @@ END $$;
 
 -- The agent's input. Unless "columns" lists them, written columns are null in it, so a result is not its own input.
 CREATE FUNCTION input_sql(_plan trigger_plan, _to_json text = 'to_jsonb') RETURNS text
-LANGUAGE sql STABLE
-RETURN CASE WHEN cardinality((_plan).inputs) > 0
-            THEN format('(SELECT pg_catalog.%s(given.*) FROM (SELECT %s) given)', _to_json, column_list((_plan).inputs, 't.%I AS %I'))
-            WHEN (_plan).writes
-            THEN format('(pg_catalog.to_jsonb(t.*) || %L::pg_catalog.jsonb)', (SELECT jsonb_object_agg(c.name, NULL::text) FROM unnest((_plan).targets) c))
-            ELSE format('pg_catalog.%s(t.*)', _to_json) END;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN cardinality((_plan).inputs) > 0
+                THEN format('(SELECT pg_catalog.%s(given.*) FROM (SELECT %s) given)', _to_json, column_list((_plan).inputs, 't.%I AS %I'))
+                WHEN (_plan).writes
+                THEN format('(pg_catalog.to_jsonb(t.*) || %L::pg_catalog.jsonb)', (SELECT jsonb_object_agg(c.name, NULL::text) FROM unnest((_plan).targets) c))
+                ELSE format('pg_catalog.%s(t.*)', _to_json) END;
+END $$;
 
 CREATE FUNCTION targets_sql(_plan trigger_plan) RETURNS text
 LANGUAGE plpgsql STABLE AS $$

@@ -35,7 +35,13 @@ RETURN (SELECT true FROM row_states r WHERE r.trigger_id = _trigger_id AND r.loo
         ORDER BY r.wish_tick LIMIT 1) IS NOT NULL;
 
 -- What the agents of one page share. With a problem, each of its rows fails.
-CREATE TYPE row_spawner AS (caller caller, template spawn_template, cancel_tick bigint, problem text);
+CREATE TYPE row_spawner AS (caller caller, template spawn_template, cancel_tick bigint, problem text, limits owner_limits);
+
+-- A row's new state, and the agent that the caller is to launch for it, if any.
+CREATE TYPE served_row AS (state row_states, spawn spawn);
+
+CREATE FUNCTION without_spawn(_row row_states) RETURNS served_row
+LANGUAGE sql IMMUTABLE RETURN (_row, NULL)::served_row;
 
 CREATE FUNCTION make_row_spawner(_plan trigger_plan) RETURNS row_spawner
 LANGUAGE plpgsql AS $$
@@ -48,6 +54,7 @@ BEGIN
     PERFORM require_not_terminated(a) FROM agents a WHERE a.id = _automation.id;
     _spawner.caller := owner_as_caller(_automation);
     _spawner.template := trigger_template(_plan);
+    _spawner.limits := limits_of(_automation.owner);
     RETURN _spawner;
 EXCEPTION WHEN data_exception OR insufficient_privilege OR program_limit_exceeded OR SQLSTATE '55000' THEN
     _spawner.problem := SQLERRM;
@@ -55,7 +62,7 @@ EXCEPTION WHEN data_exception OR insufficient_privilege OR program_limit_exceede
 END $$;
 
 CREATE FUNCTION spawn_for_row(_plan trigger_plan, _spawner row_spawner, _row row_states, _facts row_facts, _is_sample boolean)
-RETURNS row_states
+RETURNS served_row
 LANGUAGE plpgsql AS $$
 DECLARE
     _options jsonb := (_plan.automation).options;
@@ -66,22 +73,22 @@ DECLARE
     _ text;
 BEGIN
     IF _plan.embedding_model IS NOT NULL THEN
-        RETURN await_group(_row, _is_sample);
+        RETURN without_spawn(await_group(_row, _is_sample));
     ELSIF _row.wish_tick < _spawner.cancel_tick THEN
-        RETURN fail_row(_row, cancelled_row_error());
+        RETURN without_spawn(fail_row(_row, cancelled_row_error()));
     ELSIF _spawner.problem IS NOT NULL THEN
-        RETURN fail_row(_row, _spawner.problem);
+        RETURN without_spawn(fail_row(_row, _spawner.problem));
     END IF;
     -- Only a row with files writes in this block, so otherwise it takes no transaction id of its own.
     BEGIN
         IF NOT _plan.writes THEN
             _input := coalesce(_row.input::jsonb, (result_of(_row.agent_id)).input);
         ELSIF _input IS NULL THEN
-            RETURN fail_row(_row, too_large_error(_facts.bytes));
+            RETURN without_spawn(fail_row(_row, too_large_error(_facts.bytes)));
         END IF;
         _agent.user_id := _row.user_id;
         _agent.depth := greatest(_agent.depth, _row.depth);
-        _ := check_limits(_agent);
+        _ := check_limits(_agent, _spawner.limits);
         IF _plan.files <> '{}' THEN
             SELECT * INTO _input, _attachments FROM attach_files(_plan.files, _agent, _input);
             -- An event that runs again takes its input from its last agent.
@@ -94,7 +101,7 @@ BEGIN
             _ := check_fits('the row', _agent.input_schema, _input);
         END IF;
     EXCEPTION WHEN data_exception OR insufficient_privilege OR program_limit_exceeded THEN
-        RETURN fail_row(_row, SQLERRM);
+        RETURN without_spawn(fail_row(_row, SQLERRM));
     END;
 
     _row.is_sample := _is_sample;
@@ -111,7 +118,7 @@ BEGIN
         _sharing := reuse_agent(_plan, _spawner.template, _row);
         IF _sharing.agent_id IS NOT NULL THEN
             PERFORM delete_unused_media(_attachments) WHERE _attachments IS NOT NULL;
-            RETURN _sharing;
+            RETURN without_spawn(_sharing);
         END IF;
     END IF;
 
@@ -121,15 +128,19 @@ BEGIN
         -- Somebody is waiting to see it.
         _agent.batch_api := false;
     END IF;
-    _ := launch(_spawner.caller, _agent, (_spawner.template).definition, _options ->> 'prompt', _input, _options,
-                _row.trigger_id, (_spawner.template).has_webhooks);
     _row.agent_id := _agent.id;
     _row.is_reused := false;
     _row.runs_alone := false;
+    -- The next row may need to find this agent, and a row with files has options of its own.
+    IF NOT reuses_results(_plan) AND _plan.files = '{}' THEN
+        RETURN (_row, (_agent, _options ->> 'prompt', _input)::spawn)::served_row;
+    END IF;
+    _ := launch(_spawner.caller, _agent, (_spawner.template).definition, _options ->> 'prompt', _input, _options,
+                _row.trigger_id, (_spawner.template).has_webhooks);
     IF reuses_results(_plan) THEN
         _ := offer_agent_for_reuse(_plan, _spawner.template, _row);
     END IF;
-    RETURN _row;
+    RETURN without_spawn(_row);
 END $$;
 
 -- A sample's on_complete is held back until its result is to be written, to the first of its rows.
@@ -147,14 +158,15 @@ BEGIN
 END $$;
 
 -- Grants a row's wish, drops it if there is no need, or leaves it for when the trigger is no longer paused.
-CREATE FUNCTION serve_row(_plan trigger_plan, _spawner row_spawner, _row row_states, _facts row_facts) RETURNS row_states
+CREATE FUNCTION serve_row(_plan trigger_plan, _spawner row_spawner, _row row_states, _facts row_facts) RETURNS served_row
 LANGUAGE plpgsql AS $$
 DECLARE
     _is_due boolean;
+    _served served_row;
 BEGIN
     IF _plan.writes THEN
         IF _facts.hash IS NULL THEN
-            RETURN CASE WHEN _plan.is_secured THEN fail_row(_row, hidden_row_error(_plan)) ELSE bury_row(_plan, _row) END;
+            RETURN without_spawn(CASE WHEN _plan.is_secured THEN fail_row(_row, hidden_row_error(_plan)) ELSE bury_row(_plan, _row) END);
         END IF;
         _row := settle_row(_plan, _row, _facts);
         IF _row.is_sample AND _row.stage IN ('running', 'starved') AND _row.agent_version <> _plan.version
@@ -181,13 +193,15 @@ BEGIN
         _row.stage := CASE WHEN _is_due THEN 'ready' ELSE 'sampled' END;
         _row.changed_at := clock_timestamp();
     ELSE
-        _row := spawn_for_row(_plan, _spawner, _row, _facts, _plan.writes AND NOT _is_due);
+        _served := spawn_for_row(_plan, _spawner, _row, _facts, _plan.writes AND NOT _is_due);
+        _row := _served.state;
         _is_due := _is_due OR NOT _plan.writes;
     END IF;
     _row.wish := CASE WHEN NOT _is_due THEN _row.wish END;
     _row.wants_sample := false;
     _row.look_at := NULL;
-    RETURN _row;
+    _served.state := _row;
+    RETURN _served;
 END $$;
 
 -- _facts are in the order of _ids, and may end before they do. A trigger with no "write" has none.
@@ -195,19 +209,29 @@ CREATE FUNCTION serve_rows(_plan trigger_plan, _ids bigint[], _facts row_facts[]
 LANGUAGE plpgsql AS $$
 DECLARE
     _spawner row_spawner := make_row_spawner(_plan);
+    _at int := 0;
     _row row_states;
+    _may_share boolean;
+    _served served_row;
     _failed row_states;
+    _spawns spawn[] := '{}';
+    _unsaved row_states[] := '{}';
     _ text;
 BEGIN
     IF _plan.embedding_model IS NOT NULL AND _error IS NULL THEN
         PERFORM serve_rows_in_groups(_plan, _spawner, _facts);
         RETURN;
     END IF;
-    FOR _at IN 1..least(cardinality(_ids), cardinality(_facts)) LOOP
-        SELECT * INTO _row FROM row_states r WHERE r.id = _ids[_at];
-        CONTINUE WHEN NOT FOUND;
+    FOREACH _row IN ARRAY states_of(_ids[1:least(cardinality(_ids), cardinality(_facts))]) LOOP
+        _at := _at + 1;
+        CONTINUE WHEN _row.id IS NULL;
+        _may_share := _row.agent_id IS NOT NULL OR reuses_results(_plan);
         IF _error IS NULL THEN
-            _row := serve_row(_plan, _spawner, _row, _facts[_at]);
+            _served := serve_row(_plan, _spawner, _row, _facts[_at]);
+            _row := _served.state;
+            IF _served.spawn IS DISTINCT FROM NULL THEN
+                _spawns := _spawns || _served.spawn;
+            END IF;
         ELSIF _row.wish IS NOT NULL OR _row.wants_sample THEN
             _row := fail_row(_row, _error);
         ELSE
@@ -216,8 +240,16 @@ BEGIN
         IF _row.stage = 'failed' THEN
             _failed := _row;
         END IF;
-        _ := save_row(_row);
+        -- Rows that share an agent look at each other's states.
+        IF _may_share THEN
+            _ := save_row(_row);
+        ELSE
+            _unsaved := _unsaved || _row;
+        END IF;
     END LOOP;
+    PERFORM update_states(_unsaved);
+    PERFORM launch_all(_spawner.caller, _spawns, (_spawner.template).definition, (_plan.automation).options,
+                       (_plan.automation).id, (_spawner.template).has_webhooks) WHERE cardinality(_spawns) > 0;
     PERFORM note_error(_plan.automation, 'a row got no agent: ' || _failed.error, _failed.user_id) WHERE _failed.error IS NOT NULL;
 END $$;
 

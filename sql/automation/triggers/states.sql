@@ -68,23 +68,39 @@ BEGIN
 END $$;
 
 -- The caller holds the trigger's lock.
+CREATE FUNCTION update_states(_rows row_states[]) RETURNS void
+LANGUAGE plpgsql SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+BEGIN
+    UPDATE row_states r
+    SET user_id = n.user_id, key = n.key, key_hash = n.key_hash, stage = n.stage, changed_at = n.changed_at,
+        depth = n.depth, look_at = n.look_at, wish = n.wish, wants_sample = n.wants_sample, wish_tick = n.wish_tick,
+        agent_id = n.agent_id, agent_hash = n.agent_hash, agent_version = n.agent_version, input_bytes = n.input_bytes,
+        is_sample = n.is_sample, input = n.input, result = n.result, error = n.error, cost_usd = n.cost_usd,
+        ours = n.ours, written_hash = n.written_hash, written_version = n.written_version, is_new = n.is_new,
+        has_room = n.has_room, kept = n.kept, types = n.types, needs_usd = n.needs_usd,
+        is_reused = n.is_reused, runs_alone = n.runs_alone, written_result = n.written_result
+    -- The fence makes the array the outer side of the join (sql/README.md).
+    FROM unnest(_rows) n, LATERAL (SELECT n.id OFFSET 0) wanted WHERE r.id = wanted.id;
+END $$;
+
 CREATE FUNCTION save_row(_row row_states) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    _ text;
 BEGIN
     IF _row.id IS NULL THEN
         _row.id := nextval('ticks');
         INSERT INTO row_states VALUES (_row.*);
-        RETURN;
+    ELSE
+        _ := update_states(ARRAY[_row]);
     END IF;
-    UPDATE row_states r
-    SET user_id = _row.user_id, key = _row.key, key_hash = _row.key_hash, stage = _row.stage, changed_at = _row.changed_at,
-        depth = _row.depth, look_at = _row.look_at, wish = _row.wish, wants_sample = _row.wants_sample, wish_tick = _row.wish_tick,
-        agent_id = _row.agent_id, agent_hash = _row.agent_hash, agent_version = _row.agent_version, input_bytes = _row.input_bytes,
-        is_sample = _row.is_sample, input = _row.input, result = _row.result, error = _row.error, cost_usd = _row.cost_usd,
-        ours = _row.ours, written_hash = _row.written_hash, written_version = _row.written_version, is_new = _row.is_new,
-        has_room = _row.has_room, kept = _row.kept, types = _row.types, needs_usd = _row.needs_usd,
-        is_reused = _row.is_reused, runs_alone = _row.runs_alone, written_result = _row.written_result
-    WHERE r.id = _row.id;
+END $$;
+
+-- In the order of _ids, with NULL for one that is gone.
+CREATE FUNCTION states_of(_ids bigint[]) RETURNS row_states[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT (SELECT r FROM row_states r WHERE r.id = wanted.id) FROM unnest(_ids) wanted(id));
 END $$;
 
 CREATE FUNCTION discard_result(_agent_id uuid, _reason text) RETURNS void

@@ -102,7 +102,10 @@ CREATE FUNCTION job_state(_plan trigger_plan, _step text, _more jsonb = '{}') RE
 LANGUAGE sql STABLE RETURN _more || jsonb_build_object('plan', _plan::text, 'step', _step);
 
 CREATE FUNCTION facts_in(_answer text) RETURNS row_facts[]
-LANGUAGE sql STABLE RETURN ARRAY(SELECT f FROM jsonb_populate_recordset(NULL::row_facts, _answer::jsonb) f);
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT f FROM jsonb_populate_recordset(NULL::row_facts, _answer::jsonb) f);
+END $$;
 
 CREATE FUNCTION end_sync(_plan trigger_plan, _has_more boolean) RETURNS job_step
 LANGUAGE plpgsql AS $$

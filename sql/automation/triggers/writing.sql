@@ -29,16 +29,12 @@ LANGUAGE sql IMMUTABLE
 RETURN ((_write).row_id, (_write).place, (_write).agent_id, (_write).result, (_write).answer_id, (_write).fields, (_write).slots,
         _verdict, _error)::row_write;
 
--- The result that a request offers for an open task of this trigger's. A repeated request offers none.
-CREATE FUNCTION offered_write(_owner text, _trigger_id uuid, _request jsonb, _place int) RETURNS row_write
+-- The result that a request offers for _task_id, its run's open task. A repeated request offers none.
+CREATE FUNCTION offered_write(_request jsonb, _place int, _run runs, _agent agents, _task_id bigint) RETURNS row_write
 LANGUAGE plpgsql AS $$
 DECLARE
-    _run runs;
-    _agent agents;
-    _task_id bigint;
     _write row_write;
 BEGIN
-    SELECT * INTO _run FROM live_runs r WHERE r.id = (_request ->> 'run_id')::uuid AND r.owner = _owner AND r.path[1] = _trigger_id;
     _write.place := _place;
     _write.agent_id := _run.agent_id;
     IF _run.id IS NULL THEN
@@ -49,15 +45,9 @@ BEGIN
         FROM open_tasks t JOIN answers w ON w.task_id = t.id JOIN messages m ON m.id = w.reply_id
         WHERE t.agent_id = _run.agent_id AND w.run_id = _run.id AND (w.verdict = '' OR check_of(_run.id) IS NULL) ORDER BY w.id LIMIT 1;
         RETURN CASE WHEN FOUND THEN _write ELSE with_verdict(_write, 'discarded') END;
-    END IF;
-
-    SELECT (SELECT t.id FROM unanswered_tasks(_run) t LIMIT 1) INTO _task_id
-    WHERE event_count(_run.agent_id) = (_request -> 'seq')::int OR _request -> 'slot' = 'null' AND has_events(_run.agent_id, (_request -> 'seq')::int);
-    IF _task_id IS NULL OR _task_id <> (_request ->> 'task_id')::bigint THEN
+    ELSIF _task_id IS NULL OR _task_id <> (_request ->> 'task_id')::bigint THEN
         RETURN with_verdict(_write, 'repeated');
     END IF;
-    SELECT * INTO _agent FROM agents a WHERE a.id = _run.agent_id;
-    _agent := with_schema_of_run(_agent, _run);
     _write.result := as_result(_agent, (_request ->> 'result')::jsonb);
     _write.error := result_problem(_agent, _write.result);
     _write.verdict := CASE WHEN _write.error IS NOT NULL THEN 'refused' END;
@@ -66,20 +56,28 @@ EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
     RETURN with_verdict(_write, 'refused', SQLERRM);
 END $$;
 
--- Finds the write's row, and settles the writes that need no look at the table. Of rows that share the agent, it takes
--- one that can be written, so that the model hears what the table objects to.
-CREATE FUNCTION match_row(_plan trigger_plan, _write row_write) RETURNS row_write
+CREATE FUNCTION offered_writes(_owner text, _trigger_id uuid, _requests jsonb, _limit int) RETURNS row_write[]
 LANGUAGE plpgsql AS $$
-DECLARE
-    _row row_states;
+BEGIN
+    RETURN ARRAY(
+        SELECT offered_write(q.request, q.place::int, r.run,
+                   (SELECT with_schema_of_run(a, r.run) FROM agents a WHERE a.id = (r.run).agent_id),
+                   (SELECT (SELECT t.id FROM unanswered_tasks(r.run) t LIMIT 1) FROM transcript_length((r.run).agent_id) stored(events)
+                    WHERE (q.request -> 'seq')::int = stored.events OR q.request -> 'slot' = 'null' AND (q.request -> 'seq')::int < stored.events))
+        FROM jsonb_array_elements(_requests) WITH ORDINALITY q(request, place)
+        LEFT JOIN LATERAL (SELECT ROW(r.*)::runs AS run FROM live_runs r
+                           WHERE r.id = (q.request ->> 'run_id')::uuid AND unindexed(r.owner) = _owner AND r.path[1] = _trigger_id OFFSET 0) r ON true
+        LIMIT _limit);
+END $$;
+
+-- Gives a write its row, and settles the writes that need no look at the table.
+CREATE FUNCTION match_row(_plan trigger_plan, _write row_write, _row row_states) RETURNS row_write
+LANGUAGE plpgsql AS $$
 BEGIN
     IF (_plan.automation).id IS NULL THEN
         PERFORM record_warning(_write.agent_id, 'its result is not written: the trigger has been dropped');
         RETURN with_verdict(_write, 'accepted');
-    END IF;
-    SELECT * INTO _row FROM row_states r WHERE r.agent_id = _write.agent_id AND r.stage <> 'gone'
-    ORDER BY r.stage NOT IN ('running', 'starved', 'ready'), r.is_sample, r.is_reused, r.id LIMIT 1;
-    IF NOT FOUND THEN
+    ELSIF _row.id IS NULL THEN
         PERFORM discard_result(_write.agent_id, 'the row has been deleted, or has a newer agent');
         RETURN with_verdict(_write, 'discarded');
     ELSIF _row.is_sample AND _write.place IS NOT NULL THEN
@@ -91,13 +89,24 @@ BEGIN
     RETURN CASE WHEN _plan.problem IS NULL THEN _write ELSE with_verdict(_write, 'failed', _plan.problem) END;
 END $$;
 
+-- Of rows that share an agent, it takes one that can be written, so that the model hears what the table objects to.
+CREATE FUNCTION match_rows(_plan trigger_plan, _writes row_write[]) RETURNS row_write[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT CASE WHEN w.verdict IS NOT NULL THEN w ELSE match_row(_plan, w, (
+                            SELECT r FROM row_states r WHERE r.agent_id = w.agent_id AND r.stage <> 'gone'
+                            ORDER BY r.stage NOT IN ('running', 'starved', 'ready'), r.is_sample, r.is_reused, r.id LIMIT 1)) END
+                 FROM unnest(_writes) w);
+END $$;
+
 -- Decides, with the row in hand, what to write to it. JSON has one kind of number, so 3.0 goes into an integer.
-CREATE FUNCTION prepare_write(_plan trigger_plan, _write row_write, _facts row_facts) RETURNS row_write
+CREATE FUNCTION prepare_write(_plan trigger_plan, _write row_write, _stored row_states, _facts row_facts) RETURNS row_write
 LANGUAGE plpgsql AS $$
 DECLARE
-    _stored row_states;
     _row row_states;
     _kept text[];
+    _column trigger_column;
+    _value jsonb;
     _values jsonb;
 BEGIN
     IF _facts.hash IS NULL AND _plan.is_secured THEN
@@ -105,7 +114,6 @@ BEGIN
     ELSIF _facts.is_locked AND NOT _plan.is_secured THEN
         RETURN with_verdict(_write, 'locked');
     END IF;
-    SELECT * INTO _stored FROM row_states r WHERE r.id = _write.row_id;
     _row := CASE WHEN _facts.hash IS NULL THEN bury_row(_plan, _stored) ELSE settle_row(_plan, _stored, _facts) END;
     IF _row IS DISTINCT FROM _stored THEN
         PERFORM save_row(_row);
@@ -117,35 +125,39 @@ BEGIN
     END IF;
 
     _kept := CASE WHEN _plan.overwrites THEN '{}' ELSE kept_slots(_plan, _row, _facts) END;
-    SELECT array_agg(c.slot), jsonb_object_agg(c.name, CASE
-               WHEN jsonb_typeof(_write.result -> w.key) = 'number' AND c.type_id <> ALL ('{numeric,jsonb,json}'::regtype[])
-               THEN to_jsonb(trim_scale((_write.result -> w.key)::numeric)) ELSE _write.result -> w.key END)
-    INTO _write.slots, _values
-    FROM jsonb_each_text((_plan.automation).options -> 'write') w, unnest(_plan.targets) c
-    WHERE c.alias = w.value AND c.slot <> ALL (_kept) AND _write.result -> w.key IS NOT NULL;
+    FOR _at IN 1..cardinality(_plan.targets) LOOP
+        _column := _plan.targets[_at];
+        _value := _write.result -> _plan.result_keys[_at];
+        CONTINUE WHEN _value IS NULL OR _column.slot = ANY (_kept);
+        IF jsonb_typeof(_value) = 'number' AND _column.type_id <> ALL ('{numeric,jsonb,json}'::regtype[]) THEN
+            _value := to_jsonb(trim_scale(_value::numeric));
+        END IF;
+        _write.slots := _write.slots || _column.slot;
+        _values := jsonb_set(coalesce(_values, '{}'), ARRAY[_column.name], _value);
+    END LOOP;
     IF _values IS NULL AND _row.agent_version <> _plan.version THEN
         PERFORM save_row(abandon_run(_row, 'the trigger has changed since'));
         RETURN with_verdict(_write, 'discarded');
     ELSIF _values IS NULL THEN
-        RETURN with_verdict(_write, 'refused', format('the result has nothing to write: give it the keys %s', (
-            SELECT string_agg(k, ', ') FROM jsonb_object_keys((_plan.automation).options -> 'write') k)));
+        RETURN with_verdict(_write, 'refused', 'the result has nothing to write: give it the keys ' || array_to_string(_plan.result_keys, ', '));
     END IF;
     _write.fields := _write.fields || jsonb_build_object('seen', _facts.xmin, 'new_values', _values);
     RETURN _write;
 END $$;
 
--- The row is read again since the table's own triggers, and its types, may have changed what was written.
-CREATE FUNCTION record_write(_plan trigger_plan, _write row_write, _facts row_facts) RETURNS row_write
-LANGUAGE plpgsql AS $$
-DECLARE
-    _row row_states;
-    _ text;
+-- For a row that the update did not reach.
+CREATE FUNCTION missed_write(_plan trigger_plan, _write row_write, _facts row_facts) RETURNS row_write
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF _write.verdict = 'missed' THEN
-        RETURN CASE WHEN _facts.xmin IS DISTINCT FROM _write.fields ->> 'seen' THEN with_verdict(_write, 'again') ELSE with_verdict(_write, 'failed',
-            format('the write matched no row: a row-level security policy or a trigger of %s stopped it', (_plan.automation).relation)) END;
-    END IF;
-    SELECT * INTO _row FROM row_states r WHERE r.id = _write.row_id;
+    RETURN CASE WHEN _facts.xmin IS DISTINCT FROM _write.fields ->> 'seen' THEN with_verdict(_write, 'again') ELSE with_verdict(_write, 'failed',
+        format('the write matched no row: a row-level security policy or a trigger of %s stopped it', (_plan.automation).relation)) END;
+END $$;
+
+-- A row's state after its write. The row is read again since the table's own triggers, and its types, may have changed
+-- what was written.
+CREATE FUNCTION written_row(_plan trigger_plan, _write row_write, _row row_states, _facts row_facts) RETURNS row_states
+LANGUAGE plpgsql AS $$
+BEGIN
     IF _row.is_sample THEN
         PERFORM promote_sample(_plan, _row.agent_id);
     END IF;
@@ -159,8 +171,7 @@ BEGIN
     _row.written_hash := _row.agent_hash;
     _row.written_version := _row.agent_version;
     _row.ours := CASE WHEN _write.slots @> _plan.slots THEN _facts.targets ELSE (_row.ours - _write.slots) || only_keys(_facts.targets, _write.slots) END;
-    _ := save_row(CASE WHEN _facts.hash IS NULL THEN _row ELSE settle_row(_plan, _row, _facts) END);
-    RETURN _write;
+    RETURN CASE WHEN _facts.hash IS NULL THEN _row ELSE settle_row(_plan, _row, _facts) END;
 END $$;
 
 -- What becomes of a result that was in hand and is not written. A vector that the table refuses would come out the same again.
@@ -288,11 +299,13 @@ BEGIN
 END $$;
 
 CREATE FUNCTION runs_code(_plan trigger_plan) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN (_plan).is_secured OR EXISTS (
-    SELECT FROM pg_trigger t
-    WHERE t.tgrelid = ANY ((_plan).automation.relation::oid || ARRAY(SELECT p.relid::oid FROM pg_partition_tree((_plan).automation.relation) p))
-      AND NOT t.tgisinternal AND t.tgtype & 16 > 0 AND NOT starts_with(t.tgname::text, trigger_name((_plan).automation)));
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (_plan).is_secured OR EXISTS (
+        SELECT FROM pg_trigger t
+        WHERE t.tgrelid = ANY ((_plan).automation.relation::oid || ARRAY(SELECT p.relid::oid FROM pg_partition_tree((_plan).automation.relation) p))
+          AND NOT t.tgisinternal AND t.tgtype & 16 > 0 AND NOT starts_with(t.tgname::text, trigger_name((_plan).automation)));
+END $$;
 
 -- A key may since have passed to another row with an equal input, which only the notes tell.
 CREATE FUNCTION take_notes_before_writing(_plan trigger_plan) RETURNS void
@@ -313,20 +326,18 @@ DECLARE
     _plan trigger_plan := CASE WHEN _automation.id IS NOT NULL THEN plan_trigger(_automation) END;
     _is_single boolean := _plan.problem IS NULL AND runs_code(_plan);
     -- The rows stay locked until the commit, and a writer should wait for that well under 100 ms.
-    _limit CONSTANT int := 48;
+    _limit CONSTANT int := 96;
     _writes row_write[];
     _user_id text;
 BEGIN
     PERFORM take_notes_before_writing(_plan) WHERE _automation.id IS NOT NULL;
-    _writes := ARRAY(SELECT offered_write(_owner, _id, q.request, q.place::int)
-                     FROM jsonb_array_elements(_args -> 'requests') WITH ORDINALITY q(request, place) LIMIT _limit);
     IF _args -> 'requests' = '[]' THEN
         _writes := ARRAY(SELECT (r.id, NULL, r.agent_id, r.result, NULL, key_fields(r.key) || jsonb_build_object('id', r.id, 'user_id', r.user_id), NULL,
                                  CASE WHEN _plan.problem IS NOT NULL THEN 'failed' END, _plan.problem)::row_write
                          FROM row_states r WHERE r.trigger_id = _automation.id AND r.stage = 'ready' AND r.changed_at <= now()
                          ORDER BY r.changed_at LIMIT _limit);
     ELSE
-        _writes := ARRAY(SELECT CASE WHEN w.verdict IS NULL THEN match_row(_plan, w) ELSE w END FROM unnest(_writes) w);
+        _writes := match_rows(_plan, offered_writes(_owner, _id, _args -> 'requests', _limit));
     END IF;
     IF _plan.is_secured THEN
         _user_id := (SELECT w.fields ->> 'user_id' FROM unnest(_writes) w WHERE w.verdict IS NULL LIMIT 1);
@@ -345,6 +356,8 @@ DECLARE
     _is_answered boolean := _error IS NULL AND _answer <> 'locked';
     _ids bigint[] := texts(_state -> 'ids');
     _facts row_facts[] := CASE WHEN _is_answered AND _step <> 'update' THEN facts_in(_answer) END;
+    _rows row_states[];
+    _written row_states[] := '{}';
     _next int := 0;
     _write row_write;
 BEGIN
@@ -361,14 +374,23 @@ BEGIN
                                                                coalesce((_state ->> 'until')::timestamptz, clock_timestamp() + interval '40 ms')), _writes);
     END IF;
 
+    _rows := states_of(ARRAY(SELECT w.row_id FROM unnest(_writes) w));
     FOR _at IN 1..cardinality(_writes) LOOP
         _write := _writes[_at];
         CONTINUE WHEN CASE WHEN _step = 'lock' THEN _write.verdict IS NOT NULL ELSE _write.verdict NOT IN ('written', 'missed') END;
         _next := _next + 1;
-        _writes[_at] := CASE WHEN _step = 'read' THEN record_write(_plan, _write, _facts[_next])
-                             WHEN _error IS NOT NULL THEN with_verdict(_write, 'failed', 'the row could not be read: ' || _error)
-                             WHEN _answer = 'locked' THEN with_verdict(_write, 'locked')
-                             ELSE prepare_write(_plan, _write, _facts[_next]) END;
+        IF _write.verdict = 'written' THEN
+            _written := _written || written_row(_plan, _write, _rows[_at], _facts[_next]);
+        ELSE
+            _writes[_at] := CASE WHEN _write.verdict = 'missed' THEN missed_write(_plan, _write, _facts[_next])
+                                 WHEN _error IS NOT NULL THEN with_verdict(_write, 'failed', 'the row could not be read: ' || _error)
+                                 WHEN _answer = 'locked' THEN with_verdict(_write, 'locked')
+                                 ELSE prepare_write(_plan, _write, _rows[_at], _facts[_next]) END;
+        END IF;
     END LOOP;
-    RETURN CASE WHEN _step = 'read' THEN finish_writes(_plan, _state -> 'requests', _writes) ELSE update_rows(_plan, _state, _writes) END;
+    IF _step = 'lock' THEN
+        RETURN update_rows(_plan, _state, _writes);
+    END IF;
+    PERFORM update_states(_written);
+    RETURN finish_writes(_plan, _state -> 'requests', _writes);
 END $$;
