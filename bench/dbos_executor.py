@@ -1,15 +1,19 @@
-"""A DBOS executor whose queued workflow makes one model call. It serves until its input ends.
+"""A DBOS executor with two queued workflows: one model call, and two with a transaction between them.
+It serves until its input ends.
 
 Usage: dbos_executor.py CONCURRENCY POLL_SECONDS [STARTS_A_SECOND], where a concurrency of 0 is no limit.
 The benchmark enqueues with DBOS's own SQL function.
 """
 
+import json
 import os
 import sys
 import uuid
+from typing import Any
 
 import urllib3
-from dbos import DBOS
+from dbos import DBOS, SQLAlchemyDatasource
+from sqlalchemy import text
 
 CONCURRENCY, POLL_SECONDS = int(sys.argv[1]), float(sys.argv[2])
 STARTS_A_SECOND = int(sys.argv[3]) if len(sys.argv) > 3 else None
@@ -18,6 +22,9 @@ URL = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
 HTTP = urllib3.PoolManager(
     maxsize=CONCURRENCY or 1, headers={"authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
 )
+DATA = SQLAlchemyDatasource.create(os.environ["DATABASE_URL"], {"pool_size": 4, "max_overflow": 0})
+QUERY = {"type": "object", "properties": {"query": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "sql", "parameters": QUERY}}]
 
 
 @DBOS.step(retries_allowed=STARTS_A_SECOND is not None, max_attempts=5)
@@ -29,6 +36,29 @@ def call_model(prompt: str) -> str:
 @DBOS.workflow(name="agent")
 def agent(prompt: str) -> str:
     return call_model(prompt)
+
+
+@DBOS.step()
+def converse(messages: list[Any]) -> Any:
+    body = {"model": "bench", "messages": messages, "tools": TOOLS}
+    return HTTP.request("POST", URL, json=body).json()["choices"][0]["message"]
+
+
+@DATA.transaction(isolation_level="READ COMMITTED")
+def run_query(query: str) -> str:
+    return str(DATA.sql_session().execute(text(query)).scalar_one())
+
+
+@DBOS.workflow(name="reader")
+def reader(prompt: str) -> str:
+    messages = [{"role": "user", "content": prompt}]
+    reply = converse(messages)
+    call = reply["tool_calls"][0]
+    note = run_query(json.loads(call["function"]["arguments"])["query"])
+    answer = converse([*messages, reply, {"role": "tool", "tool_call_id": call["id"], "content": note}])
+    if answer["content"] != f"Done: {prompt}":
+        raise ValueError(answer)
+    return str(answer["content"])
 
 
 def main() -> None:

@@ -1,9 +1,9 @@
 //! The benchmarks. Each gives ratios within one run, and checks that the work was done. `make bench` starts it
 //! from the top of the checkout, and `docs/performance.md` has the method.
 
+mod awa;
 mod batch;
 mod bill;
-mod callbacks;
 mod chart;
 mod children;
 mod cloning;
@@ -24,6 +24,7 @@ mod reads;
 mod report;
 mod repositories;
 mod rig;
+mod shapes;
 mod start;
 mod steps;
 mod streaming;
@@ -38,6 +39,7 @@ use std::time::Instant;
 use figure::Findings;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
+use shapes::Shape;
 
 const USAGE: &str =
     "usage: bench [--check] [NAME...]   runs the named benchmarks, or all; --check at toy size
@@ -45,9 +47,15 @@ const USAGE: &str =
 
 type Benchmark = (&'static str, fn(Size) -> LocalBoxFuture<'static, Findings>);
 
-const BENCHMARKS: [Benchmark; 26] = [
-    ("throughput", |size| throughput::run(size).boxed_local()),
-    ("callbacks", |size| callbacks::run(size).boxed_local()),
+const BENCHMARKS: &[Benchmark] = &[
+    ("throughput", |size| throughput::one_call(size).boxed_local()),
+    ("typed", |size| throughput::against_awa(Shape::Typed, 1.8, size).boxed_local()),
+    ("on_complete", |size| throughput::against_awa(Shape::OnComplete, 1.0, size).boxed_local()),
+    ("triggered", |size| throughput::against_awa(Shape::Triggered, 1.0, size).boxed_local()),
+    ("sql_step", |size| throughput::against_awa(Shape::SqlStep, 0.1, size).boxed_local()),
+    ("function_step", |size| throughput::against_awa(Shape::FunctionStep, 0.1, size).boxed_local()),
+    ("one_step", |size| throughput::one_step(size).boxed_local()),
+    ("callbacks", |size| throughput::callbacks(size).boxed_local()),
     ("installs", |size| installs::run(size).boxed_local()),
     ("start", |size| start::basic(size).boxed_local()),
     ("docker", |size| start::docker(size).boxed_local()),
@@ -90,7 +98,7 @@ impl Size {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let (flags, names): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|word| word.starts_with('-'));
-    let known = BENCHMARKS.map(|(name, _)| name);
+    let known = Vec::from_iter(BENCHMARKS.iter().map(|&(name, _)| name));
     let refuse = |problem: String| {
         eprintln!("{problem}\n{USAGE}\nThe names: {}", known.join(" "));
         ExitCode::from(2)
@@ -109,7 +117,7 @@ async fn main() -> ExitCode {
     };
 
     let (mut records, mut broken) = (Vec::new(), Vec::new());
-    for (name, run) in BENCHMARKS {
+    for &(name, run) in BENCHMARKS {
         if !names.is_empty() && !names.iter().any(|wanted| wanted == name) {
             continue;
         }

@@ -14,6 +14,12 @@ pub const NOTES: &str = "
     SELECT n, string_agg(md5(n || ' ' || word), ' ') FROM generate_series(0, 399) n, generate_series(1, 62) word GROUP BY n;
     GRANT SELECT ON public.notes TO PUBLIC";
 const NOTE_BYTES: usize = 62 * 33 - 1;
+const NOTE_COUNT: usize = 400;
+
+/// A prompt that begins so is answered in JSON.
+pub const TYPED: &str = "Classify ticket ";
+/// This and a number has one note read: by the function `read_note` if that is a tool, or else by `sql`.
+pub const LOOK_UP: &str = "Look up ";
 
 #[derive(Clone, Copy)]
 pub struct Tally {
@@ -40,6 +46,13 @@ pub fn steps_prompt(steps: usize) -> String {
     format!("Read notes: {steps}")
 }
 
+fn read_note(call: &Call, n: usize) -> Reply {
+    if call.tool_names().iter().any(|name| name == "read_note") {
+        return Reply::tool("read_note", json!({"n": n}));
+    }
+    Reply::tool("sql", json!({"query": format!("SELECT body FROM public.notes WHERE n = {n}")}))
+}
+
 fn reply_to(call: &Call, tally: &watch::Sender<Tally>, gate: &Gate) -> Reply {
     let task = call.first_user_text();
     let prompt = task.lines().next().unwrap_or_default();
@@ -47,14 +60,19 @@ fn reply_to(call: &Call, tally: &watch::Sender<Tally>, gate: &Gate) -> Reply {
     if prompt == "Sleep" {
         return Reply::tool("sleep", json!({"seconds": 1_000_000}));
     }
-    if let Some(steps) = prompt.strip_prefix("Read notes: ").and_then(|steps| steps.parse().ok()) {
+    let number_after = |words| prompt.strip_prefix(words)?.parse::<usize>().ok();
+    let notes =
+        number_after("Read notes: ").map(|steps| 0..steps).or(number_after(LOOK_UP).map(|n| n..n + 1));
+    if let Some(mut notes) = notes {
         let results = call.tool_results();
         if let Some(short) = results.iter().find(|result| result.text.len() < NOTE_BYTES) {
             answer = format!("A step gave no note: {}", short.text);
-        } else if results.len() < steps {
-            let query = format!("SELECT body FROM public.notes WHERE n = {}", results.len());
-            return Reply::tool("sql", json!({"query": query}));
+        } else if let Some(n) = notes.nth(results.len()) {
+            return read_note(call, n % NOTE_COUNT);
         }
+    }
+    if prompt.starts_with(TYPED) {
+        answer = json!({"text": answer, "urgent": false}).to_string();
     }
     let conversation_bytes = call.body["messages"].to_string().len();
     tally.send_modify(|tally| {

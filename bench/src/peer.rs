@@ -1,5 +1,6 @@
 //! The peers: their pinned installs, their databases on our server, and their programs in `bench/`.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::process::Stdio;
 
@@ -8,6 +9,7 @@ use pg_agents_tests::{Session, promptly};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
+use crate::Size;
 use crate::rig::Rig;
 
 /// Installs the packages in `bench/SET.txt` unless they are there, and returns the folder of their programs.
@@ -17,6 +19,29 @@ pub fn installed(set: &str) -> PathBuf {
     let output = output.expect("scripts/install-tool runs: start the benchmarks with `make bench`");
     assert!(output.status.success(), "bench/{set}.txt could not be installed");
     String::from_utf8_lossy(&output.stdout).trim().into()
+}
+
+/// A peer's rate with each of a few tunings.
+pub struct Trials<T>(Vec<(f64, T)>);
+
+impl<T: Copy + Display> Trials<T> {
+    pub async fn run(size: Size, tunings: &[T], rate: impl AsyncFn(T) -> f64) -> Self {
+        let mut trials = Vec::new();
+        for &tuning in size.pick(tunings, &tunings[..1]) {
+            trials.push((rate(tuning).await, tuning));
+        }
+        Self(trials)
+    }
+
+    pub fn best(&self) -> T {
+        self.0.iter().max_by(|a, b| a.0.total_cmp(&b.0)).expect("a trial").1
+    }
+
+    pub fn note(&self, peer: &str) -> String {
+        let tried =
+            Vec::from_iter(self.0.iter().map(|(rate, tuning)| format!("{rate:.0} a second with {tuning}")));
+        format!("{peer}'s trials: {}.", tried.join("; "))
+    }
 }
 
 /// An empty database for a peer, on the same server as ours.
@@ -75,6 +100,12 @@ impl Program {
         let input = self.process.stdin.as_mut().expect("its input");
         input.write_all(format!("{line}\n").as_bytes()).await.expect("the peer is running");
         self.line().await
+    }
+
+    /// Ends its input, and waits for it to shut down.
+    pub async fn stop(mut self) {
+        let status = promptly("a peer's end", self.process.wait()).await;
+        assert!(status.is_ok_and(|status| status.success()), "the peer failed as it stopped");
     }
 
     pub fn pid(&self) -> u32 {

@@ -55,6 +55,12 @@ pub async fn remote_login(db: &Postgres, role: &str, rights: &str) -> Session {
     db.login_with_password(role, password).await.expect("the role logs in")
 }
 
+pub async fn postmaster(superuser: &Session) -> u32 {
+    let folder = superuser.value("SHOW data_directory", &[]).await;
+    let file = fs::read_to_string(format!("{}/postmaster.pid", folder.as_str().expect("a path")));
+    file.ok().and_then(|text| text.lines().next()?.parse().ok()).expect("the server's pid")
+}
+
 pub fn spawn_tickets(first: usize, last: usize) -> String {
     format!("SELECT count(spawn_agent('Ticket ' || n)) FROM generate_series({first}, {last}) n")
 }
@@ -84,9 +90,7 @@ impl Rig {
     }
 
     pub async fn postmaster(&self) -> u32 {
-        let folder = self.superuser.value("SHOW data_directory", &[]).await;
-        let file = fs::read_to_string(format!("{}/postmaster.pid", folder.as_str().expect("a path")));
-        file.ok().and_then(|text| text.lines().next()?.parse().ok()).expect("the server's pid")
+        postmaster(&self.superuser).await
     }
 
     /// The transaction ids, the bytes of WAL and the bytes of our tables, so far.
@@ -98,11 +102,14 @@ impl Rig {
         ]
     }
 
-    /// What each of `count` things wrote since `before`.
-    pub async fn note_writes(&self, thing: &str, before: [f64; 3], count: usize) -> String {
+    /// The transaction ids, KB of WAL and KB of tables that each of `count` things took since `before`.
+    pub async fn writes_for_each(&self, before: [f64; 3], count: usize) -> [f64; 3] {
         let after = self.writes().await;
-        let [ids, wal, disk] = [(0, 1.0), (1, 1e3), (2, 1e3)]
-            .map(|(n, unit)| rounded((after[n] - before[n]) / unit / count as f64));
+        [(0, 1.0), (1, 1e3), (2, 1e3)].map(|(n, unit)| (after[n] - before[n]) / unit / count as f64)
+    }
+
+    pub async fn note_writes(&self, thing: &str, before: [f64; 3], count: usize) -> String {
+        let [ids, wal, disk] = self.writes_for_each(before, count).await.map(rounded);
         format!("{thing} took {ids} transaction ids, {wal} KB of WAL and {disk} KB of tables.")
     }
 

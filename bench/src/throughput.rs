@@ -1,61 +1,86 @@
-//! One-call agents, enqueued and finished, beside DBOS's queued workflows.
+//! Agents of each shape, enqueued and finished, in turn with awa's jobs and DBOS's workflows.
 
 use crate::Size;
-use crate::dbos::{Dbos, Tuning};
-use crate::figure::{Figure, Findings, Target, rounded};
+use crate::awa::Awa;
+use crate::dbos::{TunedDbos, Workflow};
+use crate::figure::Target::{AtLeast, AtMost};
+use crate::figure::{Figure, Findings, median};
 use crate::floor::{COMMITS_AN_AGENT, Floor};
-use crate::process::{cores, cpu_ms};
-use crate::rig::Rig;
+use crate::shapes::{Batches, Lap, Shape};
 
-async fn dbos_rate(rig: &Rig, name: &str, tuning: Tuning, [warm_up, count]: [usize; 2]) -> f64 {
-    let dbos = Dbos::start(rig, name, tuning).await;
-    dbos.rate(warm_up).await;
-    let rate = dbos.rate(count).await;
-    dbos.assert_done(warm_up + count).await;
-    eprintln!("DBOS ran {count} with {tuning}");
-    rate
+fn rounds(size: Size) -> usize {
+    size.pick(3, 1)
 }
 
-pub async fn run(size: Size) -> Findings {
-    let (warm_up, trial, count) = size.pick((100, 600, 5_000), (2, 5, 20));
-    let rig = Rig::start().await;
-    let floor = Floor::of(&rig.db, size).await;
+fn rate(shape: Shape, ours: &Lap, peer: &str, rates: &[f64], target: f64) -> Figure {
+    let name = format!("{} (a second)", shape.name());
+    Figure::new(&name, ours.rate, (peer, median(rates.to_vec())), AtLeast(target))
+}
 
-    let (worker, postmaster) = (rig.worker().start().await, rig.postmaster().await);
-    rig.run_tickets(warm_up).await;
-    let written = rig.writes().await;
-    let before = [worker.pid(), postmaster].map(cpu_ms);
-    let [spawning, draining] = rig.run_tickets(count).await;
-    let after = [worker.pid(), postmaster].map(cpu_ms);
-    let [worker_ms, postgres_ms] = [0, 1].map(|n| rounded((after[n] - before[n]) / count as f64));
-    let ours = count as f64 / (spawning + draining);
-    let written = rig.note_writes("It", written, count).await;
-    rig.assert_done(warm_up + count).await;
-    drop(worker);
-
-    // Each process has a pool of 20, and the server 100 connections.
-    let most = cores().min(4);
-    let tunings = [(most, 32, 10), (most, 256, 100), (most, 8, 10), (1, 64, 10)];
-    let mut trials = Vec::new();
-    for (n, &(processes, concurrency, poll_ms)) in tunings[..size.pick(4, 1)].iter().enumerate() {
-        let tuning = Tuning { processes, concurrency, poll_ms };
-        trials.push((dbos_rate(&rig, &format!("trial_{n}"), tuning, [warm_up, trial]).await, tuning));
+pub async fn one_call(size: Size) -> Findings {
+    let shape = Shape::OneCall;
+    let mut batches = Batches::of(shape, size).await;
+    let floor = Floor::of(&batches.rig.db, size).await;
+    let (awa, dbos) = (Awa::tuned(size).await, TunedDbos::new(Workflow::OneCall, size).await);
+    let (mut jobs, mut workflows) = (Vec::new(), Vec::new());
+    for _ in 0..rounds(size) {
+        batches.run().await;
+        jobs.push(awa.rate().await);
+        workflows.push(dbos.rate().await);
     }
-    let &(_, best) = trials.iter().max_by(|a, b| a.0.total_cmp(&b.0)).expect("a trial");
-    let theirs = dbos_rate(&rig, "dbos", best, [warm_up, count]).await;
+    let ours = batches.medians().await;
+    let figures = vec![
+        rate(shape, &ours, "awa", &jobs, 2.0).with_floor(floor.commits_a_second / COMMITS_AN_AGENT),
+        rate(shape, &ours, "DBOS", &workflows, 5.0),
+        Figure::new("A one-call agent's WAL (KB)", ours.wal_kb, ("the limit", 4.5), AtMost(1.0)),
+        Figure::new("A one-call agent's tables (KB)", ours.tables_kb, ("the limit", 2.75), AtMost(1.0)),
+    ];
+    Findings { figures, notes: vec![ours.note(shape), awa.note, dbos.note, floor.note()] }
+}
 
-    let tried =
-        Vec::from_iter(trials.iter().map(|(rate, tuning)| format!("{rate:.0} a second with {tuning}")));
-    let figure =
-        Figure::new("5,000 one-call agents (a second)", ours, ("DBOS", theirs), Target::AtLeast(5.0));
+pub async fn against_awa(shape: Shape, target: f64, size: Size) -> Findings {
+    let (mut batches, awa, mut jobs) = (Batches::of(shape, size).await, Awa::tuned(size).await, Vec::new());
+    for _ in 0..rounds(size) {
+        batches.run().await;
+        jobs.push(awa.rate().await);
+    }
+    let ours = batches.medians().await;
     Findings {
-        figures: vec![figure.with_floor(floor.commits_a_second / COMMITS_AN_AGENT)],
-        notes: vec![
-            format!("Spawning took {spawning:.2} s and draining {draining:.2} s."),
-            format!("An agent took {worker_ms} ms of the worker's CPU and {postgres_ms} ms of Postgres's."),
-            written,
-            format!("DBOS's trials: {}.", tried.join("; ")),
-            floor.note(),
-        ],
+        figures: vec![rate(shape, &ours, "awa", &jobs, target)],
+        notes: vec![ours.note(shape), awa.note],
     }
+}
+
+/// Both kinds of step, against workflows with two calls and a transaction.
+pub async fn one_step(size: Size) -> Findings {
+    let dbos = TunedDbos::new(Workflow::OneStep, size).await;
+    let (mut sides, mut workflows) = (Vec::new(), Vec::new());
+    for shape in [Shape::SqlStep, Shape::FunctionStep] {
+        sides.push((shape, Batches::of(shape, size).await));
+    }
+    for _ in 0..rounds(size) {
+        for (_, batches) in &mut sides {
+            batches.run().await;
+        }
+        workflows.push(dbos.rate().await);
+    }
+    let mut findings = Findings { figures: Vec::new(), notes: vec![dbos.note] };
+    for (shape, batches) in sides {
+        let ours = batches.medians().await;
+        findings.figures.push(rate(shape, &ours, "DBOS", &workflows, 2.0));
+        findings.notes.push(ours.note(shape));
+    }
+    findings
+}
+
+/// Agents with `on_complete`, against the same agents without it.
+pub async fn callbacks(size: Size) -> Findings {
+    let shape = Shape::OnComplete;
+    let (mut plain, mut kept) = (Batches::of(Shape::OneCall, size).await, Batches::of(shape, size).await);
+    for _ in 0..rounds(size) {
+        plain.run().await;
+        kept.run().await;
+    }
+    let figure = rate(shape, &kept.medians().await, "without it", &[plain.medians().await.rate], 0.5);
+    Findings { figures: vec![figure], notes: Vec::new() }
 }

@@ -67,10 +67,27 @@ pub async fn writers(size: Size) -> Findings {
     Findings { figures, notes: Vec::new() }
 }
 
+/// Makes a table of `count` rows, and returns the statement that has a trigger fill them.
+pub async fn prepare_backfill(rig: &Rig, name: &str, count: usize) -> String {
+    timed(&rig.owner, &format!("{}; {}; ANALYZE {name}", table(name), rows(name, count))).await;
+    trigger(name, true)
+}
+
+/// Asserts that each row was written, with one call since the model had given `before` answers.
+pub async fn assert_filled(rig: &Rig, name: &str, before: usize, count: usize) {
+    let written =
+        number(&rig.owner, &format!("SELECT count(*) FROM {name} WHERE summary = 'Done: Sum up'")).await;
+    assert_eq!(
+        (written, rig.model.tally().answers - before),
+        (count as f64, count),
+        "rows written, and calls"
+    );
+}
+
 /// Fills a table while a writer updates its rows. Returns the seconds that took, and the writer's longest wait.
 async fn backfill(rig: &Rig, name: &str, count: usize) -> [f64; 2] {
     eprintln!("Filling {count} rows");
-    timed(&rig.owner, &format!("{}; {}; ANALYZE {name}", table(name), rows(name, count))).await;
+    let start = prepare_backfill(rig, name, count).await;
     let (writer, before, mut longest) = (rig.db.login("bench").await, rig.model.tally().answers, 0.0_f64);
     // The flush of a commit is not a wait for us.
     writer.execute("SET synchronous_commit = off").await;
@@ -85,7 +102,7 @@ async fn backfill(rig: &Rig, name: &str, count: usize) -> [f64; 2] {
     };
     let began = Instant::now();
     let fill = async {
-        timed(&rig.owner, &trigger(name, true)).await;
+        timed(&rig.owner, &start).await;
         rig.drained(before + count).await;
     };
     tokio::select! {
@@ -93,13 +110,7 @@ async fn backfill(rig: &Rig, name: &str, count: usize) -> [f64; 2] {
         () = fill => {}
     }
     let seconds = began.elapsed().as_secs_f64();
-    let written =
-        number(&rig.owner, &format!("SELECT count(*) FROM {name} WHERE summary = 'Done: Sum up'")).await;
-    assert_eq!(
-        (written, rig.model.tally().answers - before),
-        (count as f64, count),
-        "rows written, and calls"
-    );
+    assert_filled(rig, name, before, count).await;
     [seconds, longest]
 }
 

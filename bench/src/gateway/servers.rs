@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::net::TcpListener;
-use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
@@ -12,7 +11,8 @@ use pg_agents_tests::http;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::load::MODEL;
+use super::load::Api;
+use crate::peer;
 
 /// The provider's key, and LiteLLM's.
 pub const KEY: &str = "sk-bench-0123456789abcdef0123456789abcdef";
@@ -51,18 +51,24 @@ impl Server {
         Self::start(command, TempDir::new().expect("a folder"), port, "/healthz").await
     }
 
-    pub async fn litellm(program: &Path, provider: &Server, processes: usize) -> Self {
+    /// Its Python path serves Chat Completions, and its Rust path Messages.
+    pub async fn litellm(api: Api, provider: &Server, processes: usize) -> Self {
         let (folder, port) = (TempDir::new().expect("a folder"), free_port());
-        let upstream = json!({"model": "openai/gpt-4o-mini", "api_base": format!("{}/v1", provider.origin), "api_key": KEY});
+        let (set, model, base) = match api {
+            Api::Chat => ("litellm", "openai/gpt-4o-mini", format!("{}/v1", provider.origin)),
+            _ => ("litellm-rust", "anthropic/claude-haiku-4-5", provider.origin.clone()),
+        };
+        let upstream = json!({"model": model, "api_base": base, "api_key": KEY});
         let config = json!({
-            "model_list": [{"model_name": MODEL, "litellm_params": upstream}],
+            "model_list": [{"model_name": api.model(), "litellm_params": upstream}],
             "general_settings": {"master_key": KEY},
         });
         fs::write(folder.path().join("config.yaml"), config.to_string()).expect("a config file");
 
-        let mut command = Command::new(program);
+        let mut command = Command::new(peer::installed(set).join("litellm"));
         // A bare environment has no PYTHONDONTWRITEBYTECODE to slow it, and no proxy or database to find.
         command.env_clear().envs(LITELLM_ENVIRONMENT).env("HOME", folder.path());
+        command.envs((api != Api::Chat).then_some(("LITELLM_RUST_FIRST", "true")));
         command.args(["--config", "config.yaml", "--host", "127.0.0.1", "--port", &port.to_string()]);
         command.args(["--num_workers", &processes.to_string()]);
         // By default it kills a worker that takes 5 seconds to start, which on a small machine is every one.
