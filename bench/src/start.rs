@@ -3,20 +3,21 @@
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use pg_agents_tests::docker::containers_of;
-use pg_agents_tests::{Session, eventually, promptly, uuid};
+use futures_util::future::join_all;
+use pg_agents_tests::{Session, promptly, uuid};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
 use crate::Size;
 use crate::dbos::{self, Dbos, Tuning};
-use crate::figure::{Figure, Findings, Target, median};
+use crate::figure::{Figure, Findings, Target, median, rounded};
 use crate::floor::{COMMITS_TO_START, Floor};
 use crate::rig::{Rig, spawn_tickets};
 
 /// The first few starts fill caches, and are left out.
 pub const WARM_UP: usize = 2;
+const BURST: usize = 8;
 
 const BARE_DOCKER: &str = "docker run --rm --pull never --network none pg-agents/agent echo up";
 const BARE_BUBBLEWRAP: &str = "bwrap --unshare-all --die-with-parent --cap-drop ALL --ro-bind /usr /usr \
@@ -27,20 +28,20 @@ pub fn settled_median(mut times: Vec<f64>) -> f64 {
     median(times.split_off(WARM_UP))
 }
 
-/// The milliseconds from sending the COMMIT of `statement` until the model is called.
-async fn commit_to_call(rig: &Rig, session: &Session, statement: &str) -> f64 {
+/// The milliseconds from sending the COMMIT of `statement` until the model has had this many calls.
+async fn commit_to_call(rig: &Rig, session: &Session, statement: &str, calls: usize) -> f64 {
     let before = rig.model.tally().answers;
     session.execute(&format!("BEGIN; {statement}")).await;
     // The last start is over by now, and this one comes at any point of a poll.
     tokio::time::sleep(Duration::from_micros(rand::random_range(20_000..50_000))).await;
     let sent = Instant::now();
     session.execute("COMMIT").await;
-    (rig.model.answered(before + 1).await.arrived - sent).as_secs_f64() * 1e3
+    (rig.model.answered(before + calls).await.arrived - sent).as_secs_f64() * 1e3
 }
 
 /// Times the start of one `basic` agent, and sees it complete.
 pub async fn basic_ms(rig: &Rig) -> f64 {
-    let ms = commit_to_call(rig, &rig.owner, &spawn_tickets(1, 1)).await;
+    let ms = commit_to_call(rig, &rig.owner, &spawn_tickets(1, 1), 1).await;
     let newest = "SELECT id FROM agents_private.agents WHERE owner = 'bench' AND user_id IS NULL
                   ORDER BY owner DESC, user_id DESC, tick DESC LIMIT 1";
     let agent = uuid(&rig.superuser.value(newest, &[]).await);
@@ -63,7 +64,7 @@ pub async fn basic(size: Size) -> Findings {
 
     let dbos = Dbos::start(&rig, "dbos", Tuning { processes: 1, concurrency: 0, poll_ms: 10 }).await;
     for round in 1..=rounds {
-        theirs.push(commit_to_call(&rig, &dbos.database.session, &dbos::enqueue(1)).await);
+        theirs.push(commit_to_call(&rig, &dbos.database.session, &dbos::enqueue(1), 1).await);
         dbos.drained(rounds + round).await;
     }
     dbos.assert_done(rounds).await;
@@ -91,38 +92,68 @@ async fn bare_ms(command: &str) -> f64 {
     ms
 }
 
-async fn sandboxed(size: Size, backend: &str, bare_command: &str, rounds: usize, bound: f64) -> Findings {
+/// `bounds` are for a start in a spare, and for the first start of its shape.
+async fn sandboxed(
+    size: Size,
+    backend: &str,
+    bare_command: &str,
+    rounds: usize,
+    bounds: [f64; 2],
+) -> Findings {
     let rounds = WARM_UP + size.pick(rounds, 1);
     let rig = Rig::start().await;
     let floor = Floor::of(&rig.db, size).await;
-    let _worker =
+    let worker =
         rig.worker().flag("--sandbox", backend).flag("--allow-unenforced-limits", true).start().await;
     rig.owner.define("boxed", json!({"sandbox": "isolated"})).await;
+    let start_ms = async |definition: &str, name: String| {
+        let spawn = format!("SELECT spawn_agent('Ticket {name}', '{definition}', name => '{name}')");
+        let ms = commit_to_call(&rig, &rig.owner, &spawn, 1).await;
+        let agent = uuid(&rig.owner.value("SELECT id FROM agents WHERE name = $1", &[&name]).await);
+        rig.owner.completed(agent).await;
+        rig.drained(rig.model.tally().answers).await;
+        ms
+    };
 
-    let (mut ours, mut bare) = (Vec::new(), Vec::new());
+    let (mut ours, mut firsts, mut bare) = (Vec::new(), Vec::new(), Vec::new());
     for round in 1..=rounds {
         bare.push(bare_ms(bare_command).await);
-        let spawn = format!("SELECT spawn_agent('Ticket {round}', 'boxed', name => '{round}')");
-        ours.push(commit_to_call(&rig, &rig.owner, &spawn).await);
-        let agent = uuid(&rig.owner.value("SELECT id FROM agents WHERE name = $1", &[&round]).await);
-        rig.owner.completed(agent).await;
-        let is_gone = async || backend != "docker" || containers_of(agent).is_empty();
-        eventually("its container is gone", is_gone).await;
+        rig.owner.define("novel", json!({"sandbox": "isolated", "disk_mb": round})).await;
+        firsts.push(start_ms("novel", format!("first {round}")).await);
+        ours.push(start_ms("boxed", format!("again {round}")).await);
+        // So that the start of the next spare does not slow the baseline.
+        worker.spares(usize::from(round > 1)).await;
     }
-    rig.assert_done(rounds).await;
+    let bare_burst = join_all([bare_command; BURST].map(bare_ms)).await.into_iter().fold(0.0, f64::max);
+    let burst = format!("SELECT spawn_agent('Ticket ' || n, 'boxed') FROM generate_series(1, {BURST}) n");
+    let burst = commit_to_call(&rig, &rig.owner, &burst, BURST).await;
+    rig.drained(2 * rounds + BURST).await;
+    rig.assert_done(2 * rounds + BURST).await;
 
-    let (name, bare) = (format!("Commit to first call, {backend} (ms)"), settled_median(bare));
-    let figure = Figure::new(&name, settled_median(ours), ("bare start", bare), Target::AtMost(bound));
+    let (bare, commits) = (settled_median(bare), floor.commit_ms * COMMITS_TO_START);
+    let figure = |which, times, bound| {
+        let name = format!("Commit to first call, {backend}{which} (ms)");
+        Figure::new(&name, settled_median(times), ("bare start", bare), Target::AtMost(bound))
+    };
+    let [burst, bare_burst] = [burst, bare_burst].map(rounded);
     Findings {
-        figures: vec![figure.with_floor(bare + floor.commit_ms * COMMITS_TO_START)],
-        notes: vec![floor.note()],
+        figures: vec![
+            figure("", ours, bounds[0]).with_floor(commits),
+            figure(" with no spare", firsts, bounds[1]).with_floor(bare + commits),
+        ],
+        notes: vec![
+            format!(
+                "The last of {BURST} at once, with one spare, took {burst} ms, and the last of {BURST} bare starts {bare_burst} ms."
+            ),
+            floor.note(),
+        ],
     }
 }
 
 pub async fn docker(size: Size) -> Findings {
-    sandboxed(size, "docker", BARE_DOCKER, 15, 1.25).await
+    sandboxed(size, "docker", BARE_DOCKER, 15, [0.25, 1.25]).await
 }
 
 pub async fn bubblewrap(size: Size) -> Findings {
-    sandboxed(size, "bubblewrap", BARE_BUBBLEWRAP, 50, 3.0).await
+    sandboxed(size, "bubblewrap", BARE_BUBBLEWRAP, 50, [3.0, 3.0]).await
 }

@@ -18,7 +18,12 @@ pub fn docker(arguments: &[&str]) -> String {
 
 /// The ids of an agent's containers, running or not.
 pub fn containers_of(agent: Uuid) -> Vec<String> {
-    let filter = format!("label=pg_agents.agent={agent}");
+    containers_named(&agent.to_string())
+}
+
+/// The ids of the containers, running or not, whose names hold `words`.
+pub fn containers_named(words: &str) -> Vec<String> {
+    let filter = format!("name={words}");
     docker(&["ps", "--all", "--quiet", "--filter", &filter]).lines().map(str::to_owned).collect()
 }
 

@@ -109,6 +109,18 @@ impl Image {
         self
     }
 
+    /// Gives each of the two the other's name.
+    pub fn swap(&self, other: &Image) {
+        let aside = Image::new(self.backend);
+        for (from, to) in [(self, &aside), (other, self), (&aside, other)] {
+            let path = |image: &Image| image.folder().join(image.name.replace('/', "+"));
+            match self.backend {
+                Backend::Bubblewrap => fs::rename(path(from), path(to)).expect("an image's folder"),
+                _ => _ = docker(&["tag", &from.name, &to.name]),
+            }
+        }
+    }
+
     /// The worker's `--images-dir`.
     pub fn folder(&self) -> &Path {
         self.folder.path()

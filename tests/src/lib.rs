@@ -29,6 +29,7 @@ mod replica;
 mod service;
 mod session;
 mod site;
+mod spares;
 mod template;
 mod waiting;
 mod worker;
@@ -47,6 +48,7 @@ pub use replica::Replica;
 pub use service::Service;
 pub use session::{Refusal, Session};
 pub use site::{Site, Visit};
+pub use spares::Spare;
 pub use waiting::{PATIENCE, eventually, promptly};
 pub use worker::{Worker, WorkerOptions, http};
 

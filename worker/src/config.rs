@@ -9,7 +9,7 @@ use anyhow::Context;
 use clap::value_parser;
 use gateway::ProviderSettings;
 use outbound::SecretSettings;
-use sandbox::Choice;
+use sandbox::{Choice, SpareLimits};
 
 use crate::limits::{SandboxLimits, positive};
 
@@ -72,6 +72,12 @@ pub struct Settings {
     pub allow_unenforced_limits: bool,
     #[command(flatten)]
     pub(crate) sandbox_limits: SandboxLimits,
+    /// How many sandboxes may be started ahead of the runs that will use them
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(0..=1000))]
+    spare_sandboxes: u16,
+    /// How long such a sandbox is kept unused
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..=86_400))]
+    spare_sandbox_seconds: u32,
     /// The largest /workspace that is saved
     #[arg(long, value_name = "MB", default_value_t = 100, value_parser = value_parser!(u64).range(1..=1 << 20))]
     pub max_workspace_mb: u64,
@@ -116,6 +122,11 @@ impl Settings {
 
     pub fn max_sandboxes(&self) -> i32 {
         self.max_sandboxes.or(self.max_running).unwrap_or(16)
+    }
+
+    pub fn spares(&self) -> SpareLimits {
+        let lifetime = Duration::from_secs(self.spare_sandbox_seconds.into());
+        SpareLimits { count: self.spare_sandboxes.into(), lifetime }
     }
 
     pub fn lease(&self) -> Duration {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gateway::Gateway;
 use pg::report;
-use sandbox::Sandboxes;
+use sandbox::{SandboxId, Sandboxes};
 use store::Store;
 use tokio::time::sleep;
 
@@ -21,10 +21,16 @@ pub async fn end_overdue_sessions(store: Store, limit: Duration) {
 
 pub async fn remove_orphaned_sandboxes(store: Store, sandboxes: Arc<Sandboxes>, lease: Duration) {
     loop {
-        let runs = Vec::from_iter(sandboxes.list().await);
+        let mut runs = Vec::new();
+        for id in sandboxes.list().await {
+            match id {
+                SandboxId::Run(run) => runs.push(run),
+                SandboxId::Spare(_) => sandboxes.remove(id).await,
+            }
+        }
         if !runs.is_empty() {
             for run in report("finding orphans", store.dead_runs(&runs).await).unwrap_or_default() {
-                sandboxes.remove(run).await;
+                sandboxes.remove(SandboxId::Run(run)).await;
             }
         }
         report("tidying the cache of volumes", sandboxes.tidy_volume_cache().await);

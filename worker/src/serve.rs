@@ -135,7 +135,7 @@ pub async fn serve(
     tokio::spawn(supervise("the sharing of pauses", sharing));
     let callbacks = Callbacks::new(store.clone(), callback_hint, stopping.clone());
     tokio::spawn(supervise("the search for callbacks", callbacks.clone().serve()));
-    let mut background = start_maintenance(&settings, &store, sandboxes, gateway.clone());
+    let mut background = start_maintenance(&settings, &store, sandboxes.clone(), gateway.clone());
     background.spawn(supervise(
         "automation",
         automation::serve(store, hosts, automation_hint.clone(), draining.clone()),
@@ -185,7 +185,7 @@ pub async fn serve(
         sleep(LAST_WRITES).await;
     };
     tokio::select! { () = drained => {}, () = out_of_time => {} }
-    servers.stop().await;
+    tokio::join!(servers.stop(), sandboxes.remove_spares());
     renewals.abort();
     lease.give_up().await;
     traces.flush().await;
@@ -236,6 +236,7 @@ async fn register(
         max_workspace_bytes: settings.max_workspace_mb << 20,
         volume_cache_bytes: settings.volume_cache_mb << 20,
         allows_unenforced_limits: settings.allow_unenforced_limits,
+        spares: settings.spares(),
         lease: settings.lease(),
         hosts: settings.outbound.hosts(),
         secrets: secrets.clone(),

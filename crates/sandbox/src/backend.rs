@@ -1,23 +1,23 @@
 //! The trait that Docker, bubblewrap and Kubernetes implement. Everything else goes over the link.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use async_trait::async_trait;
-use base::ids::RunId;
+use base::ids::{AgentId, RunId};
 use bytes::Bytes;
 use runtime::link::Confinement;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use crate::blueprint::{Blueprint, SandboxId, Shape};
 use crate::folder::LinkFolder;
 use crate::image_config::ImageConfig;
-use crate::spec::Spec;
 
 /// The exit code of a process that SIGKILL ended.
 pub const SIGKILLED: i32 = 137;
+const NO_SPARES: &str = "this back end keeps no spares";
 
 /// What the back end adds to the `Launch` that `agentctl` is sent.
 #[derive(Default)]
@@ -29,12 +29,8 @@ pub struct Started {
     pub confinement: Confinement,
     /// The image's id, where it has one.
     pub image_id: Option<String>,
-}
-
-/// A volume to mount at `path`, on a folder that other sandboxes share and none may change.
-pub struct Overlay {
-    pub path: String,
-    pub lower: PathBuf,
+    /// As `Backend::image_version` gives it. A back end that keeps no spares leaves it out.
+    pub image_version: Option<String>,
 }
 
 /// An image that another is to be built on.
@@ -62,28 +58,37 @@ pub trait Backend: Send + Sync {
         false
     }
 
-    /// Starts `agentctl init` as PID 1. `stop` interrupts only the steps that leave nothing behind.
+    /// Starts `agentctl` as PID 1. `stop` interrupts only the steps that leave nothing behind.
     async fn start(
         &self,
-        spec: &Spec,
+        blueprint: &Blueprint<'_>,
         link: &LinkFolder,
-        overlays: &[Overlay],
         stop: &CancellationToken,
     ) -> anyhow::Result<Started>;
+
+    /// Changes whenever `start` would use other files or settings of the image.
+    async fn image_version(&self, _shape: &Shape) -> anyhow::Result<String> {
+        bail!(NO_SPARES)
+    }
+
+    /// After this, the spare goes by the run's id.
+    async fn assign(&self, _spare: SandboxId, _run: RunId, _agent: AgentId) -> anyhow::Result<()> {
+        bail!(NO_SPARES)
+    }
 
     /// `None` while the sandbox runs.
     async fn termination(&self, run: RunId) -> anyhow::Result<Option<Termination>>;
 
     /// Kills and removes the sandbox, if there is one.
-    async fn stop(&self, run: RunId) -> anyhow::Result<()>;
+    async fn stop(&self, id: SandboxId) -> anyhow::Result<()>;
 
     async fn describe(&self, image: &str) -> anyhow::Result<BaseImage>;
 
     /// Sends one of the layers that `describe` counted, as a tar archive.
     async fn export(&self, image: &str, layer: usize, to: mpsc::Sender<Bytes>) -> anyhow::Result<()>;
 
-    /// This install's sandboxes, running or not.
-    async fn list(&self) -> anyhow::Result<Vec<RunId>>;
+    /// This install's sandboxes, running or not. Of the spares, only those that their workers have left behind.
+    async fn list(&self) -> anyhow::Result<Vec<SandboxId>>;
 }
 
 pub async fn wait_for_end(

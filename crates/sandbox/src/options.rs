@@ -14,6 +14,7 @@ use crate::docker::Docker;
 use crate::folder::LinkFolders;
 use crate::kubernetes::{self, Kubernetes};
 use crate::registry::Sources;
+use crate::spares::SpareLimits;
 
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Deserialize, serde::Serialize,
@@ -42,6 +43,7 @@ pub struct Options {
     pub max_workspace_bytes: u64,
     pub volume_cache_bytes: u64,
     pub allows_unenforced_limits: bool,
+    pub spares: SpareLimits,
     pub lease: Duration,
     /// What the operator lets sandboxes reach.
     pub hosts: Hosts,

@@ -1,12 +1,11 @@
 //! A sandbox from its start to its removal, for an agent's run or for a server.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use base::ids::RunId;
+use anyhow::ensure;
+use base::secret::Secret;
 use outbound::Hosts;
 use parking_lot::Mutex;
 use runtime::link::{Job, Launch, Service};
@@ -15,18 +14,21 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use wire::ToolCall;
 
-use crate::backend::{Backend, Overlay, Started};
+use crate::backend::Started;
+use crate::blueprint::{Blueprint, Overlay, SandboxId, Shape};
 use crate::exit::{self, Outcome};
 use crate::folder::LinkFolders;
 use crate::link::{Agent, Files, Link, LinkHandler, Proxy, Services, Volumes};
 use crate::options::{Choice, Options};
+use crate::provisioner::{Provisioner, Vacant};
 use crate::registry::{Builder, Pushes};
 use crate::relay::Relay;
+use crate::spares::Spares;
 use crate::spec::{AgentRun, Exit, Program, Spec};
 use crate::volume_cache::VolumeCache;
 
-/// Recording a run's image waits this long, so that it does not compete with the sandbox's start.
-const RECORD_DELAY: Duration = Duration::from_millis(50);
+/// Recording a run's image and starting a spare wait this long, so that they don't compete with the sandbox's start.
+const CHORE_DELAY: Duration = Duration::from_millis(50);
 const NEEDLESS_RESTART: &str = "the sandbox asked for a restart, though it had its mount points";
 
 pub struct Sandboxes {
@@ -38,9 +40,31 @@ pub struct Sandboxes {
 }
 
 struct Chosen {
-    backend: Arc<dyn Backend>,
+    provisioner: Provisioner,
     builder: Arc<Builder>,
-    agentctl: PathBuf,
+    spares: Arc<Spares>,
+}
+
+impl Chosen {
+    /// A spare if there is one, and else a new sandbox.
+    async fn provide(
+        &self,
+        spec: &Spec,
+        shape: &Shape,
+        overlays: &[Overlay],
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Vacant> {
+        // Nothing can be mounted in a sandbox that has started.
+        if overlays.is_empty()
+            && let Some(spare) = self.spares.take(shape, spec.run, spec.agent, stop).await
+        {
+            return Ok(spare);
+        }
+        let _holding_back = self.spares.hold_back();
+        let (id, needs_image_command) = (SandboxId::Run(spec.run), matches!(spec.program, Program::Image));
+        let blueprint = Blueprint { id, agent: Some(spec.agent), shape, overlays, needs_image_command };
+        self.provisioner.start(&blueprint, stop).await
+    }
 }
 
 impl Sandboxes {
@@ -64,21 +88,23 @@ impl Sandboxes {
                 crate::agentctl::copy_into(&self.options.state_dir, self.options.agentctl.as_deref())?;
             let backend = Box::pin(self.options.open_backend(&agentctl, &self.folders)).await?;
             let builder = Arc::new(Builder::new(self.options.sources.clone(), backend.clone()));
-            Ok(Chosen { backend, builder, agentctl })
+            let provisioner = Provisioner { backend, folders: self.folders.clone(), agentctl };
+            let spares = Spares::new(provisioner.clone(), self.options.spares);
+            Ok(Chosen { provisioner, builder, spares })
         };
         self.chosen.get_or_try_init(choose).await
     }
 
-    /// The runs of this install that have a sandbox or a link folder, whichever worker made them.
-    pub async fn list(&self) -> HashSet<RunId> {
-        let mut runs = HashSet::from_iter(self.folders.list());
-        if let Some(Chosen { backend, .. }) = self.chosen.get() {
-            match backend.list().await {
-                Ok(sandboxes) => runs.extend(sandboxes),
+    /// This install's sandboxes and link folders, whichever worker made them. Of the spares, only those left behind.
+    pub async fn list(&self) -> HashSet<SandboxId> {
+        let mut listed = HashSet::from_iter(self.folders.list());
+        if let Some(Chosen { provisioner, .. }) = self.chosen.get() {
+            match provisioner.backend.list().await {
+                Ok(sandboxes) => listed.extend(sandboxes),
                 Err(error) => tracing::debug!("could not list the sandboxes: {error:#}"),
             }
         }
-        runs
+        listed
     }
 
     pub async fn tidy_volume_cache(&self) -> Result<(), pg::DbError> {
@@ -86,14 +112,17 @@ impl Sandboxes {
     }
 
     /// What can't be removed now stays in `list`, for a later sweep.
-    pub async fn remove(&self, run: RunId) {
-        if let Some(Chosen { backend, .. }) = self.chosen.get()
-            && let Err(error) = backend.stop(run).await
-        {
-            tracing::warn!(%run, "could not remove a sandbox: {error:#}");
+    pub async fn remove(&self, id: SandboxId) {
+        match self.chosen.get() {
+            Some(Chosen { provisioner, .. }) => provisioner.remove(id).await,
+            None => self.folders.discard(id),
         }
-        if let Err(error) = self.folders.remove(run) {
-            tracing::warn!(%run, "could not remove a link folder: {error}");
+    }
+
+    /// Starts no more of them, either.
+    pub async fn remove_spares(&self) {
+        if let Some(Chosen { spares, .. }) = self.chosen.get() {
+            spares.close().await;
         }
     }
 
@@ -102,10 +131,11 @@ impl Sandboxes {
     /// Nothing can be mounted in a running sandbox, so a loop that gains a volume continues in a new one.
     pub async fn run<T: AgentRun>(&self, mut spec: Spec, run: Arc<T>, stop: CancellationToken) -> Exit {
         let (store, mut deferred) = (&self.options.store, None);
-        let Chosen { backend, builder, agentctl } = match self.chosen().await {
-            Ok(chosen) => chosen,
-            Err(error) => return Exit::StartFailed(format!("{error:#}")),
-        };
+        let Chosen { provisioner: Provisioner { backend, agentctl, .. }, builder, .. } =
+            match self.chosen().await {
+                Ok(chosen) => chosen,
+                Err(error) => return Exit::StartFailed(format!("{error:#}")),
+            };
         let pushes = Arc::new(Pushes::new(builder.clone(), store.clone(), spec.run, spec.image.clone()));
         loop {
             let found = match backend.mounts_overlays() && !spec.access.mounts.is_empty() {
@@ -162,51 +192,61 @@ impl Sandboxes {
         handler: Arc<impl LinkHandler>,
         stop: &CancellationToken,
     ) -> Outcome {
-        let outcome = match self.start(spec, overlays, deferred, handler, stop).await {
-            Ok((backend, mut link, image_id)) => {
+        let chosen = match self.chosen().await {
+            Ok(chosen) => chosen,
+            Err(error) => return Outcome::Exit(Exit::StartFailed(format!("{error:#}"))),
+        };
+        let (shape, mut folder) = (Shape::of(spec), None);
+        let launched = chosen.provide(spec, &shape, overlays, stop).await.and_then(|sandbox| {
+            let Vacant { folder: made, listener, started } = sandbox;
+            let (key, image_id) = (folder.insert(made).key.clone(), started.image_id.clone());
+            let can_be_spare = overlays.is_empty() && started.image_version.is_some();
+            let services = self.services(spec, started, deferred, handler, key)?;
+            Ok((Link::serve(listener, services), image_id, can_be_spare))
+        });
+        let outcome = match launched {
+            Ok((mut link, image_id, can_be_spare)) => {
                 let ended = CancellationToken::new();
                 let wait = async {
-                    let exit = exit::wait(backend, &self.options.store, spec, &mut link);
+                    let exit = exit::wait(&*chosen.provisioner.backend, &self.options.store, spec, &mut link);
                     let outcome = stop.run_until_cancelled(exit).await;
                     // Closing the link makes agentctl exit, even if the back end does not answer.
                     link.close().await;
                     ended.cancel();
                     outcome.unwrap_or(Outcome::Exit(Exit::Stopped))
                 };
-                let record = async {
-                    ended.run_until_cancelled(sleep(RECORD_DELAY)).await;
+                let chores = async {
+                    ended.run_until_cancelled(sleep(CHORE_DELAY)).await;
+                    if can_be_spare {
+                        chosen.spares.replenish(&shape);
+                    }
                     let digest = spec.image.split_once('@').map(|(_, digest)| digest).or(image_id.as_deref());
                     if let Err(error) = self.options.store.record_image(spec.run, digest).await {
                         tracing::warn!(run = %spec.run, "could not record the image of a run: {error}");
                     }
                 };
-                tokio::join!(wait, stop.run_until_cancelled(record)).0
+                tokio::join!(wait, stop.run_until_cancelled(chores)).0
             }
             Err(_) if stop.is_cancelled() => Outcome::Exit(Exit::Stopped),
             Err(error) => Outcome::Exit(Exit::StartFailed(format!("{error:#}"))),
         };
-        self.remove(spec.run).await;
+        chosen.provisioner.remove(SandboxId::Run(spec.run)).await;
+        if let Some(of_spare) = folder.filter(|folder| matches!(folder.id, SandboxId::Spare(_))) {
+            self.folders.discard(of_spare.id);
+        }
         outcome
     }
 
-    /// Also returns the image's id.
-    async fn start(
+    /// What the link of a sandbox that has started is to serve.
+    fn services<T: LinkHandler>(
         &self,
         spec: &Spec,
-        overlays: &[Overlay],
+        Started { command: image_command, mut env, confinement, .. }: Started,
         deferred: Option<ToolCall>,
-        handler: Arc<impl LinkHandler>,
-        stop: &CancellationToken,
-    ) -> anyhow::Result<(&dyn Backend, Link, Option<String>)> {
-        let Chosen { backend, agentctl, .. } = self.chosen().await?;
-        let own_hosts = Hosts::parse(&spec.access.allow_hosts)?;
-        let (folders, run, key, agentctl) =
-            (self.folders.clone(), spec.run, spec.key.clone(), agentctl.clone());
-        let made = tokio::task::spawn_blocking(move || folders.make(run, &key, &agentctl)).await?;
-        let (folder, listener) =
-            made.context("could not make the sandbox's link; check the worker's --state-dir")?;
-        let Started { command: image_command, mut env, confinement, image_id } =
-            backend.start(spec, &folder, overlays, stop).await?;
+        handler: Arc<T>,
+        link_key: Secret,
+    ) -> anyhow::Result<Services<T>> {
+        let (run, own_hosts) = (spec.run, Hosts::parse(&spec.access.allow_hosts)?);
         let job = match &spec.program {
             Program::Loop => Job::Loop(deferred),
             Program::Command(command) => Job::Program(command.clone()),
@@ -224,13 +264,14 @@ impl Sandboxes {
         // Sparse files and hard links are restored at their full size, so `disk_mb` bounds what may be saved.
         let max_workspace_bytes = self.options.max_workspace_bytes.min(spec.disk_mb.saturating_mul(1 << 20));
         env.extend(spec.environment(sessions.database()));
-        let services = Services {
+        Ok(Services {
             handler,
-            key: spec.key.clone(),
+            key: link_key,
             redactor: spec.redactor.clone(),
             launch: Launch {
                 job,
                 services: services_of(spec),
+                key: spec.key.expose().to_owned(),
                 env,
                 credentials: spec.credentials.clone(),
                 confinement,
@@ -239,8 +280,7 @@ impl Sandboxes {
             },
             proxy: Proxy::new(store.clone(), run, hosts.clone(), own_hosts, secrets.clone()),
             files: Files::new(store.clone(), run, max_workspace_bytes),
-        };
-        Ok((&**backend, Link::serve(listener, services), image_id))
+        })
     }
 }
 

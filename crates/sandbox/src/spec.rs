@@ -1,6 +1,6 @@
 //! What to run in a sandbox, for whom, and how it ended.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::ensure;
@@ -13,8 +13,6 @@ use runtime::host::{Host, Stopped};
 use runtime::link::credentials::Credential;
 use runtime::link::{HTTP_PORT, PROXY_PORT, ServerCommand, WORKSPACE};
 pub use store::tickets::Access;
-
-use crate::image_config::ImageConfig;
 
 /// Where a sandbox sees its link's folder.
 pub(crate) const MOUNT_POINT: &str = "/.pg_agents";
@@ -36,7 +34,7 @@ pub struct Spec {
     pub model: Option<String>,
     pub image: String,
     pub program: Program,
-    /// It may hold secrets, so no back end is given it.
+    /// It may hold secrets.
     pub env: BTreeMap<String, String>,
     /// Takes those secrets out of what comes over the link.
     pub redactor: Redactor,
@@ -131,26 +129,6 @@ pub(crate) fn with_tag(name: &str) -> String {
 }
 
 impl Spec {
-    pub(crate) fn limits(&self) -> Limits {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from) as f64;
-        Limits {
-            memory_bytes: i64::try_from(self.memory_mb.saturating_mul(1 << 20)).unwrap_or(i64::MAX),
-            // The kernel refuses less than a hundredth, and under cgroup 1 more than the worker has.
-            cpus: self.cpus.clamp(0.01, cores),
-        }
-    }
-
-    /// The folders that the back end makes writable, besides those that every sandbox has.
-    pub(crate) fn mount_points(&self) -> impl Iterator<Item = &str> {
-        self.access.mounts.iter().map(String::as_str).filter(|path| needs_mount_point(path))
-    }
-
-    /// Each gets a tmpfs. That includes an image's VOLUMEs, which would otherwise be unlimited space on the host's disk.
-    pub(crate) fn scratch_folders(&self, image: &ImageConfig) -> BTreeSet<String> {
-        let folders = image.volumes().chain([WORKSPACE, "/tmp"]).chain(self.mount_points());
-        folders.map(|folder| format!("/{}", folder.trim_matches('/'))).collect()
-    }
-
     /// The program's variables, except the addresses and keys of SQL and the gateway, which `agentctl` adds.
     pub(crate) fn environment(&self, database: &str) -> BTreeMap<String, String> {
         let mut env = self.proxy_variables();

@@ -75,7 +75,7 @@ fn process_with(words: &str) -> Option<PathBuf> {
     processes.find(|it| fs::read_to_string(it.join("cmdline")).is_ok_and(|line| line.contains(words)))
 }
 
-fn has_folder_named(folder: &Path, words: &str) -> bool {
+pub fn has_folder_named(folder: &Path, words: &str) -> bool {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     folders.any(|it| it.file_name().to_string_lossy().contains(words) || has_folder_named(&it.path(), words))

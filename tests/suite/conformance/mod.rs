@@ -12,6 +12,7 @@ mod programs;
 mod pushing;
 mod runtimes;
 mod saving;
+mod spares;
 mod volumes;
 
 use pg_agents_tests::Worker;
@@ -21,6 +22,10 @@ macro_rules! on_every_backend {
         on_every_backend!(docker is Docker, cfg(test): $($topic::$test)*);
         on_every_backend!(bubblewrap is Bubblewrap, cfg(test): $($topic::$test)*);
         on_every_backend!(kubernetes is Kubernetes, ignore = "make test-kubernetes": $($topic::$test)*);
+    };
+    (but Kubernetes: $($topic:ident::$test:ident,)*) => {
+        on_every_backend!(docker_locally is Docker, cfg(test): $($topic::$test)*);
+        on_every_backend!(bubblewrap_locally is Bubblewrap, cfg(test): $($topic::$test)*);
     };
     ($module:ident is $backend:ident, $when:meta: $($topic:ident::$test:ident)*) => {
         mod $module {
@@ -58,6 +63,15 @@ on_every_backend! {
     saving::a_program_whose_files_could_not_be_saved_fails_whatever_it_answered,
     volumes::volumes_come_and_go_between_commands_and_a_read_only_one_never_changes,
     volumes::two_writers_are_merged_by_file_and_a_conflict_keeps_both,
+}
+
+on_every_backend! {
+    but Kubernetes:
+    spares::a_spare_is_locked_down_as_a_new_sandbox_is_and_serves_only_a_run_of_its_shape,
+    spares::a_spare_serves_one_run_and_has_nothing_of_any_other,
+    spares::a_spare_is_passed_over_if_it_has_died_or_hangs_or_its_image_has_changed,
+    spares::spares_are_bounded_shared_among_shapes_and_removed_at_shutdown,
+    spares::a_spare_expires_and_those_of_a_killed_worker_are_removed_but_no_live_ones,
 }
 
 /// A worker is held to each limit that it did not say it lacks a cgroup for.

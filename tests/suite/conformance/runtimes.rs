@@ -34,7 +34,12 @@ pub async fn a_runtime_is_shared_across_workers_until_it_is_revoked_and_outlives
 
     // The first worker is full, so the second one runs the guest.
     let state = first.state_dir();
-    let _second = backend.choose(team.mortal_worker()).flag("--state-dir", state.display()).start().await;
+    let _second = backend
+        .choose(team.mortal_worker())
+        .flag("--spare-sandboxes", 0)
+        .flag("--state-dir", state.display())
+        .start()
+        .await;
     let guest = hire_with(&team, "member", "guest", &[runtime]).await;
     assert_says(runs(&guest, "cat /tmp/lamb").await, "molly");
     assert_eq!(alice.value("SELECT count(DISTINCT worker_id) FROM agent_runs", &[]).await, 2);

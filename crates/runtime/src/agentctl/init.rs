@@ -21,7 +21,7 @@ use crate::{confine, pod, server};
 
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-pub fn run() -> anyhow::Result<()> {
+pub fn run(is_spare: bool) -> anyhow::Result<()> {
     ensure!(std::process::id() == 1, "init is for the worker to run, as PID 1 of a sandbox");
     // Programs run as the same user, and this keeps them out of our memory and our connections.
     nix::sys::prctl::set_dumpable(false)?;
@@ -30,6 +30,9 @@ pub fn run() -> anyhow::Result<()> {
     // This thread may block on files. The other one keeps the heartbeat and the ports going.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     runtime.block_on(async {
+        if is_spare {
+            link.open(Service::StandBy).await?.write_all(b"\n").await?;
+        }
         let (mut from_worker, mut reports) = tokio::io::split(link.open_control().await?);
         let launch: Launch = link::receive(&mut from_worker, usize::MAX).await?;
         let watchdog = tokio::spawn(exit_with_the_worker(from_worker, launch.lease));
@@ -64,7 +67,8 @@ async fn run_job(link: &Link, launch: Launch, reports: &mut WriteHalf<Channel>) 
     }
     let (files, mut stdout, mut stderr) =
         tokio::try_join!(link.open(Service::Files), link.open(Service::Stdout), link.open(Service::Stderr))?;
-    let mut launcher = Launcher::new(environment(launch.env, link.forward_ports(&launch.services).await?)?)?;
+    let ports = link.forward_ports(&launch.services, &launch.key).await?;
+    let mut launcher = Launcher::new(environment(launch.env, ports)?)?;
     launcher.credentials = launch.credentials;
     let files = match Files::restore(files, launch.max_workspace_bytes).await {
         Ok(files) => files,

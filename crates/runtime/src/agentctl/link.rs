@@ -21,7 +21,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Link {
     address: String,
     remote: Option<Remote>,
-    pub key: String,
+    key: String,
     /// Held for reading by each connection that may have bytes yet to send.
     in_flight: Arc<RwLock<()>>,
 }

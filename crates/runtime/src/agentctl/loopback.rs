@@ -19,7 +19,11 @@ const PORTS: [(u16, Service); 4] = [
 
 impl Link {
     /// Starts forwarding, and returns the variables that point clients at the ports.
-    pub async fn forward_ports(&self, services: &[Service]) -> io::Result<BTreeMap<String, String>> {
+    pub async fn forward_ports(
+        &self,
+        services: &[Service],
+        run_key: &str,
+    ) -> io::Result<BTreeMap<String, String>> {
         for (port, service) in PORTS.into_iter().filter(|(_, service)| services.contains(service)) {
             tokio::spawn(self.clone().forward(TcpListener::bind((HOST, port)).await?, service));
         }
@@ -31,14 +35,14 @@ impl Link {
             ("PGHOST", HOST.to_owned()),
             ("PGPORT", SQL_PORT.to_string()),
             ("PGSSLMODE", "disable".to_owned()),
-            ("PGPASSWORD", self.key.clone()),
+            ("PGPASSWORD", run_key.to_owned()),
             ("OPENAI_BASE_URL", format!("{gateway}/v1")),
             ("OPENAI_API_BASE", format!("{gateway}/v1")),
-            ("OPENAI_API_KEY", self.key.clone()),
+            ("OPENAI_API_KEY", run_key.to_owned()),
             ("PG_AGENTS_MCP_URL", format!("{gateway}/mcp")),
             ("PG_AGENTS_CREDENTIALS_URL", credentials::route_url()),
             ("ANTHROPIC_BASE_URL", gateway),
-            ("ANTHROPIC_API_KEY", self.key.clone()),
+            ("ANTHROPIC_API_KEY", run_key.to_owned()),
         ];
         Ok(variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
     }

@@ -25,6 +25,7 @@ mod volumes;
 use std::process::ExitCode;
 
 use pg_agents_runtime::entry::{ENTER, TRY_OVERLAY, UNPACK};
+use pg_agents_runtime::link::STAND_BY;
 
 const USAGE: &str = "\
 usage: agentctl task            print the oldest open task, as JSON
@@ -38,7 +39,8 @@ Pass - to read QUERY, JSON or MESSAGE from stdin.";
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).map(|it| it.to_string_lossy().into_owned()).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["init"] => init::run(),
+        ["init"] => init::run(false),
+        [STAND_BY] => init::run(true),
         [process::BECOME, input, program, ref rest @ ..] => process::become_program(input, program, rest),
         [ENTER, entry, program, ref rest @ ..] => enter::run(entry, program, rest),
         [TRY_OVERLAY, folder] => enter::try_overlay(folder),

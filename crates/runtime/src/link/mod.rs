@@ -33,6 +33,8 @@ pub const KEY_VARIABLE: &str = "PG_AGENTS_LINK_KEY";
 pub const CANARY_VARIABLE: &str = "PG_AGENTS_CANARY";
 /// The start of the error of a pod that could reach the canary.
 pub const OPEN_NETWORK: &str = "NetworkPolicy is not enforced: an agent's pod reached";
+/// The subcommand that is PID 1 of a spare: it waits for a run, and then does as `init` does.
+pub const STAND_BY: &str = "stand-by";
 pub const SOCKET_NAME_BYTES: usize = 32;
 pub const WORKSPACE: &str = "/workspace";
 /// What `agentctl init` exits with when its worker has hung up or fallen silent.
@@ -58,6 +60,8 @@ pub fn socket_name(key: &str) -> String {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Service {
+    /// A spare's first connection. It is answered once a run takes the spare, which then sends one byte.
+    StandBy,
     /// A `Launch` and then heartbeats come from the worker, and `Report`s from the sandbox.
     Control,
     Stdout,
@@ -103,6 +107,8 @@ pub struct Launch {
     pub job: Job,
     /// What this sandbox may open, besides `Control`, `Stdout`, `Stderr` and `Files`.
     pub services: Vec<Service>,
+    /// The run's key, for SQL and the gateway.
+    pub key: String,
     /// The definition's variables, and those that name the run.
     pub env: BTreeMap<String, String>,
     /// Those that the agent held when its run began.

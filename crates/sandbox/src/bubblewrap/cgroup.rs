@@ -13,6 +13,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::hierarchy::{Controller, Hierarchy};
+use crate::blueprint::SandboxId;
+use crate::orphans::{self, Hold};
 use crate::spec::{Limits, MAX_PROCESSES};
 
 const CPU_PERIOD_MICROSECONDS: f64 = 100_000.0;
@@ -58,7 +60,8 @@ impl Cgroups {
                 let parent =
                     self.parents.iter().find(|(it, _)| *it == controller).context("it is not mounted")?;
                 parent.1.enable(controller)?;
-                let trial = with(vec![parent.clone()]).for_trials().of(RunId(uuid::Uuid::new_v4()));
+                let trial =
+                    with(vec![parent.clone()]).for_trials().of(SandboxId::Run(RunId(uuid::Uuid::new_v4())));
                 let made = trial.make(limits);
                 trial.0.iter().for_each(|part| drop(fs::remove_dir(&part.folder)));
                 made.map(|()| parent.clone())
@@ -75,10 +78,10 @@ impl Cgroups {
         self.parents.iter().any(|(it, _)| *it == controller)
     }
 
-    pub fn of(&self, run: RunId) -> Cgroup {
+    pub fn of(&self, id: SandboxId) -> Cgroup {
         let mut parts: Vec<Part> = Vec::new();
         for (controller, Hierarchy { folder, is_v2 }) in &self.parents {
-            let folder = folder.join(format!("{}{run}", self.prefix));
+            let folder = folder.join(format!("{}{id}", self.prefix));
             match parts.iter_mut().find(|part| part.folder == folder) {
                 Some(part) => part.controllers.push(*controller),
                 None => parts.push(Part { folder, controllers: vec![*controller], is_v2: *is_v2 }),
@@ -87,11 +90,17 @@ impl Cgroups {
         Cgroup(parts)
     }
 
-    pub fn list(&self) -> Vec<RunId> {
+    pub fn list(&self) -> Vec<SandboxId> {
         let entries =
             self.parents.iter().flat_map(|(_, parent)| fs::read_dir(&parent.folder)).flatten().flatten();
-        let runs = entries.filter_map(|it| it.file_name().to_str()?.strip_prefix(&self.prefix)?.parse().ok());
-        runs.map(RunId).collect()
+        let listed = |entry: fs::DirEntry| {
+            let (name, folder) = (entry.file_name(), entry.path());
+            let name = name.to_str()?.strip_prefix(&self.prefix)?;
+            // A spare's is made before it is held.
+            let may_be_orphan = matches!(name.parse(), Ok(SandboxId::Run(_))) || orphans::is_old(&folder);
+            may_be_orphan.then(|| orphans::unless_held(name, &folder))?
+        };
+        entries.filter_map(listed).collect()
     }
 }
 
@@ -110,6 +119,10 @@ impl Cgroup {
             make().context("could not make a cgroup")?;
         }
         Ok(())
+    }
+
+    pub fn hold(&self, id: SandboxId) -> io::Result<Hold> {
+        Hold::take(id, self.0.iter().map(|part| &part.folder))
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -11,7 +12,7 @@ use tokio::process::Command;
 
 use super::cgroup::Cgroup;
 use super::image::Image;
-use crate::backend::Overlay;
+use crate::blueprint::{Overlay, Shape};
 use crate::folder::LinkFolder;
 use crate::spec::{MOUNT_POINT, SHARED_MEMORY_MB, UPPER_LAYERS, upper_layer_path};
 
@@ -64,12 +65,17 @@ impl Layout {
         layout
     }
 
-    /// Mounts the image's top-level entries one by one, so that it needs no mount points of its own.
-    pub fn add_image(&mut self, image: &Image, mount_points: &[&str], disk_mb: u64) -> std::io::Result<()> {
-        let source = self.source_path(&image.root);
+    /// Mounts the image's top-level entries one by one, so that it needs no mount points of its own. Returns a
+    /// version of the image, which changes if these mounts would, or if anything that they name has been replaced.
+    pub fn add_image(&mut self, image: &Image, shape: &Shape) -> std::io::Result<String> {
+        let mount_points = &Vec::from_iter(shape.mount_points.iter().map(String::as_str));
+        let (source, disk_mb, first) = (self.source_path(&image.root), shape.disk_mb, self.arguments.len());
+        let mut stamps = Vec::new();
         let is_ours = |path: &Path| OURS.iter().chain(mount_points).any(|ours| path.starts_with(ours));
         let mut folders = vec![PathBuf::new()];
         while let Some(folder) = folders.pop() {
+            let metadata = fs::metadata(image.root.join(&folder))?;
+            stamps.push((metadata.dev(), metadata.ino(), metadata.ctime(), metadata.ctime_nsec()));
             for entry in fs::read_dir(image.root.join(&folder))? {
                 let entry = entry?;
                 let (relative, kind) = (folder.join(entry.file_name()), entry.file_type()?);
@@ -107,7 +113,8 @@ impl Layout {
             }
         }
         mount_points.iter().for_each(|point| self.scratch(point, disk_mb));
-        Ok(())
+        let config = serde_json::to_string(&image.config)?;
+        Ok(format!("{:?}", (&image.id, config, stamps, &self.arguments[first..])))
     }
 
     /// The sandbox sees the merged folder and its own upper layer, never the lower one.

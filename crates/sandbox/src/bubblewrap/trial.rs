@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use base::ids::RunId;
-use base::secret::Secret;
 
 use super::cgroup::Cgroups;
 use super::command::{Layout, Programs};
 use super::hierarchy::Controller;
 use super::process::Process;
 use crate::backend::{Termination, refuse_unenforced};
+use crate::blueprint::SandboxId;
 use crate::folder::LinkFolders;
 use crate::spec::Limits;
 
@@ -24,17 +24,17 @@ pub async fn run(
     allows_unenforced: bool,
 ) -> anyhow::Result<Cgroups> {
     let (cgroups, missing) = Cgroups::find(&folders.install).usable(LIMITS);
-    let run = RunId(uuid::Uuid::new_v4());
-    let cgroup = cgroups.for_trials().of(run);
+    let id = SandboxId::Run(RunId(uuid::Uuid::new_v4()));
+    let cgroup = cgroups.for_trials().of(id);
     let sandbox = async {
-        let made = folders.for_trials().make(run, &Secret::new(String::new()), &programs.agentctl);
+        let made = folders.for_trials().make(id, &programs.agentctl);
         let mut layout = Layout::new(&made.context("could not write to --state-dir")?.0.path, 1);
         cgroup.make(LIMITS)?;
         layout.add_cgroup(&cgroup);
         Process::start(layout.command(programs, "help")?, cgroup.clone())?.end(TIMEOUT).await
     };
     let ended = sandbox.await;
-    let removed = cgroup.remove().await.and(folders.remove(run).map_err(Into::into));
+    let removed = cgroup.remove().await.and(folders.remove(id).map_err(Into::into));
     let Termination { code, message, .. } = ended?;
     ensure!(
         code == 0,

@@ -9,9 +9,10 @@ use runtime::entry::NOBODY;
 use runtime::link::{ADDRESS_VARIABLE, KEY_VARIABLE, WORKSPACE};
 
 use super::image::Image;
+use crate::blueprint::{Blueprint, Shape};
 use crate::folder::LinkFolder;
 use crate::spec::{
-    AGENT_LABEL, INSTALL_LABEL, Limits, MAX_PROCESSES, MOUNT_POINT, RUN_LABEL, SHARED_MEMORY_MB, Spec,
+    AGENT_LABEL, INSTALL_LABEL, Limits, MAX_PROCESSES, MOUNT_POINT, RUN_LABEL, SHARED_MEMORY_MB,
 };
 
 /// What all of one worker's containers have in common.
@@ -25,26 +26,23 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn body(&self, spec: &Spec, image: &Image, folder: &LinkFolder) -> ContainerCreateBody {
-        let (mount, inside) = self.link_mount(spec, folder);
-        let Limits { memory_bytes, cpus } = spec.limits();
-        let labels = [
-            (RUN_LABEL, spec.run.to_string()),
-            (AGENT_LABEL, spec.agent.to_string()),
-            (INSTALL_LABEL, self.install.clone()),
-        ];
+    pub fn body(&self, blueprint: &Blueprint<'_>, image: &Image, folder: &LinkFolder) -> ContainerCreateBody {
+        let (mount, inside) = self.link_mount(folder);
+        let Limits { memory_bytes, cpus } = blueprint.shape.limits();
+        let labels = [(RUN_LABEL, blueprint.id.to_string()), (INSTALL_LABEL, self.install.clone())];
+        let labels = labels.into_iter().chain(blueprint.agent.map(|agent| (AGENT_LABEL, agent.to_string())));
         ContainerCreateBody {
             image: Some(image.id.clone()),
             entrypoint: Some(vec![format!("{inside}/{}", LinkFolder::AGENTCTL)]),
-            cmd: Some(vec!["init".to_owned()]),
+            cmd: Some(vec![blueprint.subcommand().to_owned()]),
             // The program's own variables come over the link, so that `docker inspect` does not show them.
             env: Some(vec![
                 format!("{ADDRESS_VARIABLE}={inside}/{}", folder.socket_name),
-                format!("{KEY_VARIABLE}={}", spec.key.expose()),
+                format!("{KEY_VARIABLE}={}", folder.key.expose()),
             ]),
             user: Some(format!("{NOBODY}:{NOBODY}")),
             working_dir: Some(WORKSPACE.to_owned()),
-            labels: Some(labels.map(|(name, value)| (name.to_owned(), value)).into()),
+            labels: Some(labels.map(|(name, value)| (name.to_owned(), value)).collect()),
             healthcheck: Some(HealthConfig { test: Some(vec!["NONE".to_owned()]), ..Default::default() }),
             host_config: Some(HostConfig {
                 network_mode: Some("none".to_owned()),
@@ -61,27 +59,28 @@ impl Template {
                 nano_cpus: Some((cpus.min(self.cores) * 1e9) as i64),
                 log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
                 mounts: Some(vec![mount]),
-                tmpfs: Some(self.tmpfs(spec, image)),
+                tmpfs: Some(self.tmpfs(blueprint.shape, image)),
                 ..Default::default()
             }),
             ..Default::default()
         }
     }
 
-    fn tmpfs(&self, spec: &Spec, image: &Image) -> HashMap<String, String> {
+    fn tmpfs(&self, shape: &Shape, image: &Image) -> HashMap<String, String> {
         // Podman refuses `uid` and `gid`, and by default copies the image's files into a tmpfs.
         let owner =
             if self.is_podman { "U,notmpcopyup".into() } else { format!("uid={NOBODY},gid={NOBODY}") };
         // A size of 0 would mean no limit.
-        let options = format!("rw,exec,nosuid,nodev,size={}m,{owner}", spec.disk_mb.max(1));
+        let options = format!("rw,exec,nosuid,nodev,size={}m,{owner}", shape.disk_mb.max(1));
         // On a read-only root, Podman would mount these writable and with no limit.
         let read_only = ["/run", "/var/tmp"].into_iter().filter(|_| self.is_podman);
-        let scratch = spec.scratch_folders(&image.config).into_iter().map(|folder| (folder, options.clone()));
+        let scratch =
+            shape.scratch_folders(&image.config).into_iter().map(|folder| (folder, options.clone()));
         read_only.map(|folder| (folder.to_owned(), "ro".to_owned())).chain(scratch).collect()
     }
 
-    /// Also returns the path of the run's link folder inside the container.
-    fn link_mount(&self, spec: &Spec, folder: &LinkFolder) -> (Mount, String) {
+    /// Also returns the path of the link folder inside the container.
+    fn link_mount(&self, folder: &LinkFolder) -> (Mount, String) {
         let mount =
             Mount { target: Some(MOUNT_POINT.to_owned()), read_only: Some(true), ..Default::default() };
         match &self.link_volume {
@@ -94,7 +93,7 @@ impl Template {
                     volume_options,
                     ..mount
                 };
-                (mount, format!("{MOUNT_POINT}/{}", spec.run))
+                (mount, format!("{MOUNT_POINT}/{}", folder.id))
             }
             None => {
                 let source = Some(folder.path.display().to_string());

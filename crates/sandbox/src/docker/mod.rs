@@ -7,14 +7,16 @@ mod image;
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, bail};
 use async_trait::async_trait;
 use backon::{ConstantBuilder, Retryable};
 use base::ids::{AgentId, RunId};
-use base::secret::Secret;
-use bollard::query_parameters::{CreateContainerOptions, ListContainersOptions, RemoveContainerOptions};
+use bollard::models::{ContainerSummary, ContainerSummaryStateEnum};
+use bollard::query_parameters::{
+    CreateContainerOptions, ListContainersOptions, RemoveContainerOptions, RenameContainerOptions,
+};
 use bytes::Bytes;
 use client::{UNREACHABLE, explain, has_status};
 use container::Template;
@@ -23,11 +25,16 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::backend::{Backend, BaseImage, Overlay, Started, Termination, refuse_unenforced, wait_for_end};
+use crate::backend::{Backend, BaseImage, Started, Termination, refuse_unenforced, wait_for_end};
+use crate::blueprint::{Blueprint, SandboxId, Shape};
 use crate::folder::{LinkFolder, LinkFolders};
+use crate::orphans::ORPHAN_AGE;
 use crate::registry::Sources;
-use crate::spec::{INSTALL_LABEL, Program, RUN_LABEL, Spec};
+use crate::spec::INSTALL_LABEL;
 
+const NAME_PREFIX: &str = "pg-agents-";
+const AGENT_INFIX: &str = "-agent-";
+const TOO_SLOW: &str = "Docker took too long";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -39,8 +46,25 @@ pub struct Docker {
     sources: Arc<Sources>,
 }
 
-fn name_of(run: RunId) -> String {
-    format!("pg-agents-{run}")
+/// A container's labels can't change, so only its name says which run has taken a spare.
+fn name_of(id: SandboxId, agent: Option<AgentId>) -> String {
+    let agent = agent.map(|agent| format!("{AGENT_INFIX}{agent}"));
+    format!("{NAME_PREFIX}{id}{}", agent.unwrap_or_default())
+}
+
+fn id_of(container: &ContainerSummary) -> Option<SandboxId> {
+    let name = container.names.as_ref()?.first()?.trim_start_matches('/');
+    name.strip_prefix(NAME_PREFIX)?.split(AGENT_INFIX).next()?.parse().ok()
+}
+
+/// A spare exits when its worker dies, unless that happened before the spare was started.
+fn is_left_behind(spare: &ContainerSummary) -> bool {
+    let created = UNIX_EPOCH + Duration::from_secs(spare.created.unwrap_or_default().unsigned_abs());
+    match spare.state {
+        Some(ContainerSummaryStateEnum::RUNNING | ContainerSummaryStateEnum::PAUSED) => false,
+        Some(ContainerSummaryStateEnum::CREATED) => created.elapsed().is_ok_and(|age| age > ORPHAN_AGE),
+        _ => true,
+    }
 }
 
 impl Docker {
@@ -77,37 +101,39 @@ impl Docker {
     pub async fn try_container(&self, agentctl: &Path, folders: &LinkFolders) -> anyhow::Result<()> {
         let (mut docker, folders) = (self.clone(), folders.for_trials());
         docker.template.install.clone_from(&folders.install);
-        let spec = Spec {
-            run: RunId(Uuid::new_v4()),
-            agent: AgentId(Uuid::nil()),
-            key: Secret::new(Uuid::new_v4().to_string()),
-            model: None,
-            image: image::EMPTY.to_owned(),
-            program: Program::Runtime,
-            env: Default::default(),
-            redactor: Default::default(),
-            memory_mb: 64,
-            cpus: 1.0,
-            disk_mb: 1,
-            access: Default::default(),
-            credentials: Vec::new(),
-        };
+        let run = RunId(Uuid::new_v4());
+        let (id, image) = (SandboxId::Run(run), image::EMPTY.to_owned());
+        let shape = Shape { image, memory_mb: 64, cpus: 1.0, disk_mb: 1, mount_points: Vec::new() };
         let trial = async {
             image::import_empty(&self.client).await?;
-            let (link, listener) = folders.make(spec.run, &spec.key, agentctl)?;
-            docker.start(&spec, &link, &[], &CancellationToken::new()).await?;
+            let (link, listener) = folders.make(id, agentctl)?;
+            docker.start(&Blueprint::vacant(id, &shape), &link, &CancellationToken::new()).await?;
             tokio::select! {
                 biased;
                 connected = listener.accept() => Ok(connected.map(drop)?),
-                ended = wait_for_end(&docker, spec.run, Duration::from_millis(250)) => bail!(
+                ended = wait_for_end(&docker, run, Duration::from_millis(250)) => bail!(
                     "it exited with code {} before it reached the worker; a worker in a container needs --link-volume",
                     ended?.code
                 ),
             }
         };
         let outcome = timeout(TRIAL_TIMEOUT, trial).await.context("it took too long").flatten();
-        let removed = docker.stop(spec.run).await.and(folders.remove(spec.run).map_err(Into::into));
+        let removed = docker.stop(id).await.and(folders.remove(id).map_err(Into::into));
         outcome.and(removed).context("a trial container failed in Docker")
+    }
+
+    /// This install's containers, running or not, whose names hold `words`.
+    async fn containers(&self, words: &str) -> anyhow::Result<Vec<ContainerSummary>> {
+        let ours = format!("{INSTALL_LABEL}={}", self.template.install);
+        let filters = [("label", ours), ("name", words.to_owned())];
+        let filters = Some(HashMap::from(filters.map(|(kind, value)| (kind.to_owned(), vec![value]))));
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        self.client.list_containers(Some(options)).await.map_err(explain)
+    }
+
+    /// Docker's id for the sandbox's container.
+    async fn find(&self, id: SandboxId) -> anyhow::Result<Option<String>> {
+        Ok(self.containers(&name_of(id, None)).await?.into_iter().find_map(|container| container.id))
     }
 }
 
@@ -115,25 +141,36 @@ impl Docker {
 impl Backend for Docker {
     async fn start(
         &self,
-        spec: &Spec,
+        blueprint: &Blueprint<'_>,
         link: &LinkFolder,
-        _: &[Overlay],
         stop: &CancellationToken,
     ) -> anyhow::Result<Started> {
-        let image = image::find(&self.client, &self.sources, &spec.image);
-        let (image, name) = (stop.run_until_cancelled(image).await.context("stopped")??, name_of(spec.run));
+        let image = image::find(&self.client, &self.sources, &blueprint.shape.image);
+        let image = stop.run_until_cancelled(image).await.context("stopped")??;
+        let name = name_of(blueprint.id, blueprint.agent);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
         let created =
-            self.client.create_container(Some(options), self.template.body(spec, &image, link)).await;
+            self.client.create_container(Some(options), self.template.body(blueprint, &image, link)).await;
         created.map_err(explain).context("could not create the container")?;
         self.client.start_container(&name, None).await.map_err(explain).context(
             "could not start the container; Docker must be able to see and run files in the worker's --state-dir",
         )?;
-        Ok(Started { command: image.config.command(), image_id: Some(image.id), ..Default::default() })
+        let (command, image_id) = (image.config.command(), Some(image.id));
+        Ok(Started { command, image_version: image_id.clone(), image_id, ..Default::default() })
+    }
+
+    async fn image_version(&self, shape: &Shape) -> anyhow::Result<String> {
+        self.client.inspect_image(&shape.image).await.map_err(explain)?.id.context("it has no id")
+    }
+
+    async fn assign(&self, spare: SandboxId, run: RunId, agent: AgentId) -> anyhow::Result<()> {
+        let options = RenameContainerOptions { name: name_of(SandboxId::Run(run), Some(agent)) };
+        self.client.rename_container(&name_of(spare, None), options).await.map_err(explain)
     }
 
     async fn termination(&self, run: RunId) -> anyhow::Result<Option<Termination>> {
-        let container = self.client.inspect_container(&name_of(run), None).await.map_err(explain)?;
+        let container = self.find(SandboxId::Run(run)).await?.context("its container has been removed")?;
+        let container = self.client.inspect_container(&container, None).await.map_err(explain)?;
         Ok(container.state.filter(|state| state.running == Some(false)).map(|state| Termination {
             code: state.exit_code.unwrap_or(-1) as i32,
             ran_out_of_memory: state.oom_killed == Some(true),
@@ -141,14 +178,15 @@ impl Backend for Docker {
         }))
     }
 
-    async fn stop(&self, run: RunId) -> anyhow::Result<()> {
-        let (name, options) =
-            (name_of(run), RemoveContainerOptions { force: true, v: true, ..Default::default() });
+    async fn stop(&self, id: SandboxId) -> anyhow::Result<()> {
+        let found = timeout(REMOVE_TIMEOUT, self.find(id)).await.context(TOO_SLOW)??;
+        let Some(container) = found else { return Ok(()) };
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
         let backoff = ConstantBuilder::new().with_delay(Duration::from_millis(100)).without_max_times();
-        let remove = || self.client.remove_container(&name, Some(options.clone()));
+        let remove = || self.client.remove_container(&container, Some(options.clone()));
         // A conflict means that another worker is removing it.
         let removed = timeout(REMOVE_TIMEOUT, remove.retry(backoff).when(|error| has_status(error, 409)));
-        match removed.await.context("Docker took too long")? {
+        match removed.await.context(TOO_SLOW)? {
             Err(error) if !has_status(&error, 404) => Err(explain(error)),
             _ => Ok(()),
         }
@@ -164,15 +202,10 @@ impl Backend for Docker {
         tokio::spawn(image::export(self.client.clone(), name.to_owned(), to)).await?
     }
 
-    async fn list(&self) -> anyhow::Result<Vec<RunId>> {
-        let ours = vec![format!("{INSTALL_LABEL}={}", self.template.install)];
-        let filters = Some(HashMap::from([("label".to_owned(), ours)]));
-        let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        let containers = self.client.list_containers(Some(options)).await.map_err(explain)?;
-        Ok(containers
-            .into_iter()
-            .filter_map(|it| it.labels?.get(RUN_LABEL)?.parse().ok())
-            .map(RunId)
-            .collect())
+    async fn list(&self) -> anyhow::Result<Vec<SandboxId>> {
+        let listed = |container: &ContainerSummary| {
+            id_of(container).filter(|id| matches!(id, SandboxId::Run(_)) || is_left_behind(container))
+        };
+        Ok(self.containers(NAME_PREFIX).await?.iter().filter_map(listed).collect())
     }
 }

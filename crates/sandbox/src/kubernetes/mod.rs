@@ -29,12 +29,13 @@ use status::State;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::backend::{Backend, BaseImage, Overlay, Started, Termination};
+use crate::backend::{Backend, BaseImage, Started, Termination};
+use crate::blueprint::{Blueprint, SandboxId};
 use crate::cluster::{Cluster, ClusterError, ask};
 use crate::folder::LinkFolder;
 use crate::image_config::ImageConfig;
 use crate::registry::Sources;
-use crate::spec::{INSTALL_LABEL, MAX_PROCESSES, Program, RUN_LABEL, Spec};
+use crate::spec::{INSTALL_LABEL, MAX_PROCESSES, RUN_LABEL};
 
 pub(crate) struct Kubernetes {
     template: Template,
@@ -44,7 +45,7 @@ pub(crate) struct Kubernetes {
     images: Images,
     listener: Arc<Listener>,
     /// The name of each pod that this worker has asked for.
-    started: Mutex<HashMap<RunId, (String, Arc<Route>)>>,
+    started: Mutex<HashMap<SandboxId, (String, Arc<Route>)>>,
 }
 
 impl Kubernetes {
@@ -97,14 +98,14 @@ impl Kubernetes {
     }
 
     /// Creates the pod and its Secret. It is safe to repeat after a call whose answer was lost.
-    async fn create(&self, name: &str, pod: &Pod, spec: &Spec) -> anyhow::Result<()> {
+    async fn create(&self, name: &str, pod: &Pod, link: &LinkFolder) -> anyhow::Result<()> {
         let exists =
             |error: &ClusterError| matches!(error, ClusterError::Refused(it) if it.is_already_exists());
         let pod = match ask(self.pods.create(&PostParams::default(), pod)).await {
             Err(error) if exists(&error) => ask(self.pods.get(name)).await?,
             created => created?,
         };
-        match ask(self.secrets.create(&PostParams::default(), &pod::secret(&pod, spec)?)).await {
+        match ask(self.secrets.create(&PostParams::default(), &pod::secret(&pod, link)?)).await {
             Err(error) if !exists(&error) => Err(error.into()),
             _ => Ok(()),
         }
@@ -125,31 +126,30 @@ impl Kubernetes {
 impl Backend for Kubernetes {
     async fn start(
         &self,
-        spec: &Spec,
+        blueprint: &Blueprint<'_>,
         link: &LinkFolder,
-        _: &[Overlay],
         stop: &CancellationToken,
     ) -> anyhow::Result<Started> {
-        let settings = &self.template.settings;
+        let (settings, Blueprint { id, shape, .. }) = (&self.template.settings, *blueprint);
         let deadline = Deadline::new(settings.kubernetes_start_seconds, stop);
-        let (image, mut config) = (self.images.resolve(&spec.image)?, ImageConfig::default());
-        if let Program::Image = spec.program {
-            let described = stop.run_until_cancelled(deadline.retry(|| self.images.describe(&spec.image)));
+        let (image, mut config) = (self.images.resolve(&shape.image)?, ImageConfig::default());
+        if blueprint.needs_image_command {
+            let described = stop.run_until_cancelled(deadline.retry(|| self.images.describe(&shape.image)));
             config = described.await.context("stopped")??.config;
         }
 
         let start_pod = || async {
             // The suffix is there because the run's last pod may not be gone yet.
-            let name = format!("run-{}-{:04x}", spec.run, rand::random::<u16>());
+            let name = format!("run-{id}-{:04x}", rand::random::<u16>());
             let (pod, route) =
-                (self.template.pod(&name, spec, &image, &config)?, self.listener.add_route(link)?);
-            self.started.lock().insert(spec.run, (name.clone(), route.clone()));
-            deadline.retry(|| self.create(&name, &pod, spec)).await?;
+                (self.template.pod(&name, blueprint, &image, &config)?, self.listener.add_route(link)?);
+            self.started.lock().insert(id, (name.clone(), route.clone()));
+            deadline.retry(|| self.create(&name, &pod, link)).await?;
             let pod = deadline.retry(|| self.read_once_started(&name)).await?;
             match status::state_of(&pod) {
                 // Nothing has run in it, so another pod can take its place.
                 State::Removed(termination) if !route.has_been_used() => {
-                    let _ = self.stop(spec.run).await;
+                    let _ = self.stop(id).await;
                     Err(Pending(termination.message).into())
                 }
                 _ => Ok(pod),
@@ -158,7 +158,7 @@ impl Backend for Kubernetes {
         let pod = deadline.retry(start_pod).await?;
         let confinement = Confinement {
             // The kubelet mounts one file of the node's, the termination log, that any program may write.
-            file_bytes: Some(spec.disk_mb.max(64).saturating_add(1).saturating_mul(1 << 20)),
+            file_bytes: Some(shape.disk_mb.max(64).saturating_add(1).saturating_mul(1 << 20)),
             requires_closed_network: !settings.kubernetes_allow_open_network,
             required_process_limit: (!self.allows_unenforced).then_some(MAX_PROCESSES),
             ..Default::default()
@@ -168,7 +168,7 @@ impl Backend for Kubernetes {
     }
 
     async fn termination(&self, run: RunId) -> anyhow::Result<Option<Termination>> {
-        let name = self.started.lock().get(&run).context("it has no pod")?.0.clone();
+        let name = self.started.lock().get(&SandboxId::Run(run)).context("it has no pod")?.0.clone();
         match self.read(&name).await.map(|pod| status::state_of(&pod)) {
             Ok(State::Exited(termination) | State::Removed(termination)) => Ok(Some(termination)),
             Err(error) if !error.is_transient() => Err(error.into()),
@@ -176,11 +176,11 @@ impl Backend for Kubernetes {
         }
     }
 
-    async fn stop(&self, run: RunId) -> anyhow::Result<()> {
-        if let Some((_, route)) = self.started.lock().remove(&run) {
+    async fn stop(&self, id: SandboxId) -> anyhow::Result<()> {
+        if let Some((_, route)) = self.started.lock().remove(&id) {
             route.closing.cancel();
         }
-        let its_own = ListParams::default().labels(&format!("{RUN_LABEL}={run}"));
+        let its_own = ListParams::default().labels(&format!("{RUN_LABEL}={id}"));
         ask(self.pods.delete_collection(&DeleteParams::default().grace_period(0), &its_own)).await?;
         Ok(())
     }
@@ -193,13 +193,9 @@ impl Backend for Kubernetes {
         self.images.export(image, layer, to).await
     }
 
-    async fn list(&self) -> anyhow::Result<Vec<RunId>> {
+    async fn list(&self) -> anyhow::Result<Vec<SandboxId>> {
         let ours = ListParams::default().labels(&format!("{INSTALL_LABEL}={}", self.template.install));
         let pods = ask(self.pods.list_metadata(&ours)).await?.items;
-        Ok(pods
-            .into_iter()
-            .filter_map(|it| it.metadata.labels?.get(RUN_LABEL)?.parse().ok())
-            .map(RunId)
-            .collect())
+        Ok(pods.into_iter().filter_map(|it| it.metadata.labels?.get(RUN_LABEL)?.parse().ok()).collect())
     }
 }

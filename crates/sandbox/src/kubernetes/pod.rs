@@ -10,9 +10,10 @@ use serde_json::{Value, json};
 
 use super::images::PodImage;
 use super::settings::Settings;
+use crate::blueprint::{Blueprint, Shape};
 use crate::folder::LinkFolder;
 use crate::image_config::ImageConfig;
-use crate::spec::{AGENT_LABEL, INSTALL_LABEL, MOUNT_POINT, RUN_LABEL, Spec};
+use crate::spec::{AGENT_LABEL, INSTALL_LABEL, MOUNT_POINT, RUN_LABEL};
 
 /// The names of a pod's two containers.
 pub const INIT: &str = "agentctl";
@@ -35,33 +36,38 @@ impl Template {
     pub fn pod(
         &self,
         name: &str,
-        spec: &Spec,
+        blueprint: &Blueprint<'_>,
         image: &PodImage,
         config: &ImageConfig,
     ) -> serde_json::Result<Pod> {
+        let Blueprint { id, agent, shape, .. } = *blueprint;
         let agentctl = format!("{MOUNT_POINT}/{}", LinkFolder::AGENTCTL);
-        let scratch = spec.scratch_folders(config);
+        let scratch = shape.scratch_folders(config);
         let mut disks = vec![json!({"name": "agentctl", "emptyDir": {}})];
         let mut mounts = vec![json!({"name": "agentctl", "mountPath": MOUNT_POINT, "readOnly": true})];
         let mut init_mounts = vec![json!({"name": "agentctl", "mountPath": MOUNT_POINT})];
         let mut prepare =
             ["agentctl", "set-up-pod", env!("CARGO_PKG_VERSION"), &agentctl].map(String::from).to_vec();
         for (index, folder) in scratch.iter().enumerate() {
-            let (name, size) = (format!("scratch-{index}"), format!("{}Mi", spec.disk_mb.max(1)));
+            let (name, size) = (format!("scratch-{index}"), format!("{}Mi", shape.disk_mb.max(1)));
             disks.push(json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": size}}));
             mounts.push(json!({"name": name, "mountPath": folder, "subPath": "own"}));
             init_mounts.push(json!({"name": name, "mountPath": format!("/{name}")}));
             prepare.push(format!("/{name}/own"));
         }
-        let init =
-            container(spec, INIT, &self.init_image, json!({"command": prepare, "volumeMounts": init_mounts}));
+        let init = container(
+            shape,
+            INIT,
+            &self.init_image,
+            json!({"command": prepare, "volumeMounts": init_mounts}),
+        );
         // The program's own variables come over the link.
         let sandbox = container(
-            spec,
+            shape,
             SANDBOX,
             image,
             json!({
-                "command": [agentctl, "init"],
+                "command": [agentctl, blueprint.subcommand()],
                 "workingDir": WORKSPACE,
                 "env": [
                     {"name": ADDRESS_VARIABLE, "value": self.link_address},
@@ -76,7 +82,7 @@ impl Template {
         serde_json::from_value(json!({
             "metadata": {
                 "name": name,
-                "labels": {RUN_LABEL: spec.run, AGENT_LABEL: spec.agent, INSTALL_LABEL: self.install},
+                "labels": {RUN_LABEL: id.to_string(), AGENT_LABEL: agent, INSTALL_LABEL: self.install},
             },
             "spec": {
                 "restartPolicy": "Never",
@@ -100,9 +106,9 @@ impl Template {
     }
 }
 
-fn container(spec: &Spec, name: &str, image: &PodImage, mut container: Value) -> Value {
-    let memory = format!("{}Mi", spec.memory_mb);
-    let cpu = |share: f64| format!("{}m", (spec.cpus * share * 1000.0).ceil());
+fn container(shape: &Shape, name: &str, image: &PodImage, mut container: Value) -> Value {
+    let memory = format!("{}Mi", shape.memory_mb);
+    let cpu = |share: f64| format!("{}m", (shape.cpus * share * 1000.0).ceil());
     container["name"] = name.into();
     container["image"] = image.name.as_str().into();
     // Left to itself, Kubernetes looks for a newer `latest` each time.
@@ -115,13 +121,13 @@ fn container(spec: &Spec, name: &str, image: &PodImage, mut container: Value) ->
     container
 }
 
-/// The run's key. The pod owns it, so it goes with the pod, and the worker needs no right to read or delete Secrets.
-pub fn secret(pod: &Pod, spec: &Spec) -> serde_json::Result<Secret> {
+/// The link's key. The pod owns it, so it goes with the pod, and the worker needs no right to read or delete Secrets.
+pub fn secret(pod: &Pod, link: &LinkFolder) -> serde_json::Result<Secret> {
     let owner =
         json!({"apiVersion": "v1", "kind": "Pod", "name": pod.metadata.name, "uid": pod.metadata.uid});
     serde_json::from_value(json!({
         "metadata": {"name": pod.metadata.name, "ownerReferences": [owner]},
         "immutable": true,
-        "stringData": {"key": spec.key.expose()},
+        "stringData": {"key": link.key.expose()},
     }))
 }

@@ -90,6 +90,16 @@ impl Link {
     }
 }
 
+/// The service that a new connection asks for. The caller answers it.
+pub async fn read_hello(channel: &mut Channel, key: &Secret) -> anyhow::Result<Service> {
+    let mut line = String::new();
+    channel.take(MAX_HELLO_BYTES).read_line(&mut line).await?;
+    let (name, offered) =
+        line.strip_suffix('\n').and_then(|line| line.split_once(' ')).context("no hello")?;
+    ensure!(key.matches(offered.as_bytes()), "a wrong key");
+    Service::named(name).context("no such service")
+}
+
 impl<T: LinkHandler> Server<T> {
     async fn accept(self: Arc<Self>, listener: UnixListener, tasks: TaskTracker) {
         let server = self.clone();
@@ -116,7 +126,7 @@ impl<T: LinkHandler> Server<T> {
     }
 
     async fn serve(&self, mut channel: Channel) {
-        let hello = self.closing.run_until_cancelled(timeout(HELLO_TIMEOUT, self.read_hello(&mut channel)));
+        let hello = self.closing.run_until_cancelled(timeout(HELLO_TIMEOUT, self.admit(&mut channel)));
         let Some(Ok(Ok(service))) = hello.await else { return };
         let Services { handler, launch, proxy, files, .. } = &self.services;
         match service {
@@ -140,17 +150,12 @@ impl<T: LinkHandler> Server<T> {
         }
     }
 
-    async fn read_hello(&self, channel: &mut Channel) -> anyhow::Result<Service> {
-        let mut line = String::new();
-        (&mut *channel).take(MAX_HELLO_BYTES).read_line(&mut line).await?;
-        let (name, key) =
-            line.strip_suffix('\n').and_then(|line| line.split_once(' ')).context("no hello")?;
-        ensure!(self.services.key.matches(key.as_bytes()), "a wrong key");
-        let service = Service::named(name).context("no such service")?;
+    async fn admit(&self, channel: &mut Channel) -> anyhow::Result<Service> {
+        let service = read_hello(channel, &self.services.key).await?;
         let is_for_all =
             matches!(service, Service::Control | Service::Stdout | Service::Stderr | Service::Files);
         ensure!(is_for_all || self.services.launch.services.contains(&service), "it lacks that service");
-        // Commands hold the key too, and must not be able to pose as agentctl.
+        // A command that learned the key must not be able to pose as agentctl.
         let is_first = self.opened.lock().insert(service);
         ensure!(is_first || !service.opens_once(), "that service is taken");
         channel.write_all(b"\n").await?;

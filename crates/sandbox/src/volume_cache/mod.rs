@@ -26,7 +26,7 @@ use store::files::UsableVolume;
 use tokio::sync::OnceCell;
 use uuid::Uuid;
 
-use crate::backend::Overlay;
+use crate::blueprint::Overlay;
 use crate::spec::Spec;
 
 /// A smaller volume is read from the database about as fast.

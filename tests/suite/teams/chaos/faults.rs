@@ -165,9 +165,11 @@ impl Fault {
 
 /// The containers of these runs. `which` is a flag of `docker ps`.
 pub fn containers(runs: &Value, which: &str) -> Vec<String> {
-    let format = r#"{{.ID}} {{.Label "pg_agents.run"}}"#;
+    let format = "{{.ID}} {{.Names}}";
     let listed = docker(&["ps", which, "--filter", "label=pg_agents.run", "--format", format]);
-    let is_ours = |run: &str| runs.as_array().expect("ids").iter().any(|ours| ours == run);
+    let is_ours = |name: &str| {
+        runs.as_array().expect("ids").iter().flat_map(Value::as_str).any(|run| name.contains(run))
+    };
     let lines = listed.lines().filter_map(|line| line.split_once(' '));
-    lines.filter(|(_, run)| is_ours(run)).map(|(container, _)| container.to_owned()).collect()
+    lines.filter(|(_, name)| is_ours(name)).map(|(container, _)| container.to_owned()).collect()
 }
