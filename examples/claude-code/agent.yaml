@@ -6,7 +6,6 @@ definitions:
     model: claude-sonnet-5-5
     tools: [run_subagent, spawn_subagent, await_many]
     budget_usd: 5
-    # A run that times out saves nothing, so the budget should end it first.
     timeout_seconds: 14400
     # A run whose worker died has saved nothing, so the next one starts from the same files.
     max_attempts: 3

@@ -110,14 +110,17 @@ BEGIN
     RETURN _setting IN ('on', 'true', 'yes', '1');
 END $$;
 
+CREATE FUNCTION run_as_caller(_run_id uuid, _agent_id uuid, _owner text, _user_id text) RETURNS caller
+LANGUAGE sql STABLE
+RETURN (role_name(_run_id), ARRAY[_owner], false, false, _user_id, _agent_id, _run_id, NULL, '{}', false)::caller;
+
 CREATE FUNCTION caller_of_run(_run_id uuid) RETURNS caller
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _caller caller;
 BEGIN
-    SELECT role_name(r.id), ARRAY[r.owner], false, false, r.user_id, r.agent_id, r.id, NULL, '{}', false
-    INTO _caller FROM live_runs r WHERE r.id = _run_id;
-    IF NOT FOUND THEN
+    _caller := (SELECT run_as_caller(r.id, r.agent_id, r.owner, r.user_id) FROM live_runs r WHERE r.id = _run_id);
+    IF _caller.run_id IS NULL THEN
         PERFORM not_allowed('this run has ended', 'An agent''s role and key last for one run.');
     END IF;
     RETURN _caller;

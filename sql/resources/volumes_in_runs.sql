@@ -53,12 +53,31 @@ BEGIN
     RETURN ARRAY(SELECT wanted FROM unnest(_ids) wanted WHERE (SELECT true FROM resources r WHERE r.id = wanted) IS NULL);
 END $$;
 
+-- Whether a run has been cancelled, and has neither ended nor been terminated. A program's files are then still saved.
+CREATE FUNCTION agents_worker.is_cancelled(_run_id uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT coalesce(bool_and(s.kind = 'cancel'), false)
+            FROM runs r, stops_of(r.path, r.tick) s WHERE r.id = _run_id AND r.status = 'running');
+END $$;
+
+-- A run's rights for saving its changes, which outlast a cancel. Its own SQL and calls have none by then.
+CREATE FUNCTION saver_of_run(_run_id uuid) RETURNS caller
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF agents_worker.is_cancelled(_run_id) THEN
+        RETURN (SELECT run_as_caller(r.id, r.agent_id, r.owner, r.user_id) FROM runs r WHERE r.id = _run_id);
+    END IF;
+    RETURN caller_of_run(_run_id);
+END $$;
+
 -- Returns the newest version, and the changes since an earlier one.
 CREATE FUNCTION agents_worker.volume_changes(_run_id uuid, _volume_id uuid, _since bigint) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    PERFORM target_for(caller_of_run(_run_id), _volume_id, 'use');
+    PERFORM target_for(saver_of_run(_run_id), _volume_id, 'use');
     IF volume_version(_volume_id) < _since THEN
         PERFORM refuse_lost_state('changes to a volume');
     END IF;
@@ -71,7 +90,7 @@ END $$;
 CREATE FUNCTION volume_to_save(_run_id uuid, _volume_id uuid) RETURNS resources
 LANGUAGE plpgsql AS $$
 DECLARE
-    _volume resources := resource_for(caller_of_run(_run_id), _volume_id, 'volume', 'write');
+    _volume resources := resource_for(saver_of_run(_run_id), _volume_id, 'volume', 'write');
 BEGIN
     PERFORM FROM volumes v WHERE v.id = _volume.id FOR UPDATE SKIP LOCKED;
     RETURN CASE WHEN FOUND THEN _volume END;
@@ -84,7 +103,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET 
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _volume resources := volume_to_save(_run_id, _volume_id);
-    _agent_id uuid := (caller_of_run(_run_id)).agent_id;
+    _agent_id uuid := (saver_of_run(_run_id)).agent_id;
 BEGIN
     IF _volume.id IS NULL OR volume_version(_volume_id) <> _version THEN
         RETURN NULL;

@@ -1,21 +1,25 @@
 //! Finds out how a sandbox ended: from `agentctl`'s last report, or else from the back end.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Context;
 use runtime::link::{Report, WORKER_IS_GONE};
 use store::Store;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use wire::ToolCall;
 
 use crate::backend::{Backend, SIGKILLED, Termination, wait_for_end};
-use crate::link::{Link, LinkEvent};
+use crate::link::{Link, LinkEvent, LinkHandler};
 use crate::redaction::redact_message;
 use crate::spec::{Exit, Program, Spec};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a back end may take to notice that a sandbox has ended.
 const TERMINATION_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a program that is cancelled or has timed out gets for saving its files.
+const SAVE_GRACE: Duration = Duration::from_secs(30);
 
 pub enum Outcome {
     Exit(Exit),
@@ -23,7 +27,37 @@ pub enum Outcome {
     Restart(ToolCall),
 }
 
-pub async fn wait(backend: &dyn Backend, store: &Store, spec: &Spec, link: &mut Link) -> Outcome {
+/// Waits until the sandbox has ended, or is to be stopped and has saved what it may.
+pub async fn wait(
+    backend: &dyn Backend,
+    store: &Store,
+    spec: &Spec,
+    link: &mut Link,
+    handler: &impl LinkHandler,
+    stop: &CancellationToken,
+) -> Outcome {
+    let interrupt = link.interrupt.clone();
+    let mut ended = pin!(wait_for_report(backend, store, spec, link));
+    if let Some(outcome) = stop.run_until_cancelled(&mut ended).await {
+        return outcome;
+    }
+    if handler.saves_when_stopped().await {
+        interrupt.notify_one();
+        let unsaved = |why| format!("The program was stopped, and its files may not have been saved: {why}.");
+        let warning = match timeout(SAVE_GRACE, ended).await {
+            Ok(Outcome::Exit(Exit::NotSaved(message))) => Some(message),
+            Ok(Outcome::Exit(Exit::Lost(why))) => Some(unsaved(why)),
+            Ok(_) => None,
+            Err(_) => Some(unsaved(format!("that took over {} seconds", SAVE_GRACE.as_secs()))),
+        };
+        if let Some(warning) = warning {
+            store.warn(spec.agent, &warning).await;
+        }
+    }
+    Outcome::Exit(Exit::Stopped)
+}
+
+async fn wait_for_report(backend: &dyn Backend, store: &Store, spec: &Spec, link: &mut Link) -> Outcome {
     tokio::select! {
         biased;
         _connected = link.events.recv() => {}

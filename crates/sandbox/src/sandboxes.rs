@@ -201,19 +201,19 @@ impl Sandboxes {
             let Vacant { folder: made, listener, started } = sandbox;
             let (key, image_id) = (folder.insert(made).key.clone(), started.image_id.clone());
             let can_be_spare = overlays.is_empty() && started.image_version.is_some();
-            let services = self.services(spec, started, deferred, handler, key)?;
+            let services = self.services(spec, started, deferred, handler.clone(), key)?;
             Ok((Link::serve(listener, services), image_id, can_be_spare))
         });
         let outcome = match launched {
             Ok((mut link, image_id, can_be_spare)) => {
                 let ended = CancellationToken::new();
                 let wait = async {
-                    let exit = exit::wait(&*chosen.provisioner.backend, &self.options.store, spec, &mut link);
-                    let outcome = stop.run_until_cancelled(exit).await;
+                    let (backend, store) = (&*chosen.provisioner.backend, &self.options.store);
+                    let outcome = exit::wait(backend, store, spec, &mut link, &*handler, stop).await;
                     // Closing the link makes agentctl exit, even if the back end does not answer.
                     link.close().await;
                     ended.cancel();
-                    outcome.unwrap_or(Outcome::Exit(Exit::Stopped))
+                    outcome
                 };
                 let chores = async {
                     ended.run_until_cancelled(sleep(CHORE_DELAY)).await;

@@ -107,6 +107,9 @@ pub trait AgentRun: Host + Send + Sync + 'static {
     /// The program is about to begin.
     fn started(&self);
 
+    /// Whether the files of this run, which has been told to stop, are to be saved first.
+    fn saves_when_stopped(&self) -> impl Future<Output = bool> + Send;
+
     /// The built-in loop is about to continue in a new sandbox.
     fn restarting(&self) -> impl Future<Output = ()> + Send;
 

@@ -64,6 +64,11 @@ impl Store {
         self.pool.call_retrying("SELECT agents_worker.usable_volumes($1)", params![run]).await.map(from_json)
     }
 
+    /// Whether the run has been cancelled, and has neither ended nor been terminated.
+    pub async fn is_cancelled(&self, run: RunId) -> Result<bool, DbError> {
+        self.pool.call_retrying("SELECT agents_worker.is_cancelled($1)", params![run]).await
+    }
+
     pub async fn ended_volumes(&self, volumes: &[Uuid]) -> Result<Vec<Uuid>, DbError> {
         self.pool.call_retrying("SELECT agents_worker.ended_volumes($1)", params![volumes]).await
     }

@@ -61,6 +61,7 @@ on_every_backend! {
     runtimes::a_runtime_is_shared_across_workers_until_it_is_revoked_and_outlives_its_worker,
     runtimes::a_server_on_stdio_keeps_its_state_between_calls,
     saving::a_program_whose_files_could_not_be_saved_fails_whatever_it_answered,
+    saving::a_program_that_is_cancelled_or_times_out_keeps_its_files_and_one_that_is_terminated_does_not,
     volumes::volumes_come_and_go_between_commands_and_a_read_only_one_never_changes,
     volumes::two_writers_are_merged_by_file_and_a_conflict_keeps_both,
 }

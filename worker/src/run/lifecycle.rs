@@ -26,6 +26,9 @@ use super::state::Run;
 use super::{ending, programs};
 use crate::environment::Environment;
 
+/// A stopped program runs on while Postgres is asked why it was stopped.
+const STOP_REASON_TIMEOUT: Duration = Duration::from_secs(3);
+
 impl Run {
     fn as_program(&self) -> Option<programs::Program> {
         Some(programs::Program {
@@ -38,8 +41,8 @@ impl Run {
     pub async fn execute(self: Arc<Self>) -> RunId {
         let (id, services) = (self.id(), &self.services);
         let timer = RunTimer::begin(id, self.ticket.agent_id);
-        let crashed = |_| (Exit::Lost("the worker hit a bug; see its log".into()), None);
-        let (exit, interruption) =
+        let crashed = |_| Exit::Lost("the worker hit a bug; see its log".into());
+        let exit =
             AssertUnwindSafe(self.run_until_interrupted()).catch_unwind().await.unwrap_or_else(crashed);
         self.client.close().await;
         if let Some(keys) = &self.ticket.keys {
@@ -49,7 +52,7 @@ impl Run {
 
         timer.end(match self.ended_as.get() {
             Some(status) => Some(*status),
-            None => Box::pin(self.record_end(exit, interruption)).await,
+            None => Box::pin(self.record_end(exit)).await,
         });
         if self.ticket.has_callback {
             services.callback_hint.notify_one();
@@ -58,7 +61,7 @@ impl Run {
     }
 
     /// Returns the status that Postgres gave the run.
-    async fn record_end(&self, exit: Exit, interruption: Option<Interruption>) -> Option<RunStatus> {
+    async fn record_end(&self, exit: Exit) -> Option<RunStatus> {
         let (id, services) = (self.id(), &self.services);
         let (stdout, stderr) = self.has_sandbox().then(|| self.logs.texts()).unzip();
         let facts = Facts {
@@ -66,7 +69,7 @@ impl Run {
             has_sandbox: self.has_sandbox(),
             has_begun: self.has_begun.load(Ordering::Relaxed),
             exit,
-            interruption,
+            interruption: self.interruption.get().copied(),
             ending: self.ending.lock().take(),
             spent_budget: self.client.spent_budget(),
             lost_provider: self.client.lost_provider(),
@@ -96,7 +99,7 @@ impl Run {
         ending::record(self.store(), RunEnd { run_id: id, outcome, stdout, stderr, epoch, budget_id }).await
     }
 
-    async fn run_until_interrupted(self: &Arc<Self>) -> (Exit, Option<Interruption>) {
+    async fn run_until_interrupted(self: &Arc<Self>) -> Exit {
         let out_of_time = async {
             match self.ticket.timeout_seconds {
                 0 => pending().await,
@@ -114,11 +117,12 @@ impl Run {
         let interruption = tokio::select! {
             biased;
             () = shut_down => Interruption::Shutdown,
-            exit = &mut work => return (exit, None),
+            exit = &mut work => return exit,
             () = out_of_time => Interruption::Timeout(self.ticket.timeout_seconds),
         };
+        self.interruption.get_or_init(|| interruption);
         self.client.stop.cancel();
-        (work.await, Some(interruption))
+        work.await
     }
 
     async fn work(self: &Arc<Self>) -> Exit {
@@ -209,6 +213,21 @@ impl AgentRun for Run {
             self.services.programs.note(program);
         }
         self.client.clock.start();
+    }
+
+    /// The built-in loop has saved after each command, and a run that is lost starts again from the same files.
+    async fn saves_when_stopped(&self) -> bool {
+        if self.ticket.kind != RunKind::Program || !self.has_begun.load(Ordering::Relaxed) {
+            return false;
+        }
+        match self.interruption.get() {
+            Some(Interruption::Timeout(_)) => true,
+            Some(Interruption::Shutdown) => false,
+            None => matches!(
+                timeout(STOP_REASON_TIMEOUT, self.store().is_cancelled(self.id())).await,
+                Ok(Ok(true))
+            ),
+        }
     }
 
     async fn restarting(&self) {

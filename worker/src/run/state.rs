@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::logs::Logs;
 use super::loop_state::{LoopState, stopped};
+use super::outcome::Interruption;
 use super::services::RunServices;
 
 pub struct Run {
@@ -34,6 +35,7 @@ pub struct Run {
     /// The loop has continued in a new sandbox, so it has a transcript whatever its ticket says.
     pub(super) has_restarted: AtomicBool,
     pub(super) has_begun: AtomicBool,
+    pub(super) interruption: OnceLock<Interruption>,
 }
 
 impl Run {
@@ -57,6 +59,7 @@ impl Run {
             ending,
             has_restarted,
             has_begun,
+            interruption: OnceLock::new(),
         })
     }
 

@@ -37,7 +37,9 @@ async fn try_run(launcher: &mut Launcher, arguments: &str) -> anyhow::Result<Com
 
     let running = launcher.start(&command, &Path::new(WORKSPACE).join(cwd.unwrap_or_default()))?;
     let (mut stdout, mut stderr) = (excerpt(KEPT_BYTES), excerpt(KEPT_BYTES));
-    let end = launcher.finish(running, Duration::from_millis(timeout_ms), &mut stdout, &mut stderr).await?;
+    let end = launcher
+        .finish(running, tokio::time::sleep(Duration::from_millis(timeout_ms)), &mut stdout, &mut stderr)
+        .await?;
 
     let mut text = match end {
         End::Exited(code) => format!("exited with code {code}"),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -10,6 +11,7 @@ use futures_util::FutureExt;
 use pg_agents_runtime::agent_loop;
 use pg_agents_runtime::link::{self, Channel, Job, Launch, Report, Service, WORKSPACE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::sync::Notify;
 
 use crate::files::Files;
 use crate::link::Link;
@@ -35,8 +37,10 @@ pub fn run(is_spare: bool) -> anyhow::Result<()> {
         }
         let (mut from_worker, mut reports) = tokio::io::split(link.open_control().await?);
         let launch: Launch = link::receive(&mut from_worker, usize::MAX).await?;
-        let watchdog = tokio::spawn(exit_with_the_worker(from_worker, launch.lease));
-        let report = match AssertUnwindSafe(run_job(&link, launch, &mut reports)).catch_unwind().await {
+        let interrupt = Arc::new(Notify::new());
+        let watchdog = tokio::spawn(follow_the_worker(from_worker, launch.lease, interrupt.clone()));
+        let job = run_job(&link, launch, &mut reports, &interrupt);
+        let report = match AssertUnwindSafe(job).catch_unwind().await {
             Ok(Ok(report)) => report,
             Ok(Err(error)) => Report::Broken(format!("{error:#}")),
             Err(panic) => {
@@ -53,13 +57,22 @@ pub fn run(is_spare: bool) -> anyhow::Result<()> {
     })
 }
 
-/// When PID 1 exits, the kernel kills all else in the sandbox.
-async fn exit_with_the_worker(mut heartbeats: ReadHalf<Channel>, lease: Duration) {
-    while let Ok(Ok(_)) = tokio::time::timeout(lease, heartbeats.read_u8()).await {}
+/// Exits when the worker has gone. The kernel then kills all else in the sandbox.
+async fn follow_the_worker(mut heartbeats: ReadHalf<Channel>, lease: Duration, interrupt: Arc<Notify>) {
+    while let Ok(Ok(byte)) = tokio::time::timeout(lease, heartbeats.read_u8()).await {
+        if byte == link::INTERRUPT {
+            interrupt.notify_one();
+        }
+    }
     std::process::exit(link::WORKER_IS_GONE);
 }
 
-async fn run_job(link: &Link, launch: Launch, reports: &mut WriteHalf<Channel>) -> anyhow::Result<Report> {
+async fn run_job(
+    link: &Link,
+    launch: Launch,
+    reports: &mut WriteHalf<Channel>,
+    interrupt: &Notify,
+) -> anyhow::Result<Report> {
     if let Err(error) =
         pod::verify(&launch.confinement).await.and_then(|()| confine::apply(&launch.confinement))
     {
@@ -108,9 +121,11 @@ async fn run_job(link: &Link, launch: Launch, reports: &mut WriteHalf<Channel>) 
                 Ok(running) => running,
                 Err(error) => return Ok(Report::StartFailed(format!("{error:#}"))),
             };
-            let end = sandbox.launcher.finish(running, Duration::MAX, &mut stdout, &mut stderr).await?;
+            let end =
+                sandbox.launcher.finish(running, interrupt.notified(), &mut stdout, &mut stderr).await?;
             warn(&mut stderr, sandbox.save(false).await.context("could not save the files")?).await?;
-            Ok(sandbox.unsaved().filter(|_| end == End::Exited(0)).map_or(end.into(), Report::NotSaved))
+            let has_not_failed = matches!(end, End::Exited(0) | End::TimedOut);
+            Ok(sandbox.unsaved().filter(|_| has_not_failed).map_or(end.into(), Report::NotSaved))
         }
         Job::Server(command) => {
             server::pipe(sandbox, &command, link.open(Service::Server).await?, stderr).await

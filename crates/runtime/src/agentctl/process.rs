@@ -8,7 +8,6 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::OnceLock;
-use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use nix::errno::Errno;
@@ -137,15 +136,19 @@ impl Launcher {
     pub async fn finish(
         &mut self,
         running: Running,
-        limit: Duration,
+        time_is_up: impl Future<Output = ()>,
         stdout: &mut (impl AsyncWrite + Unpin),
         stderr: &mut (impl AsyncWrite + Unpin),
     ) -> io::Result<End> {
         let supervise = async {
-            let end = tokio::time::timeout(limit, self.reap_until(Some(running.pid))).await;
+            let end = tokio::select! {
+                biased;
+                end = self.reap_until(Some(running.pid)) => end,
+                () = time_is_up => None,
+            };
             let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
             self.reap_until(None).await;
-            Ok(end.ok().flatten().unwrap_or(End::TimedOut))
+            Ok(end.unwrap_or(End::TimedOut))
         };
         let (end, _, _) = tokio::try_join!(
             supervise,

@@ -1,7 +1,7 @@
 //! A sandbox that is a server: an MCP server on stdio, or a runtime for others' commands.
 
+use std::future::pending;
 use std::path::Path;
-use std::time::Duration;
 
 use pg_agents_runtime::link::{self, Channel, MAX_FRAME_BYTES, Report, ServerCommand, WORKSPACE};
 
@@ -20,7 +20,7 @@ pub async fn pipe(
     };
     let (mut requests, mut responses) = tokio::io::split(channel);
     tokio::spawn(async move { tokio::io::copy(&mut requests, &mut stdin).await });
-    Ok(sandbox.launcher.finish(running, Duration::MAX, &mut responses, &mut stderr).await?.into())
+    Ok(sandbox.launcher.finish(running, pending(), &mut responses, &mut stderr).await?.into())
 }
 
 /// Goes on until the worker hangs up.

@@ -35,6 +35,9 @@ pub const CANARY_VARIABLE: &str = "PG_AGENTS_CANARY";
 pub const OPEN_NETWORK: &str = "NetworkPolicy is not enforced: an agent's pod reached";
 /// The subcommand that is PID 1 of a spare: it waits for a run, and then does as `init` does.
 pub const STAND_BY: &str = "stand-by";
+/// The bytes that follow a `Launch`. The second has a `Job::Program` killed, and its files saved.
+pub const HEARTBEAT: u8 = b'.';
+pub const INTERRUPT: u8 = b'!';
 pub const SOCKET_NAME_BYTES: usize = 32;
 pub const WORKSPACE: &str = "/workspace";
 /// What `agentctl init` exits with when its worker has hung up or fallen silent.
@@ -165,7 +168,7 @@ pub enum Report {
         code: i32,
         is_out_of_memory: bool,
     },
-    /// The program exited with 0, or the loop ended, but some files were not saved.
+    /// The program exited with 0 or was interrupted, or the loop ended, but some files were not saved.
     NotSaved(String),
     /// This command has not started, because it needs a new sandbox with more mount points.
     Deferred {

@@ -39,6 +39,10 @@ impl<T: AgentRun> LinkHandler for Agent<T> {
         self.run.started();
     }
 
+    async fn saves_when_stopped(&self) -> bool {
+        self.run.saves_when_stopped().await
+    }
+
     fn output(&self, stream: Stream, bytes: &[u8]) {
         self.run.output(stream, bytes);
     }

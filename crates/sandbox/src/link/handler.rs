@@ -13,6 +13,11 @@ pub trait LinkHandler: Send + Sync + 'static {
     /// The program is about to begin.
     fn started(&self);
 
+    /// Asked once the sandbox is to stop.
+    fn saves_when_stopped(&self) -> impl Future<Output = bool> + Send {
+        async { false }
+    }
+
     /// Must not block.
     fn output(&self, stream: Stream, bytes: &[u8]);
 

@@ -25,7 +25,7 @@ pub use proxy::Proxy;
 use runtime::link::{Channel, Launch, Report, Service};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
@@ -60,6 +60,8 @@ pub enum LinkEvent {
 /// Dropping it closes every connection.
 pub struct Link {
     pub events: mpsc::UnboundedReceiver<LinkEvent>,
+    /// Has a program killed, and its files saved.
+    pub interrupt: Arc<Notify>,
     closing: DropGuard,
     tasks: TaskTracker,
 }
@@ -68,6 +70,7 @@ struct Server<T> {
     services: Services<T>,
     opened: Mutex<HashSet<Service>>,
     events: mpsc::UnboundedSender<LinkEvent>,
+    interrupt: Arc<Notify>,
     closing: CancellationToken,
 }
 
@@ -75,11 +78,18 @@ impl Link {
     pub fn serve<T: LinkHandler>(listener: UnixListener, services: Services<T>) -> Link {
         let (closing, tasks) = (CancellationToken::new(), TaskTracker::new());
         let (sender, events) = mpsc::unbounded_channel();
-        let server = Server { services, opened: Mutex::default(), events: sender, closing: closing.clone() };
+        let interrupt = Arc::new(Notify::new());
+        let server = Server {
+            services,
+            opened: Mutex::default(),
+            events: sender,
+            interrupt: interrupt.clone(),
+            closing: closing.clone(),
+        };
         tasks.spawn(
             closing.clone().run_until_cancelled_owned(Arc::new(server).accept(listener, tasks.clone())),
         );
-        Link { events, closing: closing.drop_guard(), tasks }
+        Link { events, interrupt, closing: closing.drop_guard(), tasks }
     }
 
     /// Drops the calls in flight. Returns once all output is handed over and all connections are gone.
@@ -135,8 +145,12 @@ impl<T: LinkHandler> Server<T> {
             Service::Proxy => _ = self.closing.run_until_cancelled(proxy.serve(channel)).await,
             Service::Control => {
                 let _ = self.events.send(LinkEvent::Connected);
-                let last_report =
-                    self.closing.run_until_cancelled(control::serve(channel, launch, &**handler));
+                let last_report = self.closing.run_until_cancelled(control::serve(
+                    channel,
+                    launch,
+                    &self.interrupt,
+                    &**handler,
+                ));
                 if let Some(report) = last_report.await {
                     let _ = self.events.send(report.map_or(LinkEvent::HungUp, LinkEvent::Ended));
                 }

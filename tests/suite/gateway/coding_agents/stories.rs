@@ -36,7 +36,7 @@ for_each_program!(
     it_stops_when_its_budget_runs_out_and_goes_on_when_that_is_raised,
     its_side_calls_are_recorded_once_and_folded_away,
     it_completes_only_with_an_answer_that_fits,
-    a_cancel_or_a_crash_leaves_the_files_and_the_session_as_they_were,
+    a_cancel_keeps_the_files_and_the_session_and_a_crash_leaves_them_as_they_were,
     each_row_of_a_table_gets_an_agent_and_a_copy_of_the_repository,
 );
 
@@ -222,7 +222,7 @@ async fn it_completes_only_with_an_answer_that_fits(program: Program) {
     }
 }
 
-async fn a_cancel_or_a_crash_leaves_the_files_and_the_session_as_they_were(program: Program) {
+async fn a_cancel_keeps_the_files_and_the_session_and_a_crash_leaves_them_as_they_were(program: Program) {
     let rig = Rig::start(program).await;
     let mut doomed = rig.worker().flag("--lease-seconds", 10).start().await;
     let note = |word: &str| program.shell(&format!("echo {word} >>notes.txt"));
@@ -248,9 +248,9 @@ async fn a_cancel_or_a_crash_leaves_the_files_and_the_session_as_they_were(progr
     let _heir = rig.worker().start().await;
 
     assert_answer(&rig.alice.result(agent).await, "Noted again");
-    assert_eq!(rig.file("notes.txt").await, "kept\nagain\n");
-    has(&rig.last_call().raw, &["echo kept", "Take a third"]);
-    lacks(&rig.last_call().raw, &["echo cancelled", "echo lost"]);
+    assert_eq!(rig.file("notes.txt").await, "kept\ncancelled\nagain\n");
+    has(&rig.last_call().raw, &["echo kept", "echo cancelled", "Take a third"]);
+    lacks(&rig.last_call().raw, &["echo lost"]);
 }
 
 async fn each_row_of_a_table_gets_an_agent_and_a_copy_of_the_repository(program: Program) {
