@@ -39,7 +39,7 @@ fn files_under(folder: &Path) -> Vec<PathBuf> {
 #[tokio::test]
 async fn cancelling_stops_a_whole_tree_and_leaves_no_container_role_or_file() {
     let db = Postgres::start().await;
-    let worker = Worker::on(&db).start().await;
+    let worker = Worker::on(&db).flag("--spare-sandbox-seconds", 2).start().await;
     let (alice, superuser) = (db.owner("alice").await, db.superuser().await);
     let first = spawn_script(&alice, "agentctl sql 'SELECT 1'", json!({})).await;
     alice.completed(first).await;

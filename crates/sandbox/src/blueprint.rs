@@ -59,7 +59,7 @@ impl Shape {
         Shape { image: spec.image.clone(), memory_mb, cpus, disk_mb, mount_points: mount_points.collect() }
     }
 
-    pub fn limits(&self) -> Limits {
+    pub(crate) fn limits(&self) -> Limits {
         let cores = std::thread::available_parallelism().map_or(1, usize::from) as f64;
         Limits {
             memory_bytes: i64::try_from(self.memory_mb.saturating_mul(1 << 20)).unwrap_or(i64::MAX),

@@ -157,8 +157,8 @@ pub async fn a_spare_expires_and_those_of_a_killed_worker_are_removed_but_no_liv
     let decoy = state.join(format!("link/spare-{}", uuid::Uuid::new_v4()));
     std::fs::create_dir(&decoy).unwrap();
     std::fs::copy(state.join("link").join(&taken.name).join("install"), decoy.join("install")).unwrap();
-    let heir =
-        options().flag("--state-dir", state.display()).flag("--spare-sandbox-seconds", 8).start().await;
+    let _heir =
+        options().flag("--state-dir", state.display()).flag("--spare-sandbox-seconds", 3).start().await;
     eventually("a sweep has passed", async || !decoy.exists()).await;
     assert!(doomed.spares(2).await.iter().all(|spare| spares.contains(spare)));
     doomed.kill().await;
@@ -169,9 +169,11 @@ pub async fn a_spare_expires_and_those_of_a_killed_worker_are_removed_but_no_liv
     })
     .await;
 
-    // The two workers share a folder.
-    make_demand(&alice, json!({})).await;
-    let idle = doomed.spares(1).await.remove(0);
-    eventually("the spare has expired", async || is_gone(&state, &idle)).await;
-    assert_eq!(doomed.spare_folders(), [""; 0], "{}", heir.log());
+    // The heir's spares are in the same folder.
+    eventually("the heir keeps a spare", async || {
+        output(&alice, WHERE, json!({})).await;
+        !doomed.spare_folders().is_empty()
+    })
+    .await;
+    eventually("it has expired", async || doomed.spare_folders().is_empty()).await;
 }
