@@ -32,7 +32,7 @@ GRANT USAGE, CREATE ON SCHEMA agents_runners TO agents_user, agents_admin;
 -- What runs with a caller's own rights before an entry, or on a runner's login. Nobody can name these.
 GRANT EXECUTE ON FUNCTION add_runner, call_by_name, is_function_tool, look_up_function, runner_body, runner_of, runner_of_session,
                           runner_padding, with_runner, prepare_alter_schedule, prepare_create_daemon, prepare_create_schedule,
-                          prepare_define_agent, prepare_define_tool, prepare_spawn_agent, prepare_spawn_tool
+                          prepare_define_agent, prepare_define_tool, prepare_spawn_agent, prepare_spawn_agents, prepare_spawn_tool
 TO agents_user, agents_admin, agents_agent;
 
 -- What the views and policies use, with their reader's rights. Nobody can name these.
@@ -45,7 +45,7 @@ GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, defau
                           received_messages, result_details, run_of_role, spent_in, stops_of, task_at, transcript_length, leak_barrier, usable_resources, utc_today,
                           needs_model_now, paused_models, waits_for_budget, waits_for_provider,
                           asks_for_all_users, changed_names, owners_of_role, shown_owner, hash_key, last_outcome, short_hash, shown_key, shown_state,
-                          foreign_media, readable_media,
+                          foreign_media, readable_media, is_shared_item, readable_item_holders,
                           batch_totals, expanded_text, failed_tasks, has_children, has_earlier_sharer, latest_task, stopped_draft, stopped_reply,
                           reads_as_agent, without_env_and_headers, triggers_of_role, version_of_trigger, unindexed(bigint)
 TO agents_user, agents_admin, agents_agent;

@@ -75,10 +75,10 @@ RETURN CASE WHEN _period IS NULL THEN (_account).total_usd
 -- No owner's key holds a zero byte, so no two owners or end users share an account.
 CREATE FUNCTION end_user_account(_owner text, _user_id text) RETURNS uuid
 LANGUAGE sql STABLE
-RETURN encode(substr(sha256(convert_to(_owner, 'UTF8') || decode('00', 'hex') || convert_to(_user_id, 'UTF8')), 1, 16), 'hex')::uuid;
+RETURN hashed_id(convert_to(_owner, 'UTF8') || decode('00', 'hex') || convert_to(_user_id, 'UTF8'));
 
 CREATE FUNCTION owner_account(_owner text) RETURNS uuid
-LANGUAGE sql STABLE RETURN encode(substr(sha256(convert_to(_owner, 'UTF8')), 1, 16), 'hex')::uuid;
+LANGUAGE sql STABLE RETURN hashed_id(convert_to(_owner, 'UTF8'));
 
 -- Every account that an agent's call is charged to, the owner's first.
 CREATE FUNCTION account_ids(_owner text, _user_id text, _path uuid[]) RETURNS uuid[]

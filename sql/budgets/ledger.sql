@@ -233,6 +233,7 @@ BEGIN
     SELECT i.id, r.owner, r.user_id, r.agent_id, i.body
     FROM (SELECT unnest(_call_ids), unnest(_ids), unnest(_bodies)) i(call_id, id, body)
     CROSS JOIN LATERAL (SELECT r.owner, r.user_id, r.agent_id FROM reservations r WHERE r.id = i.call_id OFFSET 0) r
+    WHERE NOT is_shared_item(i.id)
     ON CONFLICT DO NOTHING;
 END $$;
 
@@ -297,7 +298,7 @@ BEGIN
     END IF;
     IF _bids <> '[]' THEN
         _answers := to_json(reserve(_worker_id, _bids));
-        PERFORM store_items(_item_calls, _item_ids, _item_bodies);
+        PERFORM store_items(_item_calls, _item_ids, _item_bodies), store_shared_items(_item_calls, _item_ids, _item_bodies);
         IF _bids @? '$[*].batch' THEN
             PERFORM pool_calls(_bids, _answers::jsonb);
         END IF;

@@ -14,6 +14,9 @@ END $$;
 CREATE FUNCTION prepare_spawn_agent(options jsonb) RETURNS jsonb
 LANGUAGE sql RETURN CASE WHEN options ?| '{on_complete,completion_check}' THEN with_runner(options) ELSE options END;
 
+CREATE FUNCTION prepare_spawn_agents(options jsonb) RETURNS jsonb
+LANGUAGE sql RETURN prepare_spawn_agent(options);
+
 CREATE FUNCTION prepare_create_schedule(options jsonb) RETURNS jsonb
 LANGUAGE sql RETURN prepare_spawn_agent(options);
 

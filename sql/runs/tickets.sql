@@ -14,16 +14,17 @@ BEGIN
         RETURN '[]';
     END IF;
     WITH begun AS (
-        SELECT r AS run, r.agent_id, r.owner, r.user_id, a.*, d.*, first.*, nextval('item_blocks') AS item_id
+        SELECT r AS run, r.agent_id, r.owner, r.user_id, a.*, d.kind, d.spec, first.*, nextval('item_blocks') AS item_id
         FROM begin_runs(_runs) r
+        CROSS JOIN LATERAL (SELECT d AS definition, d.kind, d.spec FROM definitions d WHERE d.ref = r.definition_ref OFFSET 0) d
         CROSS JOIN LATERAL (
             SELECT a.root_id, a.timeout_seconds, a.is_daemon, a.stream, a.batch_api, a.on_complete IS NOT NULL AS has_callback,
                    a.completion_check IS NOT NULL AS has_own_check, trigger_to_write(a) AS trigger,
                    CASE WHEN a.output_schema_type <> 'plaintext' THEN a.output_schema END AS output_schema,
+                   CASE WHEN may_share_items(a, d.definition) THEN item_holder(a, r.definition_ref) END AS item_holder,
                    coalesce((SELECT true FROM events e WHERE e.agent_id = a.id LIMIT 1),
                             (SELECT true FROM forks f WHERE f.agent_id = a.id LIMIT 1), false) AS has_transcript
             FROM agents a WHERE a.id = r.agent_id OFFSET 0) a
-        CROSS JOIN LATERAL (SELECT d.kind, d.spec FROM definitions d WHERE d.ref = r.definition_ref OFFSET 0) d
         LEFT JOIN LATERAL (
             SELECT n.task_id, n.message_id, n.item FROM news_for(r.agent_id, d.spec, false) n
             WHERE d.kind = 'loop' AND NOT a.has_transcript AND cardinality(r.task_ids) = 1 AND n.is_task AND n.task_id = r.task_ids[1]
@@ -34,7 +35,7 @@ BEGIN
     INTO _tickets, _news FROM (
         SELECT b.agent_id, b.root_id, b.owner, b.kind, (b.run).definition_ref, b.timeout_seconds, b.output_schema,
                b.has_callback, b.is_daemon, CASE WHEN b.has_own_check OR b.spec ? 'completion_check' THEN check_for(b.agent_id, (b.run).definition_ref) END AS check,
-               b.trigger, b.spec ? 'tool' AS is_tool_task, b.item_id AS first_item_id,
+               b.trigger, b.spec ? 'tool' AS is_tool_task, b.item_id AS first_item_id, b.item_holder,
                streams(b.stream, b.spec) AS streams,
                CASE WHEN b.item IS NOT NULL THEN (b.task_id, b.message_id, b.item)::first_task END AS first_task,
                CASE WHEN b.kind = 'program' THEN (

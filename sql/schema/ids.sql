@@ -9,3 +9,6 @@ RETURN (lpad(to_hex((_tick >> 16 & 255) << 24 | ((_tick & 2147483647) * 26544357
 
 CREATE FUNCTION id_near(_agent_id uuid) RETURNS uuid
 LANGUAGE sql RETURN (left(_agent_id::text, 2) || right(gen_random_uuid()::text, 34))::uuid;
+
+CREATE FUNCTION hashed_id(_bytes bytea) RETURNS uuid
+LANGUAGE sql IMMUTABLE PARALLEL SAFE RETURN encode(substr(sha256(_bytes), 1, 16), 'hex')::uuid;

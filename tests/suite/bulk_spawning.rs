@@ -39,6 +39,15 @@ async fn spawn_agents_makes_what_spawn_agent_makes_and_each_runs_once() {
     let _worker = crate::scripted::worker(&db, &provider, "chat").await.start().await;
     alice.until("SELECT count(*) = 12 FROM agents WHERE status = 'completed'", &[]).await;
     assert_eq!(alice.value("SELECT count(*) FROM agent_runs", &[]).await, 12);
+
+    alice
+        .execute(
+            r#"CREATE TABLE kept (answer jsonb);
+               CREATE FUNCTION keep(r agent_result) RETURNS void LANGUAGE sql AS 'INSERT INTO public.kept VALUES (r.final_result)';
+               SELECT spawn_agents('{a,b}', options => '{"on_complete": "keep"}')"#,
+        )
+        .await;
+    alice.until("SELECT count(*) = 2 FROM kept", &[]).await;
 }
 
 #[tokio::test]

@@ -40,6 +40,7 @@ mod scripted;
 mod sealed;
 mod services;
 mod session_guard;
+mod shared_prompts;
 mod sharing;
 mod spawning;
 mod streaming;

@@ -9,13 +9,17 @@ impl Hash {
         Hash::of_bytes(text.as_bytes())
     }
 
-    fn of_bytes(bytes: &[u8]) -> Hash {
+    pub fn of_bytes(bytes: &[u8]) -> Hash {
         Hash(blake3::hash(bytes).as_bytes()[..16].iter().fold(0, |hash, &byte| hash << 8 | u128::from(byte)))
     }
 
     /// The hash of a sequence that goes on with `next`.
     pub fn then(self, next: Hash) -> Hash {
         Hash::of_bytes([{ self.0 }.to_le_bytes(), { next.0 }.to_le_bytes()].as_flattened())
+    }
+
+    pub fn low_bits(self) -> i64 {
+        self.0 as i64
     }
 
     pub fn from_hex(hex: &str) -> Hash {

@@ -6,6 +6,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use store::ledger::Items;
+use uuid::Uuid;
 use wire::items::without_breakpoints;
 use wire::json::{clean, parse_unambiguous};
 use wire::screen::Findings;
@@ -23,6 +24,8 @@ const REMEMBERED_ITEMS: usize = 200_000;
 const REMEMBERED_PREFIXES: usize = 16;
 /// A block of ids is split into parts of this size: a program's items, their indexes, and the built-in loop's indexes.
 const BLOCK_PART: i64 = 1 << 22;
+/// The ids from here up are hashes, and name items that agents share (`sql/transcripts/shared_items.sql`).
+const FIRST_SHARED_ID: i64 = 1 << 62;
 
 static NOTHING: Findings = Findings::NONE;
 
@@ -62,6 +65,8 @@ pub struct ItemStore {
     /// The index that the built-in loop expects its next reply to take.
     pub next_seq: Option<i32>,
     is_transcript: bool,
+    /// Set if all that comes before the conversation is shared with the other agents of this holder.
+    holder: Option<Hash>,
 }
 
 impl ItemStore {
@@ -70,8 +75,9 @@ impl ItemStore {
     }
 
     /// The built-in loop's items go on from its agent's last one.
-    pub fn for_transcript(next_id: i64, run_block: i64) -> ItemStore {
-        ItemStore { is_transcript: true, ..ItemStore::new(next_id, run_block + 2 * BLOCK_PART) }
+    pub fn for_transcript(next_id: i64, run_block: i64, holder: Option<Uuid>) -> ItemStore {
+        let holder = holder.map(|holder| Hash::of_bytes(holder.as_bytes()));
+        ItemStore { is_transcript: true, holder, ..ItemStore::new(next_id, run_block + 2 * BLOCK_PART) }
     }
 
     fn new(next_id: i64, next_index_id: i64) -> ItemStore {
@@ -87,6 +93,7 @@ impl ItemStore {
             epoch: None,
             next_seq: None,
             is_transcript: false,
+            holder: None,
         }
     }
 
@@ -147,6 +154,17 @@ impl ItemStore {
             *next += 1;
             Slot { id: *next - 1, is_stored: false, is_screened: false }
         })
+    }
+
+    /// Gives a part of the prompt its shared id, if this run shares its prompt.
+    pub(crate) fn share(&mut self, hash: Hash) {
+        if let Some(holder) = self.holder {
+            let id = FIRST_SHARED_ID | holder.then(hash).low_bits() & (FIRST_SHARED_ID - 1);
+            let slot = self.slots.entry(hash).or_insert(Slot { id, is_stored: false, is_screened: false });
+            if !slot.is_stored {
+                slot.id = id;
+            }
+        }
     }
 
     fn id_of(&mut self, text: &str, hash: Hash, new: &mut NewItems) -> i64 {
@@ -214,10 +232,23 @@ impl ItemStore {
 
     /// Adds a field's value to an outline: itself, or a placeholder if it is long.
     pub(crate) fn write_value(&mut self, outline: &mut String, value: &str, new: &mut NewItems) {
+        self.write_field(outline, value, false, new);
+    }
+
+    /// The same for a request's field, which is part of its prompt.
+    pub(crate) fn write_prompt_value(&mut self, outline: &mut String, value: &str, new: &mut NewItems) {
+        self.write_field(outline, value, true, new);
+    }
+
+    fn write_field(&mut self, outline: &mut String, value: &str, is_prompt: bool, new: &mut NewItems) {
         if value.len() < SHORTEST_ITEM {
             return outline.push_str(&clean(value));
         }
-        let id = self.id_of(value, Hash::of(value), new);
+        let hash = Hash::of(value);
+        if is_prompt {
+            self.share(hash);
+        }
+        let id = self.id_of(value, hash, new);
         let _ = write!(outline, "{MARK}{id}-{id}{MARK}");
     }
 }

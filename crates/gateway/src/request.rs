@@ -28,6 +28,8 @@ const HIDDEN_TOOL_TOKENS: u64 = 800;
 /// More than the description of any tool that the provider defines and the client runs.
 const CLIENT_TOOL_TOKENS: u64 = 3_000;
 const ENCRYPTED_REASONING: &str = "reasoning.encrypted_content";
+/// How the built-in loop's system prompt begins, where it is an item of the conversation.
+const SYSTEM_ITEMS: [&str; 2] = [r#"{"role":"system""#, r#"{"role":"developer""#];
 /// Stands for the cap in an outline, until the ledger has chosen it.
 const CAP: char = '\u{2}';
 
@@ -359,10 +361,15 @@ impl<'a> Request<'a> {
 
     /// What is stored of it.
     pub fn outline(&self, plan: &Plan, stored: &mut ItemStore, new: &mut NewItems) -> String {
+        if let Some(&(first, hash)) = self.items.iter().flatten().next()
+            && SYSTEM_ITEMS.iter().any(|opening| first.starts_with(opening))
+        {
+            stored.share(hash);
+        }
         let placeholder = self.items.as_ref().map(|items| stored.placeholder(items.iter().copied(), new));
         let placeholder = placeholder.as_deref().map(std::iter::once);
         self.write(plan, &CAP.to_string(), placeholder, |outline, value| {
-            stored.write_value(outline, value, new)
+            stored.write_prompt_value(outline, value, new)
         })
     }
 

@@ -27,6 +27,8 @@ pub struct Ticket {
     pub model_revision: Option<i64>,
     pub output_schema: Option<Value>,
     pub first_item_id: i64,
+    /// Set if its system prompt and tools may be stored once, for all the agents that have this holder.
+    pub item_holder: Option<Uuid>,
     /// The claim has begun the transcript with this.
     pub first_task: Option<FirstTask>,
     /// The ids of a program's oldest task and of its message. A failover may reuse the task's id alone.

@@ -123,6 +123,7 @@ impl Host for Run {
         let added = server_tools.iter().map(|tool| tool.spec.clone());
         let tools = setup.tools.iter().cloned().chain(added).collect();
 
+        let credentials_note = self.credentials_note();
         let prompt = Prompt { setup: &setup, setup_hash, server_tools: &server_tools };
         let (loop_model, model_context) = self.set_up_model(&model, &model, prompt);
         let state = unopened.insert(LoopState {
@@ -134,6 +135,8 @@ impl Host for Run {
             items: Arc::new(Mutex::new(ItemStore::for_transcript(
                 history.next_item_id,
                 ticket.run.item_block,
+                // Servers and credentials are this agent's own.
+                ticket.item_holder.filter(|_| server_tools.is_empty() && credentials_note.is_none()),
             ))),
             servers,
             server_tools,
@@ -158,7 +161,7 @@ impl Host for Run {
                 .instructions
                 .clone()
                 .into_iter()
-                .chain(self.credentials_note())
+                .chain(credentials_note)
                 .reduce(|all, note| all + "\n\n" + &note),
             output_schema: ticket.output_schema.clone(),
             tools,
