@@ -108,7 +108,7 @@ BEGIN
         ('ledger', _in_trees, 'agent_id' || _readable),
         ('warnings', _in_trees, 'agent_id' || _readable),
         ('forks', 'EXISTS (SELECT FROM agents a WHERE a.id = forks.agent_id)', 'agent_id' || _readable),
-        ('items', format('%s AND (%s OR is_shared_item(id))', _owned, _of_end_user), 'agent_id' || _readable
+        ('items', _in_trees, 'agent_id' || _readable
             || ' OR is_shared_item(id) AND agent_id = ANY ((SELECT readable_item_holders())::uuid[])'
             || ' OR EXISTS (SELECT FROM forks f WHERE f.source_id = items.agent_id AND items.id <= f.last_item_id)'),
         ('messages', format('%s OR id = ANY ((SELECT foreign_messages(%s))::uuid[])', _in_trees, _owners),

@@ -10,10 +10,10 @@ LANGUAGE sql STABLE PARALLEL SAFE
 RETURN hashed_id(convert_to(concat(_definition_ref, ' ', CASE WHEN (_agent).writes_row IS NOT NULL THEN (_agent).parent_id END, ' ',
                                    (_agent).owner), 'UTF8'));
 
--- Not if an agent or a spawn wrote some of its prompt. That may be an end user's data, and must go with the agent.
+-- Not if an agent or a spawn wrote some of its prompt, which must be deleted with it. An end user sees only her own items.
 CREATE FUNCTION may_share_items(_agent agents, _definition definitions) RETURNS boolean
 LANGUAGE sql STABLE
-RETURN (_definition).kind = 'loop' AND (_definition).author_agent_id IS NULL AND NOT (_agent).is_daemon
+RETURN (_definition).kind = 'loop' AND (_definition).author_agent_id IS NULL AND (_agent).user_id IS NULL AND NOT (_agent).is_daemon
    AND ((_agent).output_schema IS NULL OR (_agent).writes_row IS NOT NULL
         OR (_definition).spec -> 'output_schema' IN ((_agent).output_schema, to_jsonb((_agent).output_schema_type)));
 

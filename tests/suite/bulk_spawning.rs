@@ -23,7 +23,7 @@ async fn spawn_agents_makes_what_spawn_agent_makes_and_each_runs_once() {
     let each =
         format!("SELECT spawn_agent(p, input => i, {shared}) FROM unnest({prompts}, {inputs}) given(p, i)");
     let all = format!("SELECT spawn_agents({prompts}, inputs => {inputs}, {shared})");
-    let volume = alice.value(r#"SELECT create_resource('volume', '{"name": "notes"}')"#, &[]).await;
+    let volume = alice.value("SELECT create_shared_volume('/notes')", &[]).await;
 
     for options in [json!({"priority": 3, "labels": {"a": 1}}), json!({"resources": [volume]})] {
         let (one_by_one, together) = (alice.spawn(json!({})).await, alice.spawn(json!({})).await);

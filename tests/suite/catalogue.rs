@@ -263,6 +263,8 @@ const CALLED_BY_VIEWS: &[&str] = &[
     "read_items",
     "readable_agents",
     "readable_lineage",
+    "is_shared_item",
+    "readable_item_holders",
     "readable_media",
     "reads_as_agent",
     "received_messages",

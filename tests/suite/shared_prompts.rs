@@ -1,6 +1,6 @@
 //! The agents of one definition share one stored copy of its system prompt and tools.
 
-use pg_agents_tests::provider::{Provider, Reply};
+use pg_agents_tests::provider::{API_KEY, Provider, Reply};
 use pg_agents_tests::{Postgres, Session};
 use serde_json::{Value, json};
 
@@ -20,7 +20,8 @@ async fn a_prompt_is_stored_once_and_every_request_still_reads_whole() {
         Some(result) => Reply::text(result.text),
     })
     .await;
-    let _worker = scripted::worker(&db, &provider, "chat").await.start().await;
+    let worker = scripted::worker(&db, &provider, "chat").await;
+    let _worker = worker.anthropic(&provider.origin(), API_KEY).start().await;
     let (alice, superuser) = (db.owner("alice").await, db.superuser().await);
 
     for api in ["chat", "responses", "messages"] {
@@ -28,35 +29,34 @@ async fn a_prompt_is_stored_once_and_every_request_still_reads_whole() {
         let rules = format!("House rules for {api}.");
         alice.define("clerk", json!({"instructions": rules.repeat(20), "tools": ["sql"]})).await;
         let calls_before = provider.calls().len();
-        for user in ["ann", "bob"] {
-            alice.execute(&format!("SET agents.user_id = '{user}'")).await;
+        let mut agents = Vec::new();
+        for _ in 0..2 {
             let agent = alice.spawn(json!({"definition": "clerk", "prompt": "Read your request"})).await;
             let read = alice.completed(agent).await;
             assert!(read["text"].as_str().is_some_and(|text| text.contains("true")), "{read}");
+            agents.push(agent);
         }
         assert_eq!(copies_of(&superuser, &rules).await, 1, "{api}");
 
-        alice.execute("RESET agents.user_id; SELECT erase_user('ann'); SET agents.user_id = 'bob'").await;
-        let stored = alice.column("SELECT request_body FROM llm_requests ORDER BY created_at", &[]).await;
+        assert_eq!(alice.value("SELECT purge_agents('0', $1)", &[&agents[0]]).await, 1);
+        let stored = "SELECT request_body FROM llm_requests WHERE agent_id = $1 ORDER BY created_at";
         let sent: Vec<_> =
             provider.calls()[calls_before + 2..].iter().map(|call| call.body.clone()).collect();
-        assert_eq!(stored, json!(sent), "{api}");
-        alice.execute("RESET agents.user_id; SELECT erase_user('bob')").await;
+        assert_eq!(alice.column(stored, &[&agents[1]]).await, json!(sent), "{api}");
     }
 }
 
 #[tokio::test]
-async fn a_schema_that_came_with_a_spawn_is_erased_with_its_agent() {
+async fn a_schema_that_came_with_a_spawn_is_purged_with_its_agent() {
     let db = Postgres::start().await;
     let provider = Provider::start(|_| Reply::tool("submit", json!({"result": "ann's diagnosis"}))).await;
     let _worker = scripted::worker(&db, &provider, "chat").await.start().await;
     let (alice, superuser) = (db.owner("alice").await, db.superuser().await);
 
-    alice.execute("SET agents.user_id = 'ann'").await;
     let schema = json!({"enum": ["ann's diagnosis", "her other illness"]});
     alice.completed(alice.spawn(json!({"prompt": "Choose", "output_schema": schema})).await).await;
     assert_ne!(copies_of(&superuser, "her other illness").await, 0);
 
-    alice.execute("SELECT erase_user('ann')").await;
+    alice.execute("SELECT purge_agents('0')").await;
     assert_eq!(copies_of(&superuser, "her other illness").await, 0);
 }
