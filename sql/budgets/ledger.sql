@@ -141,7 +141,7 @@ BEGIN
     FOR _bid IN
         SELECT b.account_ids, b.revision, b.input_usd, b.usd_per_output_token AS price, b.wanted_cap, b.least_cap,
                b.is_impatient, b.epoch, b.seq, b.run_id, b.batch IS NOT NULL AS is_batched,
-               (SELECT true FROM live_runs r WHERE r.id = b.run_id AND has_events(r.agent_id, b.seq)) AS is_live,
+               (SELECT true FROM live_runs r WHERE r.id = b.run_id AND (SELECT * FROM transcript_reaches(r.agent_id, b.seq))) AS is_live,
                -- A duplicate of the bid has arrived after its settlement.
                (SELECT true FROM ledger l WHERE l.id = b.id) AS is_settled,
                -- The bid is a retry, after a lost answer.

@@ -70,7 +70,7 @@ BEGIN
         INTO _inboxes, _answered, _with_calls, _with_news
         FROM jsonb_populate_recordset(NULL::inbox_request, _requests) WITH ORDINALITY q
         LEFT JOIN LATERAL (SELECT r.agent_id FROM live_runs r
-                           WHERE r.id = q.run_id AND has_events(r.agent_id, q.seq) OFFSET 0) r ON true
+                           WHERE r.id = q.run_id AND (SELECT * FROM transcript_reaches(r.agent_id, q.seq)) OFFSET 0) r ON true
         CROSS JOIN LATERAL inbox_of(r.agent_id, q.run_id) inbox
         CROSS JOIN LATERAL (
             SELECT ARRAY(SELECT event_json(e, ARRAY[i.body]) FROM events e,
@@ -125,7 +125,7 @@ BEGIN
                (SELECT true FROM events e WHERE e.agent_id = (r.run).agent_id AND e.seq = (q.slot -> 'seq')::int) AS is_recorded
         FROM jsonb_to_recordset(_requests) q(run_id uuid, seq int, task_id bigint, result text, slot jsonb, may_end boolean, is_written boolean)
         LEFT JOIN LATERAL (SELECT ROW(r.*)::runs AS run FROM live_runs r
-                           WHERE r.id = q.run_id AND has_events(r.agent_id, q.seq) FOR NO KEY UPDATE) r ON NOT has_lost_role(r.run)
+                           WHERE r.id = q.run_id AND (SELECT * FROM transcript_reaches(r.agent_id, q.seq)) FOR NO KEY UPDATE) r ON NOT has_lost_role(r.run)
     LOOP
         _task := _request.task;
         _agent := _request.agent;

@@ -76,6 +76,13 @@ BEGIN ATOMIC
                     (SELECT max(f.event_count) FROM forks f WHERE f.agent_id = _agent_id), 0);
 END;
 
+-- Whether all the events before this index are stored. NULL expects none.
+CREATE FUNCTION transcript_reaches(_agent_id uuid, _seq int) RETURNS SETOF boolean
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT _seq IS NULL OR _seq <= (SELECT * FROM transcript_length(_agent_id));
+END;
+
 -- The parts of a result that do not depend on the agent's status, which costs far more.
 CREATE FUNCTION result_details(_agent_id uuid, _input_message_id uuid) RETURNS TABLE (message_count int, cost_usd numeric, input jsonb)
 LANGUAGE sql STABLE

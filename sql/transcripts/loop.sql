@@ -7,9 +7,11 @@ BEGIN
     RETURN (SELECT * FROM transcript_length(_agent_id));
 END $$;
 
--- Whether all the events before this index are stored. NULL expects none.
 CREATE FUNCTION has_events(_agent_id uuid, _seq int) RETURNS boolean
-LANGUAGE sql STABLE RETURN _seq IS NULL OR _seq <= event_count(_agent_id);
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT * FROM transcript_reaches(_agent_id, _seq));
+END $$;
 
 -- A new tool result also has _quiet_task_id and _server_count, which each save the worker a call. See record_result.
 CREATE FUNCTION event_json(_event events, _items text[], _quiet_task_id bigint = NULL, _server_count bigint = NULL) RETURNS json
