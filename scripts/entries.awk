@@ -1,4 +1,4 @@
-# Expands each public function that is declared with LANGUAGE entry, and copies the rest (sql/README.md, "Entries").
+# Expands each function that is declared with LANGUAGE entry, and copies the rest (sql/README.md, "Entries").
 
 function fail(problem) {
     print "entries.awk: " problem ":\n" declaration > "/dev/stderr"
@@ -9,8 +9,8 @@ function expand(    text, name, result, count, arguments, i, argument, type, typ
     text = declaration
     gsub(/'[^']*'/, "''", text)
     gsub(/[ \n]+/, " ", text)
-    if (text !~ /^CREATE FUNCTION agents\.[a-z0-9_]+\([^()]*\) RETURNS /) fail("an entry is agents.NAME(NAME TYPE = DEFAULT, ...) RETURNS TYPE")
-    name = text; sub(/^[^.]*\./, "", name); sub(/\(.*/, "", name)
+    if (text !~ /^CREATE FUNCTION (agents\.|as_caller_)[a-z0-9_]+\([^()]*\) RETURNS /) fail("an entry is agents.NAME(NAME TYPE = DEFAULT, ...) RETURNS TYPE")
+    name = text; sub(/^CREATE FUNCTION (agents\.|as_caller_)/, "", name); sub(/\(.*/, "", name)
     result = text; sub(/^[^)]*\) RETURNS /, "", result); sub(/ $/, "", result)
     sub(/^[^(]*\(/, "", text); sub(/\).*/, "", text)
 
@@ -42,5 +42,5 @@ function expand(    text, name, result, count, arguments, i, argument, type, typ
 }
 
 $0 == "LANGUAGE entry;" { expand(); declaration = ""; next }
-/^CREATE FUNCTION agents\./ || declaration != "" && /^( |RETURNS )/ { declaration = declaration $0 "\n"; next }
+/^CREATE FUNCTION (agents\.|as_caller_)/ || declaration != "" && /^( |RETURNS )/ { declaration = declaration $0 "\n"; next }
 { printf "%s", declaration; declaration = ""; print }

@@ -13,18 +13,13 @@ from pgspot.formatters import format_function  # type: ignore[import-untyped]
 # pgspot still checks that they qualify every name.
 UNPINNED = {
     "agents.alter_agent_trigger",
-    "agents.alter_eval",
     "agents.commit_now",
     "agents.create_agent_trigger",
-    "agents.create_eval",
     "agents.drop_agent_trigger",
     "agents.embed",
     "agents.end_external_run",
     "agents.estimate_trigger",
-    "agents.load_eval",
-    "agents.optimize_definition",
     "agents.run_agent",
-    "agents.run_eval",
     "agents.sample_trigger",
     "agents.sql_tool_run",
     "agents.start_external_run",

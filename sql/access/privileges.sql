@@ -17,12 +17,13 @@ GRANT EXECUTE ON ALL ROUTINES IN SCHEMA agents TO agents_user, agents_admin, age
 REVOKE EXECUTE ON FUNCTION agents.allow_lending FROM agents_agent;
 GRANT SELECT ON ALL TABLES IN SCHEMA agents TO agents_user, agents_admin, agents_agent;
 
--- What the entries call. Even a role that can name one of these can pass only itself as the invoker.
+-- The private entries, and what all entries call. Even a role that can name one of these can pass only itself as the invoker.
 DO $$
 BEGIN
     EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO agents_user, agents_admin, agents_agent', (
         SELECT string_agg(p.oid::regprocedure::text, ', ') FROM pg_proc p
-        WHERE p.pronamespace = 'agents_private'::regnamespace AND p.proname ~ '^enter_' AND p.proargtypes[0] = 'invoker'::regtype));
+        WHERE p.pronamespace = 'agents_private'::regnamespace
+          AND (p.proname ~ '^as_caller_' OR p.proname ~ '^enter_' AND p.proargtypes[0] = 'invoker'::regtype)));
 END $$;
 
 -- An owner makes its own runner, even one that may create nothing elsewhere.
@@ -32,7 +33,8 @@ GRANT USAGE, CREATE ON SCHEMA agents_runners TO agents_user, agents_admin;
 -- What runs with a caller's own rights before an entry, or on a runner's login. Nobody can name these.
 GRANT EXECUTE ON FUNCTION add_runner, call_by_name, is_function_tool, look_up_function, runner_body, runner_of, runner_of_session,
                           runner_padding, with_runner, prepare_alter_schedule, prepare_create_daemon, prepare_create_schedule,
-                          prepare_define_agent, prepare_define_tool, prepare_spawn_agent, prepare_spawn_agents, prepare_spawn_tool
+                          prepare_define_agent, prepare_define_tool, prepare_spawn_agent, prepare_spawn_agents, prepare_spawn_tool,
+                          load_eval, read_examples
 TO agents_user, agents_admin, agents_agent;
 
 -- What the views and policies use, with their reader's rights. Nobody can name these.

@@ -27,8 +27,7 @@ DECLARE
     _key text[] := key_columns(_eval.relation);
 BEGIN
     PERFORM check_eval(_eval);
-    RETURN format('SELECT agents.store_examples(%L, ARRAY(SELECT pg_catalog.to_jsonb(r.*) FROM (SELECT %s FROM %s t WHERE %s %s LIMIT %s) r))',
-        _eval.id,
+    RETURN format('SELECT ARRAY(SELECT pg_catalog.to_jsonb(r.*) FROM (SELECT %s FROM %s t WHERE %s %s LIMIT %s) r)',
         CASE WHEN takes_whole_row(with_score_function(_eval)) THEN 't.*' ELSE (
             SELECT string_agg(DISTINCT format('t.%I', c), ', ')
             FROM unnest(_key || texts(_eval.options -> 'columns') || expected_columns(_eval) || split_and_weight(_eval)) c) END,
@@ -38,9 +37,8 @@ BEGIN
         max_examples() + 1);
 END $$;
 
-CREATE FUNCTION agents.examples_script(name text) RETURNS text
+CREATE FUNCTION as_caller_examples_script(name text) RETURNS text
 LANGUAGE entry;
-COMMENT ON FUNCTION agents.examples_script IS 'For load_eval: returns the SQL with which the caller reads the examples.';
 
 CREATE FUNCTION as_split(_text text) RETURNS text
 LANGUAGE sql IMMUTABLE RETURN nullif(lower(btrim(_text, E' \t\r\n')), '');
@@ -164,19 +162,29 @@ BEGIN
                               SELECT t.id FROM eval_trials t WHERE t.eval_id = _eval.id AND t.status IN ('unscored', 'stopped')));
 END $$;
 
-CREATE FUNCTION agents.store_examples(name text, examples jsonb[]) RETURNS void
+CREATE FUNCTION as_caller_store_examples(name text, examples jsonb[]) RETURNS void
 LANGUAGE entry;
-COMMENT ON FUNCTION agents.store_examples IS 'For load_eval: replaces an eval''s examples with the rows that the caller has read.';
 
--- The settings fix how values look in JSON, so that an input has one hash in every session.
-CREATE FUNCTION agents.load_eval(name text) RETURNS void
+-- Runs with the caller's rights and search path. The settings fix how values look in JSON, so that an input has one
+-- hash in every session.
+CREATE FUNCTION read_examples(_script text) RETURNS jsonb[]
 LANGUAGE plpgsql SET TimeZone = 'UTC' SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET bytea_output = 'hex'
 SET extra_float_digits = 1 AS $$
+DECLARE
+    _examples pg_catalog.jsonb[];
 BEGIN
-    EXECUTE agents.examples_script(name);
-    PERFORM agents.create_runner();
+    EXECUTE _script INTO _examples;
+    RETURN _examples;
 END $$;
-COMMENT ON FUNCTION agents.load_eval IS 'For the functions that run an eval: reads its table again, with the caller''s rights.';
+
+-- Reads an eval's table again, and returns the name that it was given.
+CREATE FUNCTION load_eval(_name text) RETURNS text
+LANGUAGE sql
+BEGIN ATOMIC
+    SELECT as_caller_store_examples(_name, read_examples(as_caller_examples_script(_name)));
+    SELECT agents.create_runner();
+    SELECT _name;
+END;
 
 CREATE FUNCTION examples_of_split(_eval evals, _split text) RETURNS uuid[]
 LANGUAGE plpgsql STABLE AS $$

@@ -1,4 +1,4 @@
--- Making, altering and running an eval. Each reads the table with the caller's rights and search path, so each qualifies every name.
+-- Making, altering and running an eval. Each first reads the table again, with the caller's rights.
 
 CREATE FUNCTION start_eval(_caller caller, _name text, _definition_name text, _model text, _split text, _repeats int, _budget_usd numeric)
 RETURNS uuid
@@ -16,9 +16,8 @@ BEGIN
     RETURN start_eval_run(eval_caller(_eval), _eval, _definition, model_for_eval(_definition, _model), _example_ids, _repeats, _budget_usd, NULL);
 END $$;
 
-CREATE FUNCTION agents.start_eval(name text, definition text, model text, split text, repeats int, budget_usd numeric) RETURNS uuid
+CREATE FUNCTION as_caller_start_eval(name text, definition text, model text, split text, repeats int, budget_usd numeric) RETURNS uuid
 LANGUAGE entry;
-COMMENT ON FUNCTION agents.start_eval IS 'For run_eval: runs a definition on the examples as they were last read.';
 
 CREATE FUNCTION rescore_eval(_caller caller, _name text) RETURNS uuid
 LANGUAGE plpgsql AS $$
@@ -29,36 +28,20 @@ BEGIN
     RETURN start_eval_run(eval_caller(_eval), _eval, NULL, NULL, '{}', 1, NULL, NULL);
 END $$;
 
-CREATE FUNCTION agents.rescore_eval(name text) RETURNS uuid
+CREATE FUNCTION as_caller_rescore_eval(name text) RETURNS uuid
 LANGUAGE entry;
-COMMENT ON FUNCTION agents.rescore_eval IS 'For alter_eval: scores the stored results again, on the examples as they were last read.';
 
 CREATE FUNCTION agents.create_eval(name text, examples regclass, options jsonb) RETURNS uuid
-LANGUAGE plpgsql AS $$
-DECLARE
-    _id pg_catalog.uuid := agents.store_eval(name, options, true, examples);
-BEGIN
-    PERFORM agents.load_eval(_id::pg_catalog.text);
-    RETURN _id;
-END $$;
+LANGUAGE sql RETURN load_eval(as_caller_store_eval(name, options, true, examples)::text)::uuid;
 COMMENT ON FUNCTION agents.create_eval IS 'Makes an eval whose examples are the rows of a table or a view, and returns its id.';
 
 CREATE FUNCTION agents.alter_eval(name text, options jsonb = '{}') RETURNS uuid
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM agents.store_eval(name, options, false);
-    PERFORM agents.load_eval(name);
-    RETURN agents.rescore_eval(name);
-END $$;
+LANGUAGE sql RETURN as_caller_rescore_eval(load_eval(as_caller_store_eval(name, options, false)::text));
 COMMENT ON FUNCTION agents.alter_eval IS
     'Merges options into an eval''s, reads its table again, and scores its stored results again. Returns the batch to wait for.';
 
 CREATE FUNCTION agents.run_eval(name text, definition text, model text = NULL, split text = 'valid', repeats int = 1,
                                 budget_usd numeric = NULL) RETURNS uuid
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM agents.load_eval(name);
-    RETURN agents.start_eval(name, definition, model, split, repeats, budget_usd);
-END $$;
+LANGUAGE sql RETURN as_caller_start_eval(load_eval(name), definition, model, split, repeats, budget_usd);
 COMMENT ON FUNCTION agents.run_eval IS
     'Runs a definition on each example of a split that it has no result for. Returns the batch to wait for.';

@@ -135,6 +135,5 @@ BEGIN
     RETURN _eval.id;
 END $$;
 
-CREATE FUNCTION agents.store_eval(name text, options jsonb, is_new boolean, examples regclass = NULL) RETURNS uuid
+CREATE FUNCTION as_caller_store_eval(name text, options jsonb, is_new boolean, examples regclass = NULL) RETURNS uuid
 LANGUAGE entry;
-COMMENT ON FUNCTION agents.store_eval IS 'For create_eval and alter_eval: stores the options, and reads no example.';

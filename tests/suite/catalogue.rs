@@ -143,15 +143,8 @@ const CALLS_ON_A_NAME: &[&str] = &[
     "SELECT wake_daemon($1)",
     "SELECT compare_definitions($1, 'basic', 'basic')",
     "SELECT eval_differences($1, 'basic', 'basic')",
-    "SELECT examples_script($1)",
-    "SELECT load_eval($1)",
     "SELECT optimize_definition($1, 'basic', 10)",
-    "SELECT rescore_eval($1)",
     "SELECT run_eval($1, 'basic')",
-    "SELECT start_eval($1, 'basic', NULL, 'valid', 1, NULL)",
-    "SELECT start_search($1, 'basic', 10, NULL, NULL, '{}')",
-    "SELECT store_eval($1, '{}', false)",
-    "SELECT store_examples($1, '{}')",
 ];
 const CALLS_FOR_ADMINS: &[&str] = &[
     "SELECT activate_database()",
@@ -217,7 +210,9 @@ const CALLED_FOR_RUNNERS: &[&str] = &[
     "add_runner",
     "call_by_name",
     "is_function_tool",
+    "load_eval",
     "look_up_function",
+    "read_examples",
     "runner_body",
     "runner_of",
     "runner_of_session",
@@ -654,6 +649,7 @@ async fn no_relation_can_be_written_and_no_private_function_called() {
         let mut private = routines(session, &format!("n.nspname = 'agents_private' AND {executable}")).await;
         // entries.rs shows that an entry's private half is safe to call.
         private.retain(|name| !CALLED_BY_VIEWS.contains(&name.as_str()) && !name.starts_with("enter_"));
+        private.retain(|name| !name.starts_with("as_caller_"));
         private.retain(|name| !CALLED_FOR_RUNNERS.contains(&name.as_str()) && !name.starts_with("prepare_"));
         assert_eq!(private, [""; 0], "{role} may execute these");
         let workers = routines(session, &format!("n.nspname = 'agents_worker' AND {executable}")).await;

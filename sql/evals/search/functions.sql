@@ -84,17 +84,12 @@ BEGIN
     RETURN _search.id;
 END $$;
 
-CREATE FUNCTION agents.start_search(name text, definition text, max_calls int, budget_usd numeric, model text, options jsonb) RETURNS uuid
+CREATE FUNCTION as_caller_start_search(name text, definition text, max_calls int, budget_usd numeric, model text, options jsonb) RETURNS uuid
 LANGUAGE entry;
-COMMENT ON FUNCTION agents.start_search IS 'For optimize_definition: starts a search on the examples as they were last read.';
 
 CREATE FUNCTION agents.optimize_definition(name text, definition text, max_calls int, budget_usd numeric = NULL, model text = NULL,
                                            options jsonb = '{}') RETURNS uuid
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM agents.load_eval(name);
-    RETURN agents.start_search(name, definition, max_calls, budget_usd, model, options);
-END $$;
+LANGUAGE sql RETURN as_caller_start_search(load_eval(name), definition, max_calls, budget_usd, model, options);
 COMMENT ON FUNCTION agents.optimize_definition IS
     'Searches for instructions that score higher on an eval. Returns an agent, whose result is {"definition": hash}.';
 

@@ -184,9 +184,8 @@ async fn few_of_our_functions_run_text_as_sql_with_an_agents_rights() {
     let dynamic = r"SELECT proname FROM pg_proc
         WHERE pronamespace::regnamespace::text LIKE 'agents%' AND NOT prosecdef AND prosrc ~ '(;|BEGIN|THEN|ELSE|LOOP|IN|QUERY)\s+(--.*\s+)*EXECUTE\s'
           AND has_function_privilege('agents_agent', oid, 'EXECUTE') ORDER BY 1";
-    // An agent can't name add_runner or call_by_name. run_jobs takes its text from a job, and the screen refuses
-    // sql_tool_run. The triggers' functions take theirs from trigger_script, and load_eval from
-    // examples_script. Both refuse agents.
+    // An agent can't name add_runner, call_by_name or read_examples. run_jobs takes its text from a job, and the screen
+    // refuses sql_tool_run. The triggers' functions take theirs from trigger_script, which refuses agents.
     let known = json!([
         "add_runner",
         "alter_agent_trigger",
@@ -194,7 +193,7 @@ async fn few_of_our_functions_run_text_as_sql_with_an_agents_rights() {
         "create_agent_trigger",
         "drop_agent_trigger",
         "estimate_trigger",
-        "load_eval",
+        "read_examples",
         "run_jobs",
         "sample_trigger",
         "sql_tool_run"
