@@ -112,6 +112,40 @@ async fn what_git_ignores_and_secrets_stay_behind_unless_they_are_asked_for() {
 }
 
 #[tokio::test]
+async fn login_files_and_private_keys_stay_behind_and_what_only_resembles_them_does_not() {
+    let db = Postgres::start().await;
+    let (alice, home) = (db.owner("alice").await, TempDir::new().unwrap());
+    let make = r#"mkdir -p app/{web,.aws,.docker,env,prod.env.d}; cd app
+        echo hunter2 | tee web/.npmrc .npmrc.bak prod.env PROD.ENV .env-ci .aws/credentials .docker/config.json >secrets.yaml
+        echo hunter2 | tee credentials.json prod.tfvars terraform.tfstate.backup >site.p12
+        pem() { echo "-----BEGIN $1-----\n$2\n-----END $1-----"; }
+        printf -- "$(pem CERTIFICATE public)" >chain.pem
+        printf -- "$(pem CERTIFICATE public)\n$(pem 'EC PRIVATE KEY' hunter2)" | tee site.pem >deploy
+        echo "{\"private_key\": \"$(pem 'PRIVATE KEY' hunter2)\"}" >project-1.json
+        echo "grep -e '$(pem 'PRIVATE KEY')'" >scan
+        echo 'npmAuthToken: hunter2' >web/.yarnrc.yml; echo 'nodeLinker: pnp' >.yarnrc.yml
+        touch example.env .env.sample env/a prod.env.d/b secrets.py secrets.example.yaml config.json
+        git init -q --bare mirror.git; git -C mirror.git remote add origin https://alice:hunter2@example.com/a.git
+        pg-agents volume put . --mode rw"#;
+
+    let (id, told) = sh(&db, &home, make).await;
+
+    let leaks = "SELECT path FROM read_files($1) WHERE position('hunter2' IN content) > 0";
+    assert_eq!(alice.column(leaks, &[&id.trim()]).await, json!([]));
+    let files = r#"SELECT path FROM list_files($1) WHERE kind = 'file' AND path !~ '^mirror' ORDER BY path COLLATE "C""#;
+    #[rustfmt::skip]
+    let kept = json!([
+        ".env.sample", ".yarnrc.yml", "chain.pem", "config.json", "env/a", "example.env", "prod.env.d/b", "scan", "secrets.example.yaml", "secrets.py",
+    ]);
+    assert_eq!(alice.column(files, &[&id.trim()]).await, kept);
+    assert_says(told, "secrets: .aws/credentials");
+
+    alice.rows("SELECT write_file($1, 'site.pem', 'new')", &[&id.trim()]).await;
+    let get = format!("pg-agents volume get {} app; grep -c hunter2 app/site.pem", id.trim());
+    assert_eq!(sh(&db, &home, &get).await.0, "1\n");
+}
+
+#[tokio::test]
 async fn copying_a_volume_back_leaves_the_folders_own_commits_and_secrets() {
     let db = Postgres::start().await;
     let (alice, home) = (db.owner("alice").await, TempDir::new().unwrap());

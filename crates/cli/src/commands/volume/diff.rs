@@ -40,7 +40,7 @@ pub async fn print(
     for (name, [old, new]) in &changes {
         let path = Path::new(name);
         let is_optional = old.is_none() && !is_included(included, path);
-        if is_optional && secrets::is_secret(path) {
+        if is_optional && secrets::has_secret_name(path) {
             left_out.0.insert(name.clone(), Reason::Secret);
         } else if is_optional && let Some(part) = patterns.ignored_part(path, false) {
             left_out.0.insert(

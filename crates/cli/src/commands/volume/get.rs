@@ -26,7 +26,7 @@ pub async fn copy(db: &Database, source: Uuid, folder: &Path, included: &[PathBu
         // The volume's configuration lacks the credentials, so not even `--include` replaces one.
         let is_precious = |part: &&Path| {
             secrets::is_git_config(part)
-                || !is_included(included, path) && (is_repository(part) || secrets::is_secret(part))
+                || !is_included(included, path) && (is_repository(part) || secrets::is_secret(folder, part))
         };
         let parts: Vec<_> = path.ancestors().filter(is_precious).collect();
         parts.into_iter().rev().any(|part| {

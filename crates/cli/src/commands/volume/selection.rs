@@ -87,7 +87,7 @@ impl<'a> Selection<'a> {
             return true;
         } else if self.included.iter().any(|it| it.starts_with(path)) {
             None
-        } else if metadata.is_file() && secrets::is_secret(path) {
+        } else if metadata.is_file() && secrets::is_secret(&self.root, path) {
             Some(Reason::Secret)
         } else if metadata.is_file() && path.ends_with(".git") && self.points_outside(path) {
             Some(Reason::Worktree)
