@@ -19,6 +19,7 @@ async fn questions_and_approvals_are_settled_by_commands_or_at_the_terminal() {
     let db = Postgres::start().await;
     let provider = Provider::start(|call| match call.step() {
         0 => Reply::tool("ask_user", json!({"question": "Which order?\x1b[2J"})),
+        _ if call.last_user_text().contains("When do you close?") => Reply::text("At six"),
         1 => {
             let answer = call.last_tool_result().unwrap_or_default();
             let order = answer.split("number ").nth(1).and_then(|rest| rest[..2].parse::<i32>().ok());
@@ -71,8 +72,10 @@ async fn questions_and_approvals_are_settled_by_commands_or_at_the_terminal() {
     terminal.finish().await.exited(0);
 
     let mut chat = cli.start(&["chat", "-d", "clerk"]);
-    chat.type_in("Refund me\nnumber 44\nyes\n").await;
-    has(&chat.finish().await.exited(0).says(&["Which order?", "wants to call refund"]).stdout, &["refunded"]);
+    chat.type_in("Refund me\nnumber 44\nWhen do you close?\nyes\n").await;
+    let said = chat.finish().await.exited(0).says(&["Which order?", "wants to call refund"]);
+    has(&said.stdout, &["At six\nStaff: approved\nOutcome", "refunded"]);
+    assert_eq!(said.stderr.matches("wants to call refund").count(), 2, "{}", said.stderr);
     assert_eq!(alice.column("SELECT order_id FROM refunds ORDER BY 1", &[]).await, json!([11, 44]));
 }
 

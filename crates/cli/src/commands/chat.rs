@@ -1,4 +1,4 @@
-//! `chat`: lines in, replies out. A question or an approval from anywhere in the tree takes the next line.
+//! `chat`: lines in, replies out. A question from anywhere in the tree takes the next line, and an approval a yes or a no.
 
 use std::process::ExitCode;
 
@@ -124,11 +124,17 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<ExitCode> {
 impl Chat<'_> {
     async fn converse(&mut self) -> anyhow::Result<()> {
         let mut history = Some(if self.keyboard.is_terminal { HISTORY } else { 0 });
+        // A message was sent while an approval waits, which is shown again after the reply.
+        let mut is_request_set_aside = false;
         loop {
             // Before the messages, so that the last of them is not missed.
             let (is_thinking, is_tree_busy) = self.activity().await?;
             self.print_new_messages(history.take()).await?;
-            let request = self.follower.current_request(self.db, &mut self.keyboard).await?;
+            is_request_set_aside &= is_thinking;
+            let request = match is_request_set_aside {
+                true => None,
+                false => self.follower.current_request(self.db, &mut self.keyboard).await?,
+            };
             if request.is_some() {
                 self.has_prompt = false;
             } else if !is_thinking && !std::mem::replace(&mut self.has_prompt, true) {
@@ -154,9 +160,15 @@ impl Chat<'_> {
                 Style::Dim.eprint(format!("> {line}"));
             }
             match request {
-                Some(request) => self.follower.resolve(self.db, &request, &line).await,
+                Some(request) if request.takes(&line) => {
+                    self.follower.resolve(self.db, &request, &line).await
+                }
                 None if line.trim().is_empty() => {}
-                None => self.db.execute("SELECT agents.send_text($1, $2)", params![self.agent, line]).await?,
+                _ => {
+                    self.db.execute("SELECT agents.send_text($1, $2)", params![self.agent, line]).await?;
+                    is_request_set_aside |= request.is_some();
+                    self.follower.show_request_again();
+                }
             }
         }
     }

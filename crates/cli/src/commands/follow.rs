@@ -112,8 +112,12 @@ impl Follower {
     pub async fn resolve(&mut self, db: &Database, request: &Request, line: &str) {
         if let Err(error) = request.resolve(db, line).await {
             Style::Red.eprint(format!("{error:#}"));
-            self.prompted_for = None;
+            self.show_request_again();
         }
+    }
+
+    pub fn show_request_again(&mut self) {
+        self.prompted_for = None;
     }
 
     /// Prints each step from `feed` on one line of stderr. On a terminal, it also takes answers and decisions.

@@ -99,14 +99,14 @@ impl Request {
         if self.kind == Kind::Question {
             return self.answer(db, line).await;
         }
-        let (word, reason) =
-            line.split_once([' ', ',']).map_or((line, None), |(word, rest)| (word, Some(rest.trim())));
-        match (word.to_lowercase().as_str(), reason) {
-            // "Yes, but only half" does not approve the call as it stands.
-            ("y" | "yes", None) => self.decide(db, true, None).await,
-            ("n" | "no", _) => self.decide(db, false, reason).await,
-            _ => bail!("Say yes or no."),
-        }
+        let Some((is_approved, reason)) = decision_in(line) else { bail!("Say yes or no.") };
+        self.decide(db, is_approved, reason).await
+    }
+
+    /// Whether a typed line is meant for this request. In a chat, any other line is a message.
+    pub fn takes(&self, line: &str) -> bool {
+        let line = line.trim();
+        self.kind == Kind::Question || line.is_empty() || decision_in(line).is_some()
     }
 
     async fn answer(&self, db: &Database, text: &str) -> anyhow::Result<()> {
@@ -115,6 +115,18 @@ impl Request {
 
     async fn decide(&self, db: &Database, is_approved: bool, reason: Option<&str>) -> anyhow::Result<()> {
         db.execute("SELECT agents.decide_approval($1, $2, $3)", params![self.id, is_approved, reason]).await
+    }
+}
+
+/// Whether a line approves, and its reason.
+fn decision_in(line: &str) -> Option<(bool, Option<&str>)> {
+    let (word, reason) =
+        line.split_once([' ', ',']).map_or((line, None), |(word, rest)| (word, Some(rest.trim())));
+    match (word.to_lowercase().as_str(), reason) {
+        // "Yes, but only half" does not approve the call as it stands.
+        ("y" | "yes", None) => Some((true, None)),
+        ("n" | "no", _) => Some((false, reason)),
+        _ => None,
     }
 }
 
