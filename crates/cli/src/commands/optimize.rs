@@ -13,11 +13,10 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::follow::Follower;
-use super::keyboard::{self, INTERRUPTED};
+use super::keyboard;
 use super::outcome;
 use super::output::Output;
-use super::run::cancel;
-use super::warnings::Warnings;
+use super::run::watch_or_cancel;
 
 const SEARCH: &str = "SELECT * FROM agents.optimizations s WHERE s.agent_id = $1";
 const DECIDED: &str = "SELECT * FROM agents.optimization_candidates c
@@ -159,19 +158,7 @@ pub async fn follow(db: &Database, id: Uuid) -> anyhow::Result<(Row<Outcome>, Ex
             follower.pause(db).await?;
         }
     };
-    let ended = tokio::select! {
-        outcome = watch => {
-            let outcome = outcome?;
-            let exit_code = outcome::exit_code(&outcome);
-            (outcome, exit_code)
-        }
-        _ = interrupts.recv() => {
-            cancel(db, id, &mut interrupts).await?;
-            (db.outcome(id).await?, INTERRUPTED.into())
-        }
-    };
-    Warnings::all(id).print_new(db).await?;
-    Ok(ended)
+    watch_or_cancel(db, id, watch, &mut interrupts).await
 }
 
 /// Points a name at a definition that has only a hash.

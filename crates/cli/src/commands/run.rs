@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use client::database::Database;
+use client::database::{Database, Row};
 use client::format;
+use client::rows::Outcome;
 use client::terminal::{Stream, Style};
 use client::volumes::DEFAULT_MAX_MB;
 use pg::params;
@@ -139,22 +140,34 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<ExitCode> {
         Style::Dim.eprint(format!("Agent {id} has the task. Ctrl-C cancels it."));
     }
     let feed = (!args.quiet).then(|| Feed::new(agent, true));
-    let (outcome, exit_code) = tokio::select! {
-        outcome = Follower::new(agent).until_done(db, feed) => {
+    let watch = Follower::new(agent).until_done(db, feed);
+    let (outcome, exit_code) = watch_or_cancel(db, agent, watch, &mut interrupts).await?;
+    let took = format::duration(started.elapsed().as_secs_f64());
+    let summary = format!(" after {took}, for {}", format::usd(outcome.cost_usd));
+    outcome::report(&outcome, Some(summary).filter(|_| !args.quiet), args.output);
+    Ok(exit_code)
+}
+
+/// Waits for `watch`, or cancels the agent at a Ctrl-C. Then prints its warnings.
+pub async fn watch_or_cancel(
+    db: &Database,
+    agent: Uuid,
+    watch: impl Future<Output = anyhow::Result<Row<Outcome>>>,
+    interrupts: &mut tokio::signal::unix::Signal,
+) -> anyhow::Result<(Row<Outcome>, ExitCode)> {
+    let ended = tokio::select! {
+        outcome = watch => {
             let outcome = outcome?;
             let exit_code = outcome::exit_code(&outcome);
             (outcome, exit_code)
         }
         _ = interrupts.recv() => {
-            cancel(db, agent, &mut interrupts).await?;
+            cancel(db, agent, interrupts).await?;
             (db.outcome(agent).await?, INTERRUPTED.into())
         }
     };
     Warnings::all(agent).print_new(db).await?;
-    let took = format::duration(started.elapsed().as_secs_f64());
-    let summary = format!(" after {took}, for {}", format::usd(outcome.cost_usd));
-    outcome::report(&outcome, Some(summary).filter(|_| !args.quiet), args.output);
-    Ok(exit_code)
+    Ok(ended)
 }
 
 /// After a Ctrl-C. A second one gives up on a server that does not answer.
