@@ -190,7 +190,7 @@ BEGIN
     RETURN NULL;
 END $$;
 
-CREATE FUNCTION check_limits(_agent agents, _known_limits owner_limits = NULL) RETURNS void
+CREATE FUNCTION check_limits(_agent agents, _known_limits owner_limits = NULL, _needs_end_user boolean = true) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _limits owner_limits := coalesce(_known_limits, limits_of(_agent.owner));
@@ -198,9 +198,9 @@ DECLARE
 BEGIN
     IF _problem IS NOT NULL THEN
         PERFORM past_limit(_problem, 'Do the work with fewer agents, or have an admin raise it with set_owner_limits.');
-    ELSIF _limits.require_user_id AND _agent.user_id IS NULL THEN
+    ELSIF _limits.require_user_id AND _agent.user_id IS NULL AND _needs_end_user THEN
         PERFORM not_allowed(format('owner "%s" may spawn only for an end user', owner_name(_agent.owner)),
-            'First run: SET LOCAL agents.user_id = ''...'';');
+            'First run: SET LOCAL agents.user_id = ''...''; A tenant needs none: give it a budget_usd, and no definition or task.');
     ELSIF length(_agent.user_id) > 200 THEN
         PERFORM check_name('agents.user_id', _agent.user_id);
     END IF;
@@ -275,6 +275,7 @@ DECLARE
     _agent agents;
     -- A template expires after 20 ms, so that a long query sees what others commit.
     _is_first boolean := (_template.made_at > clock_timestamp() - interval '20 ms') IS NOT TRUE;
+    _is_exempt boolean := false;
     _id uuid;
     _ text;
 BEGIN
@@ -299,10 +300,13 @@ BEGIN
     END IF;
     -- A cached template has passed the limits, but each spawn by an agent counts towards max_descendants.
     IF _is_first OR _agent.origin_id IS NOT NULL THEN
-        PERFORM check_limits(_agent);
+        _is_exempt := is_exempt_tenant(_agent, _definition_name, _budget_usd, _prompt, _input, _options);
+        PERFORM check_limits(_agent, _needs_end_user => NOT _is_exempt);
     END IF;
     IF launch(_caller, _agent, _template.definition, _prompt, _input, _options, NULL, _template.has_webhooks) THEN
-        _ := cache_spawn_template(_key, _template);
+        IF NOT _is_exempt THEN
+            _ := cache_spawn_template(_key, _template);
+        END IF;
         RETURN _agent.id;
     END IF;
     RETURN spawned_before(_agent);

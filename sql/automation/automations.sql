@@ -86,8 +86,7 @@ BEGIN
     _automation.options := accept_automation_options(_keys, _automation.options);
     _agent := trial_agent(_caller, _automation);
     IF _kind <> 'daemon' THEN
-        _agent := apply_definition(_caller, place_under(_caller, NULL),
-            (SELECT d FROM definitions d WHERE d.ref = lookup_definition('{}', 'basic')), NULL, NULL, NULL);
+        _agent := new_batch(_caller, NULL);
     END IF;
     _agent.name := _name;
     _agent.is_daemon := _kind = 'daemon';

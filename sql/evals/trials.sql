@@ -135,8 +135,7 @@ CREATE FUNCTION start_eval_run(_caller caller, _eval evals, _definition definiti
                                _budget_usd numeric, _parent agents) RETURNS uuid
 LANGUAGE plpgsql AS $$
 DECLARE
-    _batch agents := apply_definition(_caller, place_under(_caller, _parent),
-                                      (SELECT d FROM definitions d WHERE d.ref = lookup_definition('{}', 'basic')), NULL, NULL, 0);
+    _batch agents := new_batch(_caller, _parent);
     _run eval_runs;
 BEGIN
     PERFORM check_usd('budget_usd', _budget_usd) WHERE _budget_usd IS NOT NULL;

@@ -162,7 +162,7 @@ BEGIN
     ELSIF (definition_label(_agent.definition_ref)).tool IS NOT NULL THEN
         PERFORM wrong_state('a tool task is one call, and takes no message', 'Make another with spawn_tool.');
     END IF;
-    PERFORM hold_for_work(_agent);
+    PERFORM refuse_work_for_tenant(_agent), hold_for_work(_agent);
     RETURN _agent;
 END $$;
 

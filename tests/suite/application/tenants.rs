@@ -63,6 +63,29 @@ async fn end_users_share_a_tenants_budget_and_see_nothing_else_of_it() {
 }
 
 #[tokio::test]
+async fn an_owner_that_must_name_an_end_user_can_make_a_tenant_but_give_it_no_work() {
+    let team = Team::new(Api::Chat).await;
+    let (alice, ann) = (&team.alice, end_user(&team, "ann").await);
+    team.db.admin().await.execute(r#"SELECT set_owner_limits('alice', '{"require_user_id": true}')"#).await;
+
+    let tenant = alice.spawn(json!({"budget_usd": 5, "options": {"budget_period": "month"}})).await;
+    let chat = ann.spawn(json!({"parent_id": tenant})).await;
+    ann.rows("SELECT send_text($1, 'Hi')", &[&chat]).await;
+
+    for call in [
+        "SELECT send_text($1, 'Hi')",
+        "SELECT fork_agent($1, '{Hi}')",
+        "SELECT spawn_agent('Hi', parent_id => $1, budget_usd => 5)",
+        "SELECT spawn_agent(input => '1', parent_id => $1, budget_usd => 5)",
+        "SELECT spawn_agent(definition => 'orchestrator', parent_id => $1, budget_usd => 5)",
+        // The second spawn differs from the first only in its prompt.
+        "SELECT spawn_agent(p, parent_id => $1, budget_usd => 5) FROM unnest('{NULL,Hi}'::text[]) p",
+    ] {
+        alice.refused(call, &[&tenant]).await.is("42501").mentions("only for an end user");
+    }
+}
+
+#[tokio::test]
 async fn a_tenants_chats_are_purged_and_erased_one_by_one() {
     let team = Team::new(Api::Chat).await;
     let (alice, ann, ben) = (&team.alice, end_user(&team, "ann").await, end_user(&team, "ben").await);
