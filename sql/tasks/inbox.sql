@@ -93,8 +93,7 @@ CREATE FUNCTION agents_worker.open_task_texts(_run_id uuid) RETURNS text[]
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    RETURN ARRAY(SELECT (SELECT message_text(m) FROM messages m WHERE m.id = t.message_id)
-                 FROM runs r, unanswered_tasks(r) t WHERE r.id = _run_id ORDER BY t.id);
+    RETURN ARRAY(SELECT task_text(r, t.message_id) FROM runs r, unanswered_tasks(r) t WHERE r.id = _run_id ORDER BY t.id);
 END $$;
 
 -- Closes each run's oldest open task with a result that has passed any completion check. A repeated request

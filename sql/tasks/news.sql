@@ -4,7 +4,7 @@
 CREATE FUNCTION user_item(_text text) RETURNS text
 LANGUAGE sql STABLE RETURN '{"role":"user","content":' || to_json(_text)::text || '}';
 
-CREATE FUNCTION message_text(_message messages, _max_bytes int = NULL, _shows_id boolean = true) RETURNS text
+CREATE FUNCTION message_text(_message messages, _max_bytes int, _shows_id boolean) RETURNS text
 LANGUAGE sql STABLE
 RETURN CASE WHEN octet_length((_message).content::text) > _max_bytes THEN '(too long to show here)'
             WHEN (_message).schema_type = 'plaintext' AND (_message).content - 'text' = '{}' THEN (_message).content ->> 'text'
@@ -12,6 +12,17 @@ RETURN CASE WHEN octet_length((_message).content::text) > _max_bytes THEN '(too 
                 THEN concat_ws(E'\n\n', (_message).content ->> 'text', (_message).content -> 'input')
             ELSE (_message).content::text END
        || CASE WHEN _shows_id THEN format(E'\n[message %s]', (_message).id) ELSE '' END;
+
+-- Whether an agent has a tool that can use a message's id. An id costs about 25 tokens and makes equal inputs differ,
+-- and a small model imitates its brackets.
+CREATE FUNCTION uses_message_ids(_spec jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN (_spec -> 'tools' ?| '{send_message,upsert_message,sql,exec}') IS TRUE;
+
+-- A task that the model has seen, as a run shows it again.
+CREATE FUNCTION task_text(_run runs, _message_id uuid, _max_bytes int = NULL) RETURNS text
+LANGUAGE sql STABLE
+RETURN (SELECT message_text(m, _max_bytes, (SELECT uses_message_ids(d.spec) FROM definitions d WHERE d.ref = (_run).definition_ref))
+        FROM messages m WHERE m.id = _message_id);
 
 -- An open task that the model has seen, or else the one that closed last. A backward scan (sql/README.md).
 CREATE FUNCTION last_shown_task(_agent_id uuid) RETURNS tasks
@@ -27,20 +38,16 @@ LANGUAGE sql STABLE
 BEGIN ATOMIC
     -- How the tasks that it gave to others have ended.
     SELECT false, t.id, t.reply_id, CASE WHEN (SELECT true FROM tasks again WHERE again.reopens = t.id) IS NULL THEN user_item(coalesce(
-        (SELECT format(E'Agent %s replied:\n%s', t.agent_id, message_text(m, 8000)) FROM messages m WHERE m.id = t.reply_id),
+        (SELECT format(E'Agent %s replied:\n%s', t.agent_id, message_text(m, 8000, uses_message_ids(_spec))) FROM messages m WHERE m.id = t.reply_id),
         ending_text(t))) END
     FROM tasks t WHERE t.sender_agent_id = _agent_id AND NOT t.is_reply_seen AND t.outcome IS NOT NULL
     UNION ALL
-    -- Its own tasks. An id costs about 25 tokens and makes equal inputs differ, so it is shown only where a tool
-    -- could use it, or the loop must name one task among several.
+    -- Its own tasks.
     SELECT true, t.id, t.message_id, (
         SELECT CASE WHEN m.attachments IS NULL
-                    THEN user_item(message_text(m, NULL, _spec -> 'tools' -> 0 IS NOT NULL OR other.id IS NOT NULL))
-                    ELSE attached_item(message_text(m, NULL, _spec -> 'tools' -> 0 IS NOT NULL OR other.id IS NOT NULL),
-                                       m.attachments, _spec -> 'tools' -> 0 IS NOT NULL) END
-        FROM messages m
-        LEFT JOIN LATERAL (SELECT o.id FROM tasks o WHERE o.agent_id = t.agent_id AND o.closed_at IS NULL AND o.id <> t.id LIMIT 1) other ON true
-        WHERE m.id = t.message_id AND NOT t.is_wake)
+                    THEN user_item(message_text(m, NULL, uses_message_ids(_spec)))
+                    ELSE attached_item(message_text(m, NULL, uses_message_ids(_spec)), m.attachments, _spec -> 'tools' -> 0 IS NOT NULL) END
+        FROM messages m WHERE m.id = t.message_id AND NOT t.is_wake)
     FROM open_tasks t WHERE t.agent_id = _agent_id AND NOT t.is_shown
     UNION ALL
     -- A cancelled task stays in the conversation, and a model that gets a new task would take it up again.

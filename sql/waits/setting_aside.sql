@@ -52,7 +52,7 @@ BEGIN
     END IF;
     WITH back AS (
         UPDATE tasks t SET set_aside_at = NULL WHERE t.agent_id = _run.agent_id AND t.closed_at IS NULL AND t.set_aside_at = _at RETURNING t.*)
-    SELECT string_agg((SELECT message_text(m, 8000) FROM messages m WHERE m.id = t.message_id), E'\n\n' ORDER BY t.id) INTO _texts FROM back t;
+    SELECT string_agg(task_text(_run, t.message_id, 8000), E'\n\n' ORDER BY t.id) INTO _texts FROM back t;
     UPDATE waits w SET set_aside_at = NULL, check_at = NULL WHERE w.agent_id = _run.agent_id AND w.set_aside_at = _at;
     PERFORM append_event(_run, _seq, _item_id, 'notice',
         user_item(E'Your pending call no longer waits. Its result follows. Then answer the earlier message that it was for:\n' || _texts), '{}');

@@ -22,8 +22,8 @@ pub trait Host: Sync {
     /// Closes the tasks that have been answered, and records the tasks and replies that have come.
     fn take_inbox(&self) -> impl Future<Output = Result<Inbox, Stopped>> + Send;
 
-    /// How many tasks the model has been shown and has not answered.
-    fn count_open_tasks(&self) -> impl Future<Output = Result<usize, Stopped>> + Send;
+    /// The tasks that the model has been shown and has not answered, oldest first.
+    fn open_tasks(&self) -> impl Future<Output = Result<Vec<String>, Stopped>> + Send;
 
     fn call_model(&self, call: ModelCall) -> impl Future<Output = Result<ModelOutcome, Stopped>> + Send;
 
@@ -116,8 +116,8 @@ pub struct Inbox {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum InboxState {
-    /// The loop should take a step. This message is the oldest open task.
-    Work(String),
+    /// The loop should take a step.
+    Work,
     End(Ending),
 }
 

@@ -23,7 +23,6 @@ pub struct StoredEvent {
 pub struct InboxContents {
     pub events: Vec<StoredEvent>,
     pub task_id: Option<i64>,
-    pub message_id: Option<String>,
     pub steps: Option<u32>,
 }
 

@@ -119,7 +119,6 @@ pub struct RunInfo {
 #[derive(Deserialize)]
 pub struct FirstTask {
     pub id: i64,
-    pub message_id: String,
     pub item: String,
 }
 

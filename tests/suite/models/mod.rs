@@ -1,6 +1,7 @@
 //! What models really say, and what the built-in loop tells them.
 
 mod ambiguity;
+mod chatting;
 mod numbers;
 mod reading;
 mod strikes;

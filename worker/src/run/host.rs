@@ -39,12 +39,7 @@ fn first_inbox(task: &FirstTask, item_id: i64) -> InboxContents {
         quiet_task_id: None,
         server_count: None,
     };
-    InboxContents {
-        events: vec![event],
-        task_id: Some(task.id),
-        message_id: Some(task.message_id.clone()),
-        steps: Some(0),
-    }
+    InboxContents { events: vec![event], task_id: Some(task.id), steps: Some(0) }
 }
 
 impl Run {
@@ -91,9 +86,9 @@ impl Run {
             Some(task) if at.seq == 0 => Ok(Some(first_inbox(task, at.item_id))),
             _ => self.store().take_inbox(self.id(), at, state.task_id).await,
         };
-        let InboxContents { events, task_id, message_id, steps } =
+        let InboxContents { events, task_id, steps } =
             inbox.map_err(self.fail_as(ErrorCode::NoResult))?.ok_or_else(|| stopped(ENDED))?;
-        (state.task_id, state.message_id, state.steps) = (task_id, message_id, steps.unwrap_or(state.steps));
+        (state.task_id, state.steps) = (task_id, steps.unwrap_or(state.steps));
         let events = state.add_events(events);
         state.draft.iter().for_each(|draft| draft.set_task(task_id));
         Ok(events)
@@ -146,7 +141,6 @@ impl Host for Run {
             first_seq: history.next_seq,
             attachments: Vec::new(),
             task_id: None,
-            message_id: None,
             steps: 0,
             is_quiet: false,
             is_done: false,
@@ -190,7 +184,7 @@ impl Host for Run {
             false => self.fetch_inbox(&mut state).await?,
         };
         let max_steps = state.setup.max_steps;
-        let next = match state.message_id.clone() {
+        let next = match state.task_id {
             None => InboxState::End(Ending::Done),
             Some(_) if state.steps >= max_steps => {
                 let message =
@@ -198,13 +192,13 @@ impl Host for Run {
                 InboxState::End(Ending::Failed(Failure::new(ErrorCode::StepLimit, message)))
             }
             Some(_) if self.services.draining.is_cancelled() => InboxState::End(Ending::Moved),
-            Some(task) => InboxState::Work(task),
+            Some(_) => InboxState::Work,
         };
         Ok(Inbox { events, state: next })
     }
 
-    async fn count_open_tasks(&self) -> Result<usize, Stopped> {
-        Ok(self.open_task_texts().await?.len())
+    async fn open_tasks(&self) -> Result<Vec<String>, Stopped> {
+        self.open_task_texts().await
     }
 
     async fn call_model(&self, call: ModelCall) -> Result<ModelOutcome, Stopped> {

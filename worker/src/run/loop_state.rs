@@ -38,9 +38,8 @@ pub struct LoopState {
     pub first_seq: i32,
     /// Those of the conversation, oldest first, each with its event's index. A summary's have -1.
     pub attachments: Vec<(i32, Attachment)>,
-    /// The oldest open task, its message, and the steps that have gone into it.
+    /// The oldest open task, and the steps that have gone into it.
     pub task_id: Option<i64>,
-    pub message_id: Option<String>,
     pub steps: u32,
     /// Postgres said with the latest event that the inbox holds nothing new.
     pub is_quiet: bool,

@@ -37,6 +37,7 @@ use crate::host::{
 use crate::transcript::Event;
 
 const SUMMARY_ATTEMPTS: u32 = 4;
+const QUOTED_BYTES: usize = 500;
 
 const FORKED: &str = "You are one of the forks. Your own task is in the next message; do only that.";
 const INTERRUPTED: &str = "This call was interrupted. It may have run in part, or not at all.";
@@ -104,16 +105,17 @@ impl<H: Host> Agent<'_, H> {
         match inbox.state {
             InboxState::End(ending) => return Ok(Some(ending)),
             // Calls that were set aside have come back.
-            InboxState::Work(_)
+            InboxState::Work
                 if let Some(turn) =
                     self.conversation.unfinished_turn().filter(|turn| !turn.calls.is_empty()) =>
             {
                 return self.run_calls(turn).await;
             }
-            InboxState::Work(task) if self.conversation.ends_with_reply() => {
-                self.notify(format!("Message {task} still needs an answer of its own.")).await?;
+            InboxState::Work if self.conversation.ends_with_reply() => {
+                let tasks = self.host.open_tasks().await?;
+                self.notify(reminder_of(tasks.first().map_or("", String::as_str))).await?;
             }
-            InboxState::Work(_) => {}
+            InboxState::Work => {}
         }
         if let Some(window) = self.context.model.context_window
             && self.conversation.tokens().is_some_and(|tokens| tokens > window / 5 * 4)
@@ -229,7 +231,7 @@ impl<H: Host> Agent<'_, H> {
     /// Whether a reply gives different answers, and more of them than there are tasks to take them.
     async fn has_conflicting_answers(&self, turn: &Turn) -> Result<bool, Stopped> {
         let answers: Vec<_> = turn.calls.iter().filter(|call| !is_work_tool(&call.name)).collect();
-        Ok(calls::disagree(&answers, &self.context) && answers.len() > self.host.count_open_tasks().await?)
+        Ok(calls::disagree(&answers, &self.context) && answers.len() > self.host.open_tasks().await?.len())
     }
 
     async fn run_calls(&mut self, turn: Turn) -> Flow {
@@ -313,6 +315,15 @@ impl<H: Host> Agent<'_, H> {
         self.conversation.push(self.host.record_notice(text).await?);
         Ok(())
     }
+}
+
+/// Quotes a task that is still open. Rows of one batch begin alike, so a long one keeps its end too.
+fn reminder_of(task: &str) -> String {
+    let head = task.floor_char_boundary(QUOTED_BYTES);
+    let tail = task.ceil_char_boundary(task.len().saturating_sub(QUOTED_BYTES));
+    let quote =
+        if head < tail { format!("{} … {}", &task[..head], &task[tail..]) } else { task.to_owned() };
+    format!("Message that still needs an answer of its own:\n{quote}")
 }
 
 fn overflowed(message: &str) -> Option<Ending> {

@@ -65,6 +65,7 @@ impl Preview {
             self.unsupported_call(text),
             text.starts_with("<|").then_some(0),
             open_tag(text).filter(|_| !is_whole),
+            self.open_bracketed_name(text).filter(|_| !is_whole),
             open_fence(text).filter(|_| !is_whole),
         ];
         starts.into_iter().flatten().min().unwrap_or(text.len())
@@ -82,6 +83,14 @@ impl Preview {
             .chain(ARGUMENT_KEYS.map(|key| format!(r#""{key}":{{"#)))
             .chain(WRAPPER_KEYS.map(String::from));
         openings.any(|opening| fields.starts_with(&opening) || !is_whole && opening.starts_with(fields))
+    }
+
+    /// The start of a bracket that the text breaks off in, if a tool's name may begin it.
+    fn open_bracketed_name(&self, text: &str) -> Option<usize> {
+        let at = text.rfind('[')?;
+        let inside = &text[at + 1..];
+        let may_name = |tool: &String| tool.starts_with(inside) || inside.starts_with(tool.as_str());
+        (!inside.contains([']', '\n']) && self.tools.iter().any(may_name)).then_some(at)
     }
 
     /// The start of the first line that names a tool which the text calls in a form that the loop does not run.
@@ -180,6 +189,7 @@ mod tests {
             (format!("Let me look.\n<tool_call>\n{call}\n</tool_call>"), "Let me look.\n"),
             (format!("Let me look.\n```json\n[{call}]"), "Let me look.\n"),
             (r#"<function=sql>{"query": "1"}</function>"#.to_owned(), ""),
+            ("Let me look.\n[sql query=1]".to_owned(), "Let me look.\n"),
         ] {
             assert_eq!(shown(&plain(), &reply), words);
         }

@@ -163,8 +163,8 @@ impl ReplyParser {
     }
 }
 
-/// Whether a text has a call of this tool in a form that we don't read: Python's, ReAct's, gpt-oss's, a tag of the
-/// tool's name, or the one in which the loop shows calls as prose.
+/// Whether a text has a call of this tool in a form that we don't read: Python's, ReAct's, gpt-oss's, the tool's
+/// name in a tag, in brackets or before JSON, or the one in which the loop shows calls as prose.
 pub(super) fn has_unsupported_call(text: &str, tool: &str) -> bool {
     text.match_indices(tool).any(|(at, _)| {
         let (before, after) = (&text[..at], &text[at + tool.len()..]);
@@ -178,10 +178,24 @@ pub(super) fn has_unsupported_call(text: &str, tool: &str) -> bool {
             return lead.is_empty() || before.ends_with('[') || starts_line && are_named;
         }
         starts_line && before.ends_with('<') && after.starts_with('>')
+            || before.ends_with('[') && is_bracketed_call(tool, after, starts_line)
+            || starts_line && after.trim_start_matches([':', ' ']).starts_with("{\"")
+            || before.is_empty()
+                && tool == "report_failure"
+                && (after.is_empty() || after.starts_with([':', ' ', '\n']))
             || before.ends_with("Action: ") && after.trim_start().starts_with("Action Input:")
             || before.ends_with("to=functions.")
             || before.ends_with("[called ") && after.starts_with(" with ")
     })
+}
+
+/// Whether `[tool` and what follows it is a call, and not a link or a heading. A name that may be a plain word, such
+/// as `sleep`, must have arguments, and begin its line.
+fn is_bracketed_call(tool: &str, after: &str, starts_line: bool) -> bool {
+    let (inside, rest) = after.split_once(']').unwrap_or((after, ""));
+    let has_only_name = inside.is_empty() || inside.starts_with([' ', ':', '{', '\n']);
+    let is_marked = tool.contains('_') || starts_line && inside.contains([':', '=', '"', '{']);
+    has_only_name && is_marked && !rest.starts_with(['(', '['])
 }
 
 /// Whether the text ends at the start of a line, outside any Markdown fence.

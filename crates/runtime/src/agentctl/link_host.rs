@@ -142,8 +142,8 @@ impl Host for LinkHost {
         self.ask(HostCall::RecordNotice(text)).await
     }
 
-    async fn count_open_tasks(&self) -> Result<usize, Stopped> {
-        self.ask(HostCall::CountOpenTasks).await
+    async fn open_tasks(&self) -> Result<Vec<String>, Stopped> {
+        self.ask(HostCall::OpenTasks).await
     }
 
     async fn offer_result(&self, result: Value) -> Result<Option<Failure>, Stopped> {

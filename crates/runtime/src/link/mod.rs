@@ -189,7 +189,7 @@ pub enum HostCall {
     RecordResult(ToolResult),
     RecordNotice(String),
     OfferResult(Value),
-    CountOpenTasks,
+    OpenTasks,
     ListCredentials,
     End(Ending),
 }

@@ -59,7 +59,7 @@ pub async fn serve(
             }
             HostCall::RecordNotice(text) => serde_json::to_vec(&host.record_notice(text).await),
             HostCall::OfferResult(result) => serde_json::to_vec(&host.offer_result(result).await),
-            HostCall::CountOpenTasks => serde_json::to_vec(&host.count_open_tasks().await),
+            HostCall::OpenTasks => serde_json::to_vec(&host.open_tasks().await),
             HostCall::ListCredentials => serde_json::to_vec(&host.held_credentials().await),
             HostCall::End(ending) => serde_json::to_vec(&host.end(ending).await),
         };
