@@ -49,6 +49,7 @@ async fn a_call_in_brackets_is_not_a_reply_but_a_link_or_a_heading_is() {
         "report_failure: nobody answered",
         "Let me ask.\nask_user {\"question\": \"Which one?\"}",
         "[sleep seconds=5]",
+        "<tools>\n{\"name\": \"ask_user\", \"arguments\": {\"question\": \"Who?\"}}\n</tools>",
     ] {
         assert_eq!(result(call).await, (json!({"text": "Hello"}), 2), "{call}");
     }

@@ -63,7 +63,8 @@ impl Preview {
             in_json.map(|at| open_fence(&text[..at]).unwrap_or(at)),
             first_call_tag(text, &self.tools),
             self.unsupported_call(text),
-            text.starts_with("<|").then_some(0),
+            // A small model may put its call in the tags that its template lists the tools in.
+            ["<|", "<tools>"].iter().any(|tag| text.starts_with(tag)).then_some(0),
             open_tag(text).filter(|_| !is_whole),
             self.open_bracketed_name(text).filter(|_| !is_whole),
             open_fence(text).filter(|_| !is_whole),
@@ -189,6 +190,7 @@ mod tests {
             (format!("Let me look.\n<tool_call>\n{call}\n</tool_call>"), "Let me look.\n"),
             (format!("Let me look.\n```json\n[{call}]"), "Let me look.\n"),
             (r#"<function=sql>{"query": "1"}</function>"#.to_owned(), ""),
+            (format!("<tools>\n{call}\n</tools>"), ""),
             ("Let me look.\n[sql query=1]".to_owned(), "Let me look.\n"),
         ] {
             assert_eq!(shown(&plain(), &reply), words);
