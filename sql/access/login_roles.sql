@@ -19,7 +19,7 @@ LANGUAGE plpgsql SET client_min_messages = error AS $$
 DECLARE
     _oid oid := role_oid(_role);
 BEGIN
-    PERFORM end_sessions_of(_oid);
+    PERFORM end_sessions_of(ARRAY[_oid]);
     IF (SELECT r.rolcanlogin FROM pg_roles r WHERE r.oid = _oid) THEN
         EXECUTE format('ALTER ROLE %I NOLOGIN', _role);
     END IF;
@@ -27,26 +27,27 @@ EXCEPTION WHEN OTHERS THEN
     NULL;
 END $$;
 
-CREATE FUNCTION end_sessions_of(_role_id oid) RETURNS void
+CREATE FUNCTION end_sessions_of(_role_ids oid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_stat_clear_snapshot();
-    PERFORM pg_terminate_backend(s.pid) FROM pg_stat_get_activity(NULL) s WHERE s.usesysid = _role_id;
+    PERFORM pg_terminate_backend(s.pid) FROM pg_stat_get_activity(NULL) s WHERE s.usesysid = ANY (_role_ids);
 END $$;
 
 -- A login that cannot be dropped yet is fenced, for a later call.
-CREATE FUNCTION drop_login(_role text) RETURNS void
+CREATE FUNCTION drop_logins(_roles text[]) RETURNS void
 LANGUAGE plpgsql SET client_min_messages = error AS $$
 DECLARE
-    _oid oid := role_oid(_role);
+    _oids oid[] := ARRAY(SELECT role_oid(r) FROM unnest(_roles) r);
+    _names text := (SELECT string_agg(quote_ident(r), ', ') FROM unnest(_roles) r);
 BEGIN
-    PERFORM end_sessions_of(_oid);
-    IF EXISTS (SELECT FROM pg_shdepend d WHERE d.refclassid = 'pg_authid'::regclass AND d.refobjid = _oid) THEN
-        EXECUTE format('DROP OWNED BY %I', _role);
+    PERFORM end_sessions_of(_oids);
+    IF EXISTS (SELECT FROM pg_shdepend d WHERE d.refclassid = 'pg_authid'::regclass AND d.refobjid = ANY (_oids)) THEN
+        EXECUTE 'DROP OWNED BY ' || _names;
     END IF;
-    EXECUTE format('DROP ROLE IF EXISTS %I', _role);
+    EXECUTE 'DROP ROLE IF EXISTS ' || _names;
 EXCEPTION WHEN OTHERS THEN
-    PERFORM fence_login(_role);
+    PERFORM CASE cardinality(_roles) WHEN 1 THEN fence_login(r) ELSE drop_logins(ARRAY[r]) END FROM unnest(_roles) r;
 END $$;
 
 -- Loads the session guard into a role's sessions, and limits their temporary files. Only a superuser can.

@@ -91,7 +91,7 @@ BEGIN
 
     -- A call in flight is billed all the same, so the owner is charged its reservation.
     PERFORM settle(jsonb_agg(jsonb_build_object('id', r.id))) FROM reservations r WHERE r.agent_id = ANY (_ids) HAVING count(*) > 0;
-    PERFORM drop_role(r.id) FROM runs r WHERE r.agent_id = ANY (_ids) AND r.status = 'running';
+    PERFORM drop_roles(ARRAY(SELECT r.id FROM runs r WHERE r.agent_id = ANY (_ids) AND r.status = 'running'));
     PERFORM erase_resources(_owners, _user_id), erase_trigger_rows(_owners, _user_id);
     PERFORM delete_evals(ARRAY(SELECT e.id FROM evals e WHERE e.owner = ANY (_owners) AND e.user_id = _user_id));
     PERFORM delete_agents(_ids);

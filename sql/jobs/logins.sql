@@ -32,7 +32,7 @@ BEGIN
     FOR _login IN SELECT * FROM runner_logins l WHERE (SELECT true FROM workers w WHERE w.id = l.worker_id) IS NULL
                   LIMIT 20 FOR UPDATE SKIP LOCKED LOOP
         IF _login.database_id = this_database() THEN
-            PERFORM drop_login(_login.role_name);
+            PERFORM drop_logins(ARRAY[_login.role_name]);
         END IF;
         DELETE FROM runner_logins l
         WHERE l.role_name = _login.role_name AND (l.database_id <> this_database() OR role_oid(l.role_name) IS NULL);

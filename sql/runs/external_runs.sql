@@ -39,7 +39,7 @@ BEGIN
     END IF;
     PERFORM require_agent_sql(definition_of_run(_run.id));
     password := issue_keys(_run.id) ->> 'key';
-    PERFORM make_role(_run, password);
+    PERFORM make_roles(ARRAY[_run], ARRAY[password]);
     run_id := _run.id;
     role_name := role_name(_run.id);
     RETURN NEXT;

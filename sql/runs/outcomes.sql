@@ -248,6 +248,7 @@ DECLARE
     _run runs;
     _end run_end;
     _paths uuid[] := '{}';
+    _with_roles uuid[];
 BEGIN
     -- Lock first: a claim that finds a run live and unlocked counts on the next query to see any new task.
     PERFORM FROM runs r WHERE r.id = ANY (_ids) ORDER BY r.id FOR NO KEY UPDATE;
@@ -265,7 +266,7 @@ BEGIN
         -- An agent that waits for work under it must not wake itself by going to sleep.
         _paths := _paths || CASE WHEN _end.status <> 'waiting' THEN _run.path END;
         IF _run.role_oid IS NOT NULL THEN
-            PERFORM drop_role(_run.id);
+            _with_roles := _with_roles || _run.id;
         END IF;
         IF _row.is_stopped THEN
             _end.status := 'cancelled';
@@ -278,6 +279,9 @@ BEGIN
             PERFORM close_tasks_of_run(_run, _end.status, _end.error_code, _end.error);
         END IF;
     END LOOP;
+    IF _with_roles IS NOT NULL THEN
+        PERFORM drop_roles(_with_roles);
+    END IF;
 
     WITH forgotten AS (DELETE FROM run_keys k WHERE k.run_id = ANY (_ids))
     UPDATE runs r SET ended_at = clock_timestamp(), (status, error, stdout, stderr, exit_code) = (

@@ -3,39 +3,16 @@
 CREATE FUNCTION new_secret() RETURNS text
 LANGUAGE sql RETURN 'pga_' || replace(gen_random_uuid()::text || gen_random_uuid()::text, '-', '');
 
--- Returns {key, recorder, hashes}. The hashes are a row of run_keys, and are all that is ever stored.
-CREATE FUNCTION new_keys(_run_id uuid) RETURNS json
+-- Returns {key, recorder}. Only their hashes are stored, and a run's keys never change.
+CREATE FUNCTION issue_keys(_run_id uuid) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
     _key text := new_secret();
     _recorder text := new_secret();
 BEGIN
-    RETURN json_build_object('key', _key, 'recorder', _recorder, 'hashes',
-        (_run_id, sha256(convert_to(_key, 'UTF8')), NULL, sha256(convert_to(_recorder, 'UTF8')))::run_keys);
-END $$;
-
--- A run's keys never change once they are stored.
-CREATE FUNCTION store_keys(_hashes json) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO run_keys SELECT * FROM json_populate_record(NULL::run_keys, _hashes) ON CONFLICT (run_id) DO NOTHING;
-END $$;
-
-CREATE FUNCTION issue_keys(_run_id uuid) RETURNS json
-LANGUAGE plpgsql AS $$
-DECLARE
-    _keys json := new_keys(_run_id);
-BEGIN
-    PERFORM store_keys(_keys -> 'hashes');
-    RETURN _keys;
-END $$;
-
--- For a run without a sandbox. make_role stores the hashes, so a late duplicate of this call can't replace them.
-CREATE FUNCTION agents_worker.issue_keys(_run_id uuid) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
-SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-BEGIN
-    RETURN new_keys(_run_id);
+    INSERT INTO run_keys (run_id, key_hash, recorder_hash)
+    VALUES (_run_id, sha256(convert_to(_key, 'UTF8')), sha256(convert_to(_recorder, 'UTF8'))) ON CONFLICT (run_id) DO NOTHING;
+    RETURN json_build_object('key', _key, 'recorder', _recorder);
 END $$;
 
 -- Whether the run's role was dropped or renamed.
@@ -44,87 +21,113 @@ LANGUAGE sql STABLE
 RETURN (_run).role_oid IS NOT NULL AND (_run).role_oid IS DISTINCT FROM role_oid(role_name((_run).id));
 
 -- A worker gets the error of a server that is out of connections, and so waits.
-CREATE FUNCTION require_room_for_role(_run runs) RETURNS void
+CREATE FUNCTION require_room_for_roles(_runs runs[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF (SELECT count(*) FROM pg_roles a WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g') >= max_run_roles() THEN
-        RAISE USING ERRCODE = CASE WHEN _run.worker_id IS NULL THEN '54000' ELSE '53300' END,
+    IF (SELECT count(*) FROM pg_roles a WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g') + cardinality(_runs) > max_run_roles() THEN
+        RAISE USING ERRCODE = CASE WHEN (_runs[1]).worker_id IS NULL THEN '54000' ELSE '53300' END,
             MESSAGE = format('%s runs have a role already (max_run_roles)', max_run_roles()),
             HINT = 'Wait for one to end, or raise it with: pg-agents init --max-run-roles N';
     END IF;
 END $$;
 
-CREATE FUNCTION make_role(_run runs, _password text) RETURNS void
+-- The caller has locked the runs.
+CREATE FUNCTION make_roles(_runs runs[], _passwords text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _role text := role_name(_run.id);
-    _definition definitions := definition_of_run(_run.id);
-    _lent text[] := texts(_definition.spec -> 'db_roles');
+    _login record;
 BEGIN
-    PERFORM check_db_roles(_definition.owner, _lent), require_room_for_role(_run);
-    PERFORM create_login(_role, _password, _lent || 'agents_agent'::text);
-    -- The owner's own tables come first, since one of them may well be called tasks or messages.
-    EXECUTE format('ALTER ROLE %I SET search_path = public, agents', _role);
-    EXECUTE format('ALTER ROLE %I SET default_transaction_isolation = ''read committed''', _role);
-    IF is_extension() THEN
-        PERFORM guard_role(_role);
-        IF (SELECT a.seal_id IS NOT NULL FROM agents a WHERE a.id = _run.agent_id) THEN
-            EXECUTE format('ALTER ROLE %I SET pg_agents.sealed = on', _role);
+    PERFORM check_db_roles(d.owner, texts(d.spec -> 'db_roles'))
+    FROM definitions d WHERE d.ref = ANY (ARRAY(SELECT r.definition_ref FROM unnest(_runs) r));
+    PERFORM require_room_for_roles(_runs);
+    FOR _login IN
+        SELECT role_name(r.id) AS role, _passwords[r.ordinality] AS password,
+               (SELECT texts(d.spec -> 'db_roles') FROM definitions d WHERE d.ref = r.definition_ref) AS lent,
+               (SELECT a.seal_id IS NOT NULL FROM agents a WHERE a.id = r.agent_id) AS is_sealed
+        FROM unnest(_runs) WITH ORDINALITY r
+    LOOP
+        PERFORM create_login(_login.role, _login.password, _login.lent || 'agents_agent'::text);
+        -- The owner's own tables come first, since one of them may well be called tasks or messages.
+        EXECUTE format('ALTER ROLE %I SET search_path = public, agents', _login.role);
+        IF is_extension() THEN
+            PERFORM guard_role(_login.role);
+            IF _login.is_sealed THEN
+                EXECUTE format('ALTER ROLE %I SET pg_agents.sealed = on', _login.role);
+            END IF;
+        ELSE
+            -- The guard sets this itself.
+            EXECUTE format('ALTER ROLE %I SET default_transaction_isolation = ''read committed''', _login.role);
         END IF;
-    END IF;
-    UPDATE runs r SET role_oid = role_oid(_role), role_database_id = this_database() WHERE r.id = _run.id;
+    END LOOP;
+    UPDATE runs r SET role_oid = role_oid(role_name(r.id)), role_database_id = this_database()
+    WHERE r.id = ANY (ARRAY(SELECT made.id FROM unnest(_runs) made));
 END $$;
 
--- Does nothing if the role is there, so the worker calls it again in case a failover has lost it.
-CREATE FUNCTION agents_worker.make_role(_run_id uuid, _hashes jsonb, _password text) RETURNS boolean
+-- It skips a role that is there, so the worker asks again in case a failover has lost it. A run without a sandbox
+-- has no keys until now.
+CREATE FUNCTION agents_worker.make_roles(_requests jsonb) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
+    _request record;
     _run runs;
+    _runs runs[] := '{}';
+    _passwords text[] := '{}';
 BEGIN
-    -- Locking the run would cost each of a program's logins a commit.
-    IF NOT EXISTS (SELECT FROM runs r WHERE r.id = _run_id AND r.role_oid = role_oid(role_name(r.id))) THEN
-        _run := lock_live_run(_run_id);
-        IF _run.role_oid IS NULL THEN
-            PERFORM store_keys(_hashes::json) WHERE _hashes <> 'null';
-            PERFORM make_role(_run, _password);
+    FOR _request IN
+        SELECT DISTINCT ON (q.run_id) q.* FROM jsonb_to_recordset(_requests) q(run_id uuid, password text, key_hash text, recorder_hash text)
+        -- Locking the run would cost each of a program's logins a commit.
+        WHERE (SELECT r.role_oid = role_oid(role_name(r.id)) FROM runs r WHERE r.id = q.run_id) IS NOT TRUE
+        ORDER BY q.run_id
+    LOOP
+        _run := lock_live_run(_request.run_id);
+        CONTINUE WHEN _run.role_oid IS NOT NULL;
+        IF _request.key_hash IS NOT NULL THEN
+            INSERT INTO run_keys (run_id, key_hash, recorder_hash)
+            VALUES (_run.id, decode(_request.key_hash, 'hex'), decode(_request.recorder_hash, 'hex')) ON CONFLICT (run_id) DO NOTHING;
         END IF;
+        _runs := _runs || _run;
+        _passwords := _passwords || _request.password;
+    END LOOP;
+    IF cardinality(_runs) > 0 THEN
+        PERFORM make_roles(_runs, _passwords);
     END IF;
     RETURN true;
 END $$;
 
 -- Without a superuser, nobody can end a session whose role is gone. A worker stops logging in when a run ends, but an
 -- external process may not. So its role is fenced first, and sweep_roles drops it once logins under way have landed.
-CREATE FUNCTION drop_role(_run_id uuid) RETURNS void
+CREATE FUNCTION drop_roles(_run_ids uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _role text := role_name(_run_id);
-    _run runs := (SELECT r FROM runs r WHERE r.id = _run_id AND made_role_of(r));
+    _run runs;
+    _role text;
+    _dropped text[] := '{}';
 BEGIN
-    IF _run.id IS NULL OR role_oid(_role) IS NULL THEN
-        RETURN;
-    ELSIF is_extension() OR _run.worker_id IS NOT NULL OR _run.ended_at < now() - interval '1 second'
-                            AND NOT (SELECT r.rolcanlogin FROM pg_roles r WHERE r.oid = role_oid(_role)) THEN
-        PERFORM drop_login(_role);
-    ELSE
-        PERFORM fence_login(_role);
-    END IF;
+    FOR _run IN SELECT * FROM runs r WHERE r.id = ANY (_run_ids) AND made_role_of(r) LOOP
+        _role := role_name(_run.id);
+        IF role_oid(_role) IS NULL THEN
+            CONTINUE;
+        ELSIF is_extension() OR _run.worker_id IS NOT NULL THEN
+            _dropped := _dropped || _role;
+        ELSIF _run.ended_at < now() - interval '1 second' AND NOT (SELECT r.rolcanlogin FROM pg_roles r WHERE r.oid = role_oid(_role)) THEN
+            _dropped := _dropped || _role;
+        ELSE
+            PERFORM fence_login(_role);
+        END IF;
+    END LOOP;
+    PERFORM drop_logins(_dropped) WHERE _dropped <> '{}';
 END $$;
 
 CREATE FUNCTION sweep_roles() RETURNS void
 LANGUAGE plpgsql AS $$
-DECLARE
-    _run_id uuid;
 BEGIN
-    FOR _run_id IN
+    PERFORM drop_roles(ARRAY(
         SELECT r.id FROM runs r
         WHERE r.id = ANY (ARRAY(SELECT run_of_role(a.rolname::text) FROM pg_roles a
                                 WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g'))
           AND r.ended_at IS NOT NULL
-        FOR NO KEY UPDATE SKIP LOCKED
-    LOOP
-        PERFORM drop_role(_run_id);
-    END LOOP;
+        FOR NO KEY UPDATE SKIP LOCKED));
 END $$;
 
 -- Ends agents' sessions and callbacks that have been in one statement, or idle in a transaction, for too long.

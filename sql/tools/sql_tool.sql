@@ -35,11 +35,13 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION agents.sql_tool_run IS 'For the worker: runs the statement of an agent''s sql tool, with the caller''s rights.';
 
+-- It is often the first call of a new session, which has to load and plan all that it names. So it names little.
 CREATE FUNCTION agents.sql_tool_record(recorder text, slot jsonb, result text) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _run_id uuid := run_of_role(session_user::text);
+    _seq int := slot -> 'seq';
     _run runs;
 BEGIN
     PERFORM FROM run_keys k WHERE k.run_id = _run_id AND k.recorder_hash = sha256(convert_to(recorder, 'UTF8'));
@@ -47,7 +49,10 @@ BEGIN
         PERFORM not_allowed('only a live run''s worker records its steps', 'Use the sql tool.');
     END IF;
     _run := lock_live_run(_run_id);
-    PERFORM refuse_lost_state('steps') WHERE NOT has_events(_run.agent_id, (slot -> 'seq')::int);
+    PERFORM FROM events e WHERE e.agent_id = _run.agent_id AND e.seq = _seq - 1;
+    IF NOT FOUND THEN
+        PERFORM refuse_lost_state('steps') WHERE NOT has_events(_run.agent_id, _seq);
+    END IF;
     RETURN record_returned(_run, slot, result);
 END $$;
 COMMENT ON FUNCTION agents.sql_tool_record IS 'For the worker: records the result of an agent''s sql tool or function tool.';

@@ -158,9 +158,11 @@ BEGIN
         DELETE FROM waits w WHERE (w.agent_id, w.call_id) = (_run.agent_id, _slot #>> '{detail,call_id}') AND w.set_aside_at IS NULL RETURNING w.*)
     SELECT (SELECT w.targets[1] FROM ended w WHERE w.waiting_for IN ('user', 'approval')),
            EXISTS (SELECT FROM webhooks h WHERE h.owner = _run.owner),
-           (SELECT i.task_id FROM inbox_of(_run.agent_id, _run.id) i WHERE i.work IS NULL),
            (SELECT count(*) FROM attachments t WHERE t.agent_id = _run.agent_id)
-    INTO _ask_id, _has_webhooks, _quiet_task_id, _server_count;
+    INTO _ask_id, _has_webhooks, _server_count;
+    IF NOT _slot @> '{"skips_inbox": true}' THEN
+        SELECT i.task_id INTO _quiet_task_id FROM inbox_of(_run.agent_id, _run.id) i WHERE i.work IS NULL;
+    END IF;
     IF _ask_id IS NOT NULL THEN
         PERFORM close_ask(_ask_id, 'withdrawn');
     END IF;

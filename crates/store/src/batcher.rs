@@ -14,7 +14,6 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_postgres::types::Json;
 use wire::json::enclosed_in;
 
-const MAX_REQUESTS: usize = 256;
 /// A batch of this many shows that the worker is busy.
 const BUSY_REQUESTS: usize = 24;
 const MAX_BYTES: usize = 4 << 20;
@@ -24,6 +23,8 @@ pub trait Batched: Send + Sync + 'static {
     /// What `commit` needs to know of a request, besides its JSON.
     type Label: Send + Sync;
     type Answer: Send;
+
+    const MAX_REQUESTS: usize = 256;
 
     /// How long a busy worker gathers requests between batches.
     const LINGER: Duration = Duration::ZERO;
@@ -85,7 +86,7 @@ async fn serve<B: Batched>(work: Arc<B>, mut queue: mpsc::UnboundedReceiver<Queu
     let size = |((label, json), _): &Queued<B>| B::bytes_in(label) + json.len();
     while let Some(first) = queue.recv().await {
         let (mut bytes, mut batch) = (size(&first), vec![first]);
-        while batch.len() < MAX_REQUESTS
+        while batch.len() < B::MAX_REQUESTS
             && bytes < MAX_BYTES
             && let Ok(queued) = queue.try_recv()
         {
@@ -105,7 +106,7 @@ async fn serve<B: Batched>(work: Arc<B>, mut queue: mpsc::UnboundedReceiver<Queu
                 }
             }
         }
-        if is_busy && !B::LINGER.is_zero() && queue.len() < MAX_REQUESTS / 2 {
+        if is_busy && !B::LINGER.is_zero() && queue.len() < B::MAX_REQUESTS / 2 {
             tokio::time::sleep(B::LINGER).await;
         }
     }

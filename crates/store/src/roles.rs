@@ -8,7 +8,8 @@ use pg::params;
 use pg::password::{Lookup, RoleLookup};
 use serde::Deserialize;
 
-use crate::runs::MAKE_ROLE;
+use crate::batcher::Batched;
+use crate::role_batch::RoleBatch;
 use crate::store::{Store, from_json};
 use crate::tickets::role_password;
 
@@ -39,8 +40,9 @@ impl RoleLookup for Store {
             let Some(KeyedRun { id, salt, has_role }) = found else { return Ok(None) };
             let password = salt.map_or_else(|| key.clone(), |salt| role_password(key, &salt));
             if !has_role {
-                let (no_hashes, stored) = (serde_json::json!(null), self.password_to_store(&password));
-                self.pool.call::<bool>(MAKE_ROLE, params![id, no_hashes, stored]).await?;
+                // Tried once, since a client is waiting.
+                let request = self.role_request(id, &password, None).to_string();
+                RoleBatch(self.pool.clone()).commit(&[((), request)]).await?;
             }
             Ok(Some((id, password)))
         })

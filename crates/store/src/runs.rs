@@ -5,13 +5,13 @@ use base::secret::Secret;
 use pg::{DbError, params};
 use runtime::host::ErrorCode;
 use serde::Serialize;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::status::RunStatus;
 use crate::store::{Store, from_json, ignore};
-use crate::tickets::{Keys, RunInfo};
+use crate::tickets::{Keys, RunInfo, hex};
 
-pub(crate) const MAKE_ROLE: &str = "SELECT agents_worker.make_role($1, $2, $3)";
 const MAX_ERROR_BYTES: usize = 10_000;
 
 /// How a run ended, as its worker saw it.
@@ -76,18 +76,19 @@ impl Store {
         self.run_ends.call((), end).await
     }
 
-    pub async fn issue_keys(&self, run: RunId) -> Result<Keys, DbError> {
-        self.pool.call_retrying("SELECT agents_worker.issue_keys($1)", params![run]).await.map(from_json)
-    }
-
+    /// Does nothing if the role is there.
     pub async fn make_role(&self, run: RunId, keys: &Keys) -> Result<(), DbError> {
-        let password = self.password_to_store(&keys.password());
-        self.pool.call_retrying(MAKE_ROLE, params![run, keys.hashes, password]).await.map(ignore)
+        self.roles.call((), &self.role_request(run, &keys.password(), Some(keys))).await
     }
 
-    /// What `CREATE ROLE` is given for one of the worker's random passwords.
-    pub(crate) fn password_to_store(&self, password: &Secret) -> String {
-        self.pool.target().login_rules().password_to_store(password)
+    /// One for `agents_worker.make_roles`.
+    pub(crate) fn role_request(&self, run: RunId, password: &Secret, keys: Option<&Keys>) -> Value {
+        json!({
+            "run_id": run,
+            "password": self.pool.target().login_rules().password_to_store(password),
+            "key_hash": keys.map(|keys| hex(&keys.key.hash())),
+            "recorder_hash": keys.map(|keys| hex(&keys.recorder.hash())),
+        })
     }
 
     pub async fn is_running_sql(&self, run: RunId) -> Result<bool, DbError> {

@@ -11,6 +11,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use crate::callbacks::OwnersFunction;
+use crate::secrets::random_secret;
 use crate::triggers::Trigger;
 
 #[derive(Deserialize)]
@@ -74,11 +75,14 @@ pub struct Keys {
     pub key: Secret,
     /// Lets the sql tool record its step from the agent's own session. The sandbox never has it.
     pub recorder: Secret,
-    /// What Postgres stores of them.
-    pub(crate) hashes: Value,
 }
 
 impl Keys {
+    /// For a run without a sandbox, whose keys never leave the worker.
+    pub fn random() -> Keys {
+        Keys { key: random_secret(), recorder: random_secret() }
+    }
+
     pub fn password(&self) -> Secret {
         role_password(&self.key, &hex(&self.recorder.hash()))
     }
@@ -90,7 +94,7 @@ pub(crate) fn role_password(key: &Secret, salt: &str) -> Secret {
     Secret::new(hex(&Secret::new([salt, key.expose()].concat()).hash()))
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -13,7 +13,7 @@ use uuid::Uuid;
 use crate::events::Submitted;
 
 /// As many as `begin_write_job` takes.
-const MAX_WRITES: usize = 48;
+const MAX_WRITES: usize = 96;
 const MAX_BYTES: usize = 4 << 20;
 
 #[derive(Clone, PartialEq, Eq, Hash, Deserialize)]

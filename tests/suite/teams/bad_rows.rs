@@ -138,23 +138,6 @@ async fn a_run_whose_role_is_dropped_is_lost_and_never_completed() {
 }
 
 #[tokio::test]
-async fn a_late_duplicate_of_the_request_for_keys_breaks_no_login() {
-    let team = Team::new(Api::Chat).await;
-    // The duplicate arrives between the answer that the worker keeps and the making of the role.
-    let duplicate = "ALTER FUNCTION agents_worker.issue_keys RENAME TO issue_keys_once;
-        CREATE FUNCTION agents_worker.issue_keys(run uuid) RETURNS json LANGUAGE plpgsql AS $$
-        DECLARE kept json := agents_worker.issue_keys_once(run);
-        BEGIN PERFORM agents_worker.issue_keys_once(run); RETURN kept; END $$";
-    // First, since no worker starts on a plain install that has another role's function.
-    let _worker = team.worker().start().await;
-    team.db.superuser().await.execute(duplicate).await;
-
-    let clerk = team.hire("member", "clerk").await;
-
-    assert_eq!(clerk.queries("SELECT 1 AS one").await, json!([{"one": 1}]));
-}
-
-#[tokio::test]
 async fn an_agent_whose_settings_the_worker_cannot_read_fails_and_those_claimed_with_it_run() {
     let team = Team::new(Api::Chat).await;
     let (bad, good) = (team.spawn("member", "Say hello").await, team.spawn("member", "Say hello").await);

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use base::semaphore::KeyedSemaphore;
 use parking_lot::Mutex;
 use pg::DbError;
 use serde_json::json;
@@ -19,22 +20,42 @@ type Key = (i64, i64);
 /// With a hash of all that the model is shown of it.
 type Hashed = (Arc<Setup>, blake3::Hash);
 
-#[derive(Default)]
-pub struct Setups(Mutex<HashMap<Key, (Instant, Hashed)>>);
+struct Read {
+    began: Instant,
+    hashed: Hashed,
+}
+
+pub struct Setups {
+    known: Mutex<HashMap<Key, Read>>,
+    turns: KeyedSemaphore<Key>,
+}
+
+impl Default for Setups {
+    fn default() -> Setups {
+        Setups { known: Mutex::default(), turns: KeyedSemaphore::new(1) }
+    }
+}
 
 impl Setups {
+    /// Tools and tables can change, so a run that is told of them shares only a read that began after it asked.
     pub async fn get(&self, store: &Store, epoch: i64, definition: i64) -> Result<Hashed, DbError> {
-        if let Some((since, (setup, hash))) = self.0.lock().get(&(epoch, definition))
-            && setup.is_fixed
-            && since.elapsed() < LIFETIME
-        {
-            return Ok((setup.clone(), *hash));
+        let (key, asked) = ((epoch, definition), Instant::now());
+        let is_current =
+            |read: &&Read| read.began > asked || read.hashed.0.is_fixed && read.began.elapsed() < LIFETIME;
+        let current = || self.known.lock().get(&key).filter(is_current).map(|read| read.hashed.clone());
+        if let Some(hashed) = current() {
+            return Ok(hashed);
         }
+        let _turn = self.turns.acquire(key).await;
+        if let Some(hashed) = current() {
+            return Ok(hashed);
+        }
+        let began = Instant::now();
         let setup = Arc::new(store.loop_setup(definition).await?);
         let hash = blake3::hash(json!([setup.instructions, setup.tools]).to_string().as_bytes());
-        let mut known = self.0.lock();
-        known.retain(|_, (since, _)| since.elapsed() < LIFETIME);
-        known.insert((epoch, definition), (Instant::now(), (setup.clone(), hash)));
+        let mut known = self.known.lock();
+        known.retain(|_, read| read.began.elapsed() < LIFETIME);
+        known.insert(key, Read { began, hashed: (setup.clone(), hash) });
         Ok((setup, hash))
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use pg::{Connection, DbError, params, stall};
 use rules::Refusal;
+use serde::Serialize;
 use store::events::StoredEvent;
 use store::transcripts::ResultSlot;
 use tokio::time::{Instant, sleep};
@@ -25,6 +26,14 @@ pub enum Statement<'a> {
     Function(&'a str),
 }
 
+#[derive(Debug, Serialize)]
+struct LoginSlot<'a> {
+    #[serde(flatten)]
+    slot: &'a ResultSlot,
+    /// A new session takes 1.5 ms to plan a look at the inbox, which the worker's own connections do for far less.
+    skips_inbox: bool,
+}
+
 impl Run {
     /// A retry is safe: a second commit would collide with the first one's event.
     pub(super) async fn run_on_login(
@@ -43,10 +52,16 @@ impl Run {
         }
         let mut retries = Retries::default();
         loop {
-            let (connection, permit) = self.log_in().await?;
+            let parked =
+                self.services.logins.unpark(self.id()).filter(|(connection, _)| !connection.is_closed());
+            let slot = LoginSlot { slot, skips_inbox: parked.is_none() };
+            let (connection, permit) = match parked {
+                Some(parked) => parked,
+                None => self.log_in().await?,
+            };
             let began = Instant::now();
             let outcome = tokio::select! {
-                outcome = self.try_statement(&connection, statement, slot) => outcome,
+                outcome = self.try_statement(&connection, statement, &slot) => outcome,
                 () = Box::pin(self.until_no_statement_runs()) => Err(DbError::silence()),
             };
             if outcome.as_ref().is_err_and(|error| error.is_transient() || error.is_cancelled()) {
@@ -79,7 +94,7 @@ impl Run {
         &self,
         connection: &Connection,
         statement: Statement<'_>,
-        slot: &ResultSlot,
+        slot: &LoginSlot<'_>,
     ) -> Result<Vec<StoredEvent>, DbError> {
         let recorder = self.keys().await?.recorder.expose();
         let row = match statement {
@@ -97,11 +112,6 @@ impl Run {
     }
 
     async fn log_in(&self) -> Result<(Connection, Slot), DbError> {
-        if let Some(parked) =
-            self.services.logins.unpark(self.id()).filter(|(connection, _)| !connection.is_closed())
-        {
-            return Ok(parked);
-        }
         let mut _queued = Some(self.client.clock.queued());
         let keys = self.keys().await?;
         let permit = self.services.logins.slot(self.ticket.run.rank, self.ticket.waiter_id).await;

@@ -82,10 +82,7 @@ impl Run {
     /// The keys of its role, which the first call makes. A run that never uses SQL costs no role.
     pub(super) async fn keys(&self) -> Result<&Keys, DbError> {
         let make = async || {
-            let keys = match self.ticket.keys.clone() {
-                Some(keys) => keys,
-                None => self.store().issue_keys(self.id()).await?,
-            };
+            let keys = self.ticket.keys.clone().unwrap_or_else(Keys::random);
             self.store().make_role(self.id(), &keys).await.map(|()| keys)
         };
         self.role.get_or_try_init(make).await

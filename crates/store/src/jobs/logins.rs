@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base::ids::WorkerId;
-use base::secret::Secret;
 use parking_lot::Mutex;
 use pg::{DbError, Pool, Target, params, report};
 use serde::Serialize;
@@ -15,7 +14,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Json;
-use uuid::Uuid;
+
+use crate::secrets::random_secret;
 
 const CONNECTIONS: usize = 12;
 const CONNECTIONS_PER_OWNER: usize = 6;
@@ -88,7 +88,7 @@ impl Logins {
         if let Some(role) = current.as_ref().filter(is_good) {
             return Ok(role.clone());
         }
-        let password = Secret::new(format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple()));
+        let password = random_secret();
         let stored = self.target.login_rules().password_to_store(&password);
         let sql = "SELECT agents_worker.make_runner_login(_worker_id => $1, _owner => $2, _password => $3, \
                    _connections => $4)";

@@ -31,9 +31,9 @@ BEGIN
     END IF;
 
     SET LOCAL search_path = agents_private, pg_temp;
-    IF to_regproc('agents_private.drop_login') IS NOT NULL THEN
-        PERFORM drop_login(role_name(r.id)) FROM runs r WHERE r.role_oid = role_oid(role_name(r.id)) AND made_role_of(r);
-        PERFORM drop_login(l.role_name) FROM runner_logins l WHERE l.database_id = this_database();
+    IF to_regproc('agents_private.drop_logins') IS NOT NULL THEN
+        PERFORM drop_logins(ARRAY[role_name(r.id)]) FROM runs r WHERE r.role_oid = role_oid(role_name(r.id)) AND made_role_of(r);
+        PERFORM drop_logins(ARRAY[l.role_name]) FROM runner_logins l WHERE l.database_id = this_database();
     END IF;
     SET LOCAL search_path = pg_catalog, pg_temp;
     DROP EXTENSION IF EXISTS pg_agents_review, pg_agents CASCADE;
