@@ -22,11 +22,16 @@ CREATE FUNCTION owner_query(_query text, _schemas text[], _agent_id uuid, _argum
                             _catches boolean = false, _lock_timeout interval = '1 s', _settings jsonb = NULL,
                             _if_locked text = NULL) RETURNS job_step
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _schema text;
+    _path text := '';
 BEGIN
+    FOREACH _schema IN ARRAY coalesce(_schemas, '{}') LOOP
+        CONTINUE WHEN starts_with(_schema, 'pg_temp');
+        _path := _path || quote_ident(_schema) || ', ';
+    END LOOP;
     RETURN (_query, _argument, coalesce(_settings, '{}') || jsonb_build_object(
-                'lock_timeout', ceil(extract(epoch FROM _lock_timeout) * 1000),
-                'search_path', array_to_string(ARRAY(SELECT quote_ident(s) FROM unnest(_schemas) s WHERE s !~ '^pg_temp')
-                                               || 'pg_temp'::text, ', ')),
+                'lock_timeout', ceil(extract(epoch FROM _lock_timeout) * 1000), 'search_path', _path || 'pg_temp'),
             _catches, _agent_id, _state, NULL::jsonb, _if_locked)::job_step;
 END $$;
 

@@ -58,7 +58,8 @@ END $$;
 COMMENT ON FUNCTION agents.sql_tool_record IS 'For the worker: records the result of an agent''s sql tool or function tool.';
 
 -- The results of new sessions' statements that wrote nothing. Returns the events of each, or NULL if its own
--- transaction must record it: a write to a foreign table takes no transaction id, and so looks like a read.
+-- transaction must record it. A write to a foreign table takes no transaction id, and so looks like a read. So does
+-- a notification, except under the guard.
 CREATE FUNCTION agents_worker.record_reads(_requests jsonb) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -67,7 +68,7 @@ DECLARE
     _run runs;
     _events json[] := '{}';
 BEGIN
-    IF EXISTS (SELECT FROM pg_foreign_table) THEN
+    IF NOT is_extension() OR EXISTS (SELECT FROM pg_foreign_table) THEN
         RETURN to_json(array_fill(NULL::json, ARRAY[jsonb_array_length(_requests)]));
     END IF;
     FOR _read IN SELECT q.*, (q.slot -> 'seq')::int AS seq FROM jsonb_to_recordset(_requests) q(run_id uuid, slot jsonb, result text) LOOP

@@ -38,7 +38,7 @@ DECLARE
 BEGIN
     IF _wait.tool <> _tool OR _wait.set_aside_at IS NOT NULL THEN
         PERFORM bad_input('another call has this call''s id', 'Give each call an id of its own.');
-    ELSIF is_ask(_wait) AND is_in_the_way(_wait) AND NOT is_wait_over(_wait) THEN
+    ELSIF is_ask(_wait) IS TRUE AND is_in_the_way(_wait) AND NOT is_wait_over(_wait) THEN
         -- As an error, so that no answer in the same reply is taken.
         RETURN jsonb_build_object('result', set_aside(_wait), 'is_error', true, 'is_set_aside', true);
     ELSIF _server_id IS NOT NULL THEN
@@ -70,7 +70,7 @@ BEGIN
         PERFORM mark_call_started(_caller, _wait, _call_id, _tool);
         RETURN jsonb_build_object('http', _own.spec -> 'http' || jsonb_build_object('owner', _own.owner, 'arguments', _arguments));
     ELSIF _own.spec ? 'function' THEN
-        IF _wait.waiting_for = 'work' AND is_interrupted(_wait) THEN
+        IF _wait.waiting_for IS NOT DISTINCT FROM 'work' AND is_interrupted(_wait) THEN
             RETURN '{"result": {"interrupted": "a new task came"}}';
         END IF;
         _result := to_jsonb(function_query(_own, _arguments));

@@ -2,10 +2,16 @@
 
 CREATE FUNCTION user_tool(_owner text, _name text) RETURNS tools
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _tool tools;
 BEGIN
     -- A built-in definition has only built-in tools.
     IF _owner = '' OR NOT EXISTS (SELECT FROM tools t WHERE t.name = _name) THEN
         RETURN NULL;
+    END IF;
+    SELECT * INTO _tool FROM tools t WHERE t.name = _name AND t.owner = _owner;
+    IF FOUND THEN
+        RETURN _tool;
     END IF;
     RETURN (SELECT t FROM unnest(owners_of(_owner)) WITH ORDINALITY o(owner, place)
             JOIN tools t ON t.owner = o.owner AND t.name = _name ORDER BY o.place LIMIT 1);
