@@ -19,6 +19,7 @@ UNPINNED = {
     "agents.embed",
     "agents.end_external_run",
     "agents.estimate_trigger",
+    "agents.has_columns",
     "agents.run_agent",
     "agents.sample_trigger",
     "agents.sql_tool_run",

@@ -14,12 +14,14 @@ RETURN hook_function(_hook_id, _job)
     || CASE _job WHEN 'fire' THEN '()' WHEN 'query' THEN '(pg_catalog.text)' ELSE '(pg_catalog.anyelement, pg_catalog.anyelement)' END;
 
 -- It is declared immutable so that a trigger's WHEN evaluates it once for each statement, before the rest is planned.
--- It reads the catalogue's cache, which is up to date under any snapshot.
+-- It reads the catalogue's cache, which is up to date under any snapshot. A SET clause would cost each of the table's
+-- updates more than the check does, so it qualifies every name.
 CREATE FUNCTION agents.has_columns(on_table regclass, numbers int2[], names text[]) RETURNS boolean
-LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    FOR _at IN 1..cardinality(numbers) LOOP
-        IF (pg_identify_object_as_address('pg_class'::regclass, on_table, numbers[_at])).object_names[3] IS DISTINCT FROM names[_at] THEN
+    FOR _at IN 1..pg_catalog.cardinality(numbers) LOOP
+        IF ((pg_catalog.pg_identify_object_as_address('pg_catalog.pg_class'::pg_catalog.regclass, on_table, numbers[_at])).object_names[3]
+            OPERATOR(pg_catalog.=) names[_at]) IS NOT TRUE THEN
             RETURN false;
         END IF;
     END LOOP;
