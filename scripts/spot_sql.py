@@ -9,7 +9,8 @@ from pathlib import Path
 import pglast
 from pgspot.formatters import format_function  # type: ignore[import-untyped]
 
-# They commit, or run a caller's query on the caller's path, so they can have no search_path of their own.
+# They commit, run a caller's query on the caller's path, or run in every update of a table, so they have no
+# search_path of their own.
 # pgspot still checks that they qualify every name.
 UNPINNED = {
     "agents.alter_agent_trigger",

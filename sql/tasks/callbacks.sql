@@ -13,7 +13,7 @@ END $$;
 CREATE FUNCTION owner_of_call(_callback callbacks, _on_complete jsonb) RETURNS text
 LANGUAGE sql IMMUTABLE RETURN coalesce(_on_complete ->> 'role', (_callback).owner);
 
--- The first 200 due calls of each function, less those that the worker has begun, and the external runs to check.
+-- The first 500 due calls of each function, less those that the worker has begun, and the external runs to check.
 -- So a slow function's backlog hides no other's. A skip scan (sql/README.md).
 CREATE FUNCTION agents_worker.due_callbacks(_begun bigint[]) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
@@ -33,7 +33,7 @@ BEGIN
                 SELECT c AS callback, c.task_id, c.attempts FROM callbacks c
                 WHERE c.owner = f.owner AND c.function = f.function AND c.next_attempt_at <= now()
                   AND (c.task_id = ANY (_begun) OR is_next_callback(c))
-                ORDER BY c.next_attempt_at LIMIT 200) due
+                ORDER BY c.next_attempt_at LIMIT 500) due
             WHERE due.task_id <> ALL (_begun)),
         'exited_runs', ARRAY(SELECT json_build_object('run_id', e.run_id, 'check', check_of(e.run_id),
                                                       'trigger', trigger_to_write(agent_of_run(e.run_id))) FROM exited_runs e));
