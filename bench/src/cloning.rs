@@ -26,6 +26,14 @@ const ROWS: [(&str, &str); 11] = [
 
 /// Makes each agent one of so many, and leaves the database vacuumed and at rest. No worker may be running.
 pub async fn multiply(rig: &Rig, originals: &[(Uuid, usize)]) {
+    copy(rig, originals).await;
+    for statement in ["VACUUM ANALYZE", "CHECKPOINT"] {
+        timed(&rig.superuser, statement).await;
+    }
+}
+
+/// As `multiply`, but leaves the statistics as they were.
+pub async fn copy(rig: &Rig, originals: &[(Uuid, usize)]) {
     eprintln!("Copying rows");
     rig.superuser.execute(include_str!("cloning.sql")).await;
     let (mut statements, mut copies) = (Vec::new(), 0);
@@ -45,7 +53,5 @@ pub async fn multiply(rig: &Rig, originals: &[(Uuid, usize)]) {
         "SELECT setval('agents_private.ticks', public.copied_tick(0, {copies} + 1)),
                 setval('agents_private.item_blocks', public.copied_item(0, {copies} + 1))"
     );
-    for statement in [&move_on, "VACUUM ANALYZE", "CHECKPOINT"] {
-        timed(&rig.superuser, statement).await;
-    }
+    timed(&rig.superuser, &move_on).await;
 }

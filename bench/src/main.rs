@@ -15,6 +15,7 @@ mod figure;
 mod floor;
 mod forks;
 mod gateway;
+mod growth;
 mod installs;
 mod limits;
 mod model;
@@ -72,6 +73,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("waiting", |size| waiting::run(size).boxed_local()),
     ("streaming", |size| streaming::run(size).boxed_local()),
     ("crowded", |size| crowded::run(size).boxed_local()),
+    ("growth", |size| growth::run(size).boxed_local()),
     ("snapshot", |size| endurance::snapshot(size).boxed_local()),
     ("soak", |size| endurance::soak(size).boxed_local()),
     ("gateway", |size| gateway::run(size).boxed_local()),

@@ -31,6 +31,7 @@ mod session;
 mod site;
 mod spares;
 mod template;
+pub mod visitor;
 mod waiting;
 mod worker;
 

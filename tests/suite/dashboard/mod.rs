@@ -5,4 +5,5 @@ pub mod browser;
 mod crowds;
 mod pages;
 mod shop;
-pub mod visitor;
+
+pub use pg_agents_tests::visitor;

@@ -1,7 +1,8 @@
 //! A person at the dashboard, with plain HTTP in place of a browser.
 
-use pg_agents_tests::{Postgres, Worker, WorkerOptions, http};
 use reqwest::header::HeaderMap;
+
+use crate::{Postgres, Worker, WorkerOptions, http};
 
 pub const PASSWORD: &str = "correct horse ﬁve";
 
