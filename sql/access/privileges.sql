@@ -41,13 +41,15 @@ TO agents_user, agents_admin, agents_agent;
 GRANT SELECT ON active_tasks, chat_lines, example_totals TO agents_user, agents_admin, agents_agent;
 GRANT SELECT ON agent_states, all_grants, current_models, live_grants, live_resources, model_faults, open_asks, open_tasks, results, task_states
 TO agents_user, agents_admin, agents_agent;
-GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, default_model, definition_label, expand,
+GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, default_model, definition_hash, definition_type, expand,
                           few_elements, foreign_messages, holds, item_bodies, item_ids, my_definitions, my_grants, my_inbox,
                           my_owner, read_cursor, read_event, read_items, readable_agents, readable_lineage,
-                          received_messages, result_details, run_of_role, spent_in, stops_of, task_at, transcript_length, leak_barrier, usable_resources, utc_today,
+                          received_messages, result_details, run_of_role, spent_in, stops_of, transcript_length, leak_barrier, usable_resources, utc_today,
                           needs_model_now, paused_models, waits_for_budget, waits_for_provider,
                           asks_for_all_users, changed_names, owners_of_role, shown_owner, hash_key, last_outcome, short_hash, shown_key, shown_state,
                           foreign_media, readable_media, is_shared_item, readable_item_holders,
+                          cause_of_event, count_steps, first_message_of, has_shown_task, is_above_end_user, last_activity, result_of_call,
+                          status_of, status_of_active_task, task_type, wait_reason_of,
                           batch_totals, expanded_text, failed_tasks, has_children, has_earlier_sharer, latest_task, stopped_draft, stopped_reply,
                           reads_as_agent, without_env_and_headers, triggers_of_role, version_of_trigger, unindexed(bigint)
 TO agents_user, agents_admin, agents_agent;

@@ -17,6 +17,16 @@ BEGIN
     RETURN ARRAY(SELECT DISTINCT unnest(a.path) FROM agents a WHERE a.id = ANY (_readable));
 END $$;
 
+-- As a subquery of the policy, this would add over 1,000 to the estimated cost of each status, and start the JIT compiler.
+CREATE FUNCTION is_above_end_user(_owner text, _agent_id uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    _user_id text := agents.current_end_user();
+BEGIN
+    RETURN EXISTS (SELECT FROM agents a WHERE a.owner = _owner AND a.user_id = _user_id AND _agent_id = ANY (a.path));
+END $$;
+
 CREATE FUNCTION received_messages() RETURNS uuid[]
 LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -116,8 +126,7 @@ BEGIN
         ('media', format('%s OR id = ANY ((SELECT foreign_media(%s))::uuid[])', _in_trees, _owners), 'id = ANY ((SELECT readable_media())::uuid[])'),
         ('media_contents', _has_visible_media, _has_visible_media),
         -- An end user's agent may be stopped with the batch above it.
-        ('stop_requests', format('%s AND (%s OR user_id IS NULL AND (SELECT true FROM agents a WHERE a.owner = stop_requests.owner
-                AND a.user_id = (SELECT agents.current_end_user()) AND stop_requests.agent_id = ANY (a.path) LIMIT 1))', _owned, _of_end_user),
+        ('stop_requests', format('%s AND (%s OR user_id IS NULL AND is_above_end_user(owner, agent_id))', _owned, _of_end_user),
             'agent_id = ANY ((SELECT readable_lineage())::uuid[])'),
         ('resources', _in_trees, 'id = ANY ((SELECT usable_resources())::uuid[])'),
         ('grants', _in_trees, 'false'),

@@ -1,13 +1,6 @@
 -- How far the children of an agent have come, and why some failed.
 
--- An open task, or else the one that closed last, as in agent_states.
-CREATE FUNCTION latest_task(_agent_id uuid) RETURNS SETOF tasks
-LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT * FROM tasks t WHERE t.agent_id = _agent_id ORDER BY t.closed_at DESC, t.id DESC LIMIT 1;
-END;
-
--- A row for each child, at the cost of one lookup for most. agent_states takes five.
+-- A row for each child, at the cost of one lookup for most. status_of takes three.
 CREATE FUNCTION child_progress(_batch_id uuid)
 RETURNS TABLE (task_id bigint, state text, opened_at timestamptz, closed_at timestamptz, shows_cost boolean, spent_so_far numeric)
 LANGUAGE sql STABLE

@@ -51,7 +51,7 @@ CREATE FUNCTION earlier_versions(_owner text, _name text) RETURNS bigint[]
 LANGUAGE sql STABLE
 RETURN ARRAY(SELECT h.ref FROM definition_history h
              WHERE (h.owner, h.name) = (_owner, _name)
-               AND NOT EXISTS (SELECT FROM definition_names n WHERE (n.owner, n.ref) = (h.owner, h.ref)));
+               AND (SELECT true FROM definition_names n WHERE (unindexed(n.owner), n.ref) = (h.owner, h.ref) LIMIT 1) IS NULL);
 
 CREATE FUNCTION upgrade_agents(_caller caller, _name text) RETURNS bigint
 LANGUAGE plpgsql AS $$
@@ -70,7 +70,8 @@ BEGIN
     _earlier := earlier_versions(_newest.owner, _name);
     -- A trigger keeps track of its own agents' versions, and an eval's agents measure one.
     FOR _agent IN SELECT a.id, a.user_id FROM agents a
-                  WHERE a.owner = ANY (_caller.owners) AND a.definition_ref = ANY (_earlier) AND a.writes_row IS NULL
+                  -- IS TRUE makes it a hashed lookup, where = ANY would go through all versions for each agent.
+                  WHERE a.owner = ANY (_caller.owners) AND (a.definition_ref IN (SELECT unnest(_earlier))) IS TRUE AND a.writes_row IS NULL
                     AND a.on_complete -> 'eval' IS NULL
                     AND NOT EXISTS (SELECT FROM stop_requests s WHERE s.agent_id = ANY (a.path) AND s.kind = 'terminate')
                   ORDER BY a.id LOOP

@@ -118,7 +118,11 @@ BEGIN
     END IF;
     _user_id := coalesce(_user_id, _caller.user_id);
     _before := clock_timestamp() - _older_than;
-    _roots := CASE WHEN _user_id IS NULL
+    _roots := CASE
+        WHEN _user_id IS NULL AND _root_id IS NOT NULL
+        THEN ARRAY(SELECT a.id FROM (SELECT * FROM agents a WHERE a.id = _root_id OFFSET 0) a
+                   WHERE a.created_at <= _before AND a.owner = ANY (_owners) AND acts_for(_caller, a.user_id))
+        WHEN _user_id IS NULL
         THEN ARRAY(SELECT a.id FROM agents a
                    WHERE a.parent_id IS NULL AND a.created_at <= _before AND a.owner = ANY (_owners) AND acts_for(_caller, a.user_id))
         ELSE ARRAY(SELECT DISTINCT a.root_id FROM agents a
@@ -138,9 +142,10 @@ BEGIN
     IF _user_id IS NOT NULL AND _root_id IS NULL THEN
         RAISE NOTICE 'an end user''s volumes, servers, schedules, daemons and unsent messages are not purged'
             USING HINT = 'erase_user deletes all that is theirs.';
-    ELSIF _user_id IS NULL AND NOT _caller.all_users AND EXISTS (
-        SELECT FROM agents a WHERE a.owner = ANY (_owners) AND a.user_id IS NOT NULL AND a.created_at <= _before
-                               AND a.root_id = coalesce(_root_id, a.root_id)) THEN
+    ELSIF _user_id IS NULL AND NOT _caller.all_users AND (CASE WHEN _root_id IS NULL
+        THEN EXISTS (SELECT FROM agents a WHERE a.owner = ANY (_owners) AND a.user_id IS NOT NULL AND a.created_at <= _before)
+        ELSE EXISTS (SELECT FROM unnest(subtree(_root_id)) tree(id), LATERAL (SELECT * FROM agents a WHERE a.id = tree.id OFFSET 0) a
+                     WHERE a.owner = ANY (_owners) AND a.user_id IS NOT NULL AND a.created_at <= _before) END) THEN
         RAISE NOTICE 'the trees of end users were kept' USING HINT = 'Pass user_id, or first run: SET agents.all_users = on;';
     END IF;
     RETURN _deleted;

@@ -52,8 +52,9 @@ BEGIN
                t.is_shown AND t.error_code IS DISTINCT FROM 'reported_failure' AND t.set_aside_at IS NULL
                    AND NOT EXISTS (SELECT FROM tasks later WHERE later.agent_id = t.agent_id AND later.id > t.id
                                    AND later.is_shown AND later.created_at > t.closed_at)
-        FROM task_states t
-        WHERE t.agent_id = ANY (_agent_ids) AND t.state <> 'completed' AND NOT is_superseded(t.agent_id) AND NOT has_lost_trial(t.agent_id)
+        -- Fenced, so that the functions below are not called for each task that completed.
+        FROM (SELECT * FROM task_states t WHERE t.agent_id = ANY (_agent_ids) AND t.state <> 'completed' OFFSET 0) t
+        WHERE NOT is_superseded(t.agent_id) AND NOT has_lost_trial(t.agent_id)
           AND NOT is_counted_by_search(t.path)
           -- A daemon's later batch has taken the place of an earlier one.
           AND NOT (t.chat_id IS NOT DISTINCT FROM t.agent_id AND NOT t.is_wake

@@ -56,6 +56,8 @@ CREATE INDEX ON agents (owner, user_id, tick) WHERE user_id IS NOT NULL;
 CREATE INDEX ON agents (owner, created_at, id);
 CREATE INDEX ON agents (parent_id, created_at, id) WHERE parent_id IS NOT NULL;
 CREATE INDEX ON agents (created_at) WHERE parent_id IS NULL;
+-- A view's name has a leak barrier, and so can use only this index's condition.
+CREATE INDEX ON agents (owner) WHERE name IS NOT NULL;
 CREATE INDEX ON agents (origin_id, tick) WHERE origin_id IS NOT NULL;
 CREATE UNIQUE INDEX ON agents (owner, idempotency_key, user_id, spawner_id, (seal_id = id)) NULLS NOT DISTINCT
     WHERE idempotency_key IS NOT NULL;

@@ -1,26 +1,53 @@
--- The public views of agents, their work and their rights. All read with the caller's rights.
+-- The public views of agents, their work and their rights. All read with the caller's rights, and call lookup
+-- functions (sql/README.md) for the rows that those let through.
 
 -- Whoever sees an agent sees its definition's hash and type, though perhaps not the rest.
-CREATE FUNCTION definition_label(_ref bigint, OUT id text, OUT type text, OUT tool text)
-LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+CREATE FUNCTION definition_hash(_ref bigint) RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    SELECT d.id, coalesce(d.spec ->> 'type', 'generic'), d.spec ->> 'tool' INTO id, type, tool
-    FROM definitions d WHERE d.ref = _ref;
+    RETURN (SELECT d.id FROM definitions d WHERE d.ref = _ref);
+END $$;
+
+CREATE FUNCTION definition_type(_ref bigint) RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT coalesce(d.spec ->> 'type', 'generic') FROM definitions d WHERE d.ref = _ref);
+END $$;
+
+CREATE FUNCTION count_steps(_agent_id uuid) RETURNS int
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM events e WHERE e.agent_id = _agent_id AND e.event_type = 'assistant');
+END $$;
+
+CREATE FUNCTION last_activity(_agent_id uuid) RETURNS timestamptz
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN greatest((SELECT e.created_at FROM events e WHERE e.agent_id = _agent_id ORDER BY e.seq DESC LIMIT 1),
+                    (SELECT coalesce(r.ended_at, r.started_at) FROM runs r WHERE r.agent_id = _agent_id ORDER BY r.started_at DESC LIMIT 1));
+END $$;
+
+-- That of the first task to close, or else of the oldest open one.
+CREATE FUNCTION first_message_of(_agent_id uuid) RETURNS uuid
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT t.message_id FROM tasks t WHERE t.agent_id = _agent_id ORDER BY t.closed_at, t.id LIMIT 1);
 END $$;
 
 CREATE VIEW agents.agents WITH (security_invoker) AS
-SELECT a.id, leak_barrier(a.name) AS name, (definition_label(a.definition_ref)).type, a.parent_id, a.root_id,
+SELECT a.id, leak_barrier(a.name) AS name, definition_type(a.definition_ref) AS type, a.parent_id, a.root_id,
        shown_owner(a.owner, (SELECT changed_names())) AS owner, a.user_id,
-       (definition_label(a.definition_ref)).id AS definition_id, a.model, a.status, a.waiting_for, a.input_schema,
+       definition_hash(a.definition_ref) AS definition_id, a.model, a.status, a.waiting_for, a.input_schema,
        a.output_schema, a.type_config, a.labels, a.budget_usd, a.budget_period, a.timeout_seconds, a.priority,
-       (SELECT count(*)::int FROM events e WHERE e.agent_id = a.id AND e.event_type = 'assistant') AS step_count,
-       a.created_at,
-       greatest(a.created_at,
-                (SELECT e.created_at FROM events e WHERE e.agent_id = a.id ORDER BY e.seq DESC LIMIT 1),
-                (SELECT coalesce(r.ended_at, r.started_at) FROM runs r WHERE r.agent_id = a.id
-                 ORDER BY r.started_at DESC LIMIT 1)) AS last_active_at,
-       a.owner AS owner_key
-FROM agent_states a;
+       count_steps(a.id) AS step_count, a.created_at, greatest(a.created_at, last_activity(a.id)) AS last_active_at,
+       a.owner AS owner_key, first.id AS first_message_id
+-- Fenced, since under row security a join on a function's result can use no index of messages.
+FROM agent_states a CROSS JOIN LATERAL (SELECT first_message_of(a.id) OFFSET 0) first(id);
 COMMENT ON VIEW agents.agents IS 'Agents, with their place in a tree and their status.';
 
 CREATE VIEW agents.agent_results WITH (security_invoker) AS SELECT * FROM results;
@@ -33,21 +60,32 @@ SELECT r.id, r.agent_id, r.status::text, r.worker_id, r.started_at, r.ended_at, 
 FROM runs r;
 COMMENT ON VIEW agents.agent_runs IS 'Each waking of an agent. Its output can be read while it goes on.';
 
+CREATE FUNCTION task_type(_agent_id uuid) RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT CASE WHEN d.spec ->> 'tool' IS NULL THEN 'agent' ELSE 'tool' END FROM definitions d
+            WHERE d.ref = (SELECT a.definition_ref FROM agents a WHERE a.id = _agent_id));
+END $$;
+
+CREATE FUNCTION status_of_active_task(_id bigint, _agent_id uuid, _is_shown boolean, _paused_models text[]) RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN CASE
+        WHEN (SELECT _is_shown OR _id = ANY (r.task_ids) FROM runs r WHERE r.agent_id = _agent_id AND r.ended_at IS NULL) THEN 'running'
+        WHEN _is_shown AND (SELECT true FROM waits w WHERE w.agent_id = _agent_id AND w.set_aside_at IS NULL LIMIT 1) THEN 'waiting'
+        WHEN (SELECT waits_for_provider(a.model, a.definition_ref, a.run_at, _paused_models) FROM agents a WHERE a.id = _agent_id) THEN 'waiting'
+        WHEN waits_for_budget(_agent_id) THEN 'waiting'
+        ELSE 'pending' END;
+END $$;
+
 CREATE VIEW agents.tasks WITH (security_invoker) AS
-SELECT t.message_id, t.agent_id,
-       (SELECT CASE WHEN (definition_label(a.definition_ref)).tool IS NULL THEN 'agent' ELSE 'tool' END
-        FROM agents a WHERE a.id = t.agent_id) AS type,
-       t.sender_agent_id, t.trigger_message_id,
+SELECT t.message_id, t.agent_id, task_type(t.agent_id) AS type, t.sender_agent_id, t.trigger_message_id,
        CASE WHEN t.state = 'completed' THEN 'success'
             WHEN t.state IS NOT NULL THEN 'failed'
             WHEN t.set_aside_at IS NOT NULL THEN 'waiting'
-            WHEN (SELECT t.is_shown OR t.id = ANY (r.task_ids) FROM runs r WHERE r.agent_id = t.agent_id AND r.ended_at IS NULL)
-                THEN 'running'
-            WHEN t.is_shown AND (SELECT true FROM waits w WHERE w.agent_id = t.agent_id AND w.set_aside_at IS NULL LIMIT 1) THEN 'waiting'
-            WHEN (SELECT waits_for_provider(a.model, a.definition_ref, a.run_at, (SELECT paused_models())) FROM agents a WHERE a.id = t.agent_id)
-                THEN 'waiting'
-            WHEN waits_for_budget(t.agent_id) THEN 'waiting'
-            ELSE 'pending' END AS status,
+            ELSE status_of_active_task(t.id, t.agent_id, t.is_shown, (SELECT paused_models())) END AS status,
        t.reply_id, t.error_code::text, coalesce(leak_barrier(t.error), nullif(t.state, 'completed')::text) AS error, t.created_at,
        coalesce(t.closed_at, t.created_at) AS updated_at, t.its_chat_id AS chat_id, t.user_id
 -- In two halves, each with indexes of its own for a chat and for a triggering message.
@@ -74,15 +112,36 @@ FROM events e;
 COMMENT ON VIEW agents.events IS
     'Each agent''s own transcript entries. read_transcript adds those that a fork shares with its source.';
 
--- The task that an event was for: the next to close, or else the oldest open one.
-CREATE FUNCTION task_at(_event events) RETURNS SETOF tasks
-LANGUAGE sql STABLE
-BEGIN ATOMIC
-    (SELECT * FROM tasks t WHERE t.agent_id = (_event).agent_id AND t.closed_at >= (_event).created_at ORDER BY t.closed_at, t.id LIMIT 1)
-    UNION ALL
-    (SELECT * FROM tasks t WHERE t.agent_id = (_event).agent_id ORDER BY t.closed_at DESC, t.id LIMIT 1)
-    LIMIT 1;
-END;
+-- The chat and the message that an event was for: those of the next task to close, or else of the oldest open one.
+CREATE FUNCTION cause_of_event(_agent_id uuid, _created_at timestamptz, OUT chat_id uuid, OUT origin_id uuid)
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    SELECT coalesce(t.chat_id, t.agent_id), t.origin_id INTO chat_id, origin_id
+    FROM ((SELECT * FROM tasks t WHERE t.agent_id = _agent_id AND t.closed_at >= _created_at ORDER BY t.closed_at, t.id LIMIT 1)
+          UNION ALL
+          (SELECT * FROM tasks t WHERE t.agent_id = _agent_id ORDER BY t.closed_at DESC, t.id LIMIT 1)) t LIMIT 1;
+END $$;
+
+-- Where the result is of a call that the event _seq made. It has no row while there is none.
+CREATE FUNCTION result_of_call(_agent_id uuid, _seq int, _call_id text, _side_call jsonb)
+RETURNS TABLE (seq int, is_error boolean, is_pending boolean, is_repeated boolean)
+LANGUAGE plpgsql STABLE PARALLEL SAFE ROWS 1 SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
+    SELECT later.seq, later.detail ? 'is_error',
+           CASE WHEN later.detail ? 'is_set_aside' THEN
+               (SELECT true FROM waits w WHERE w.agent_id = _agent_id AND w.set_aside_at = later.seq LIMIT 1) END,
+           CASE WHEN later.detail ? 'is_set_aside' THEN
+               (SELECT true FROM events again
+                WHERE again.agent_id = _agent_id AND again.seq > later.seq AND (again.detail -> 'repeats')::int = later.seq LIMIT 1) END
+    FROM events later
+    WHERE later.agent_id = _agent_id AND later.seq > _seq AND later.detail ->> 'call_id' = _call_id
+      -- A subagent of Codex's inherits the call that spawned it, with a result of its own.
+      AND later.detail -> 'side_call' IS NOT DISTINCT FROM _side_call
+    ORDER BY later.seq LIMIT 1;
+END $$;
 
 CREATE VIEW agents.tool_calls WITH (security_invoker) AS
 SELECT e.agent_id, c.call ->> 'id' AS call_id, c.call ->> 'name' AS tool_name, c.call -> 'arguments' AS args,
@@ -93,23 +152,14 @@ SELECT e.agent_id, c.call ->> 'id' AS call_id, c.call ->> 'name' AS tool_name, c
        CASE WHEN r.is_error AND r.is_pending IS NULL THEN r.content END AS error,
        -- Keeps the calls of one reply in their order.
        e.created_at + (c.place - 1) * interval '1 microsecond' AS created_at, e.user_id,
-       (SELECT coalesce(t.chat_id, t.agent_id) FROM task_at(e) t) AS chat_id,
-       (SELECT t.origin_id FROM task_at(e) t) AS trigger_message_id
+       (cause_of_event(e.agent_id, e.created_at)).chat_id, (cause_of_event(e.agent_id, e.created_at)).origin_id AS trigger_message_id,
+       e.seq
 FROM events e
 CROSS JOIN LATERAL read_event(e) said
 CROSS JOIN LATERAL few_elements(said.tool_calls) WITH ORDINALITY c(call, place)
 LEFT JOIN LATERAL (
-    SELECT later.detail ? 'is_error' AS is_error, (SELECT told.content FROM read_event(later) told) AS content,
-           CASE WHEN later.detail ? 'is_set_aside' THEN
-               (SELECT true FROM waits w WHERE w.agent_id = e.agent_id AND w.set_aside_at = later.seq LIMIT 1) END AS is_pending,
-           CASE WHEN later.detail ? 'is_set_aside' THEN
-               (SELECT true FROM events again
-                WHERE again.agent_id = e.agent_id AND again.seq > later.seq AND (again.detail -> 'repeats')::int = later.seq LIMIT 1) END AS is_repeated
-    FROM events later
-    WHERE later.agent_id = e.agent_id AND later.seq > e.seq AND later.detail ->> 'call_id' = c.call ->> 'id'
-      -- A subagent of Codex's inherits the call that spawned it, with a result of its own.
-      AND later.detail -> 'side_call' IS NOT DISTINCT FROM e.detail -> 'side_call'
-    ORDER BY later.seq LIMIT 1) r ON true
+    SELECT r.*, (SELECT told.content FROM events later, read_event(later) told WHERE (later.agent_id, later.seq) = (e.agent_id, r.seq))
+    FROM result_of_call(e.agent_id, e.seq, c.call ->> 'id', e.detail -> 'side_call') r OFFSET 0) r ON true
 -- Leave out the call by which a tool task submits its result, and one that was set aside and made again.
 WHERE e.event_type = 'assistant' AND NOT e.detail ? 'hands_in' AND r.is_repeated IS NULL;
 COMMENT ON VIEW agents.tool_calls IS 'The tool calls in each agent''s transcript, with their results.';

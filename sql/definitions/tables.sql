@@ -17,6 +17,7 @@ CREATE TABLE definitions (
     created_at timestamptz NOT NULL DEFAULT now(),
     UNIQUE NULLS NOT DISTINCT (owner, id, author_agent_id)
 );
+CREATE INDEX ON definitions (id);
 CREATE INDEX ON definitions (author_agent_id) WHERE author_agent_id IS NOT NULL;
 
 CREATE TABLE definition_names (
@@ -25,6 +26,7 @@ CREATE TABLE definition_names (
     ref bigint NOT NULL,
     PRIMARY KEY (owner, name)
 );
+CREATE INDEX ON definition_names (ref);
 
 -- The definitions that each name has pointed at before.
 CREATE TABLE definition_history (
@@ -34,3 +36,4 @@ CREATE TABLE definition_history (
     replaced_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     PRIMARY KEY (owner, ref, name)
 );
+CREATE INDEX ON definition_history (name);

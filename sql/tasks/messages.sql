@@ -60,7 +60,7 @@ BEGIN
     WHERE s.owner IN (_caller.owners[1], '') AND s.name = _name ORDER BY s.owner DESC LIMIT 1;
     _schema := accept_schema('json_schema', _schema, _old);
     PERFORM check_schema('json_schema', _schema::text);
-    IF _old <> _schema AND (
+    IF (_old <> _schema) IS TRUE AND (
         _name IN ('plaintext', 'json', 'task')
         OR EXISTS (SELECT FROM messages m WHERE m.owner = _caller.owners[1] AND m.schema_type = _name)
         OR EXISTS (SELECT FROM agents a WHERE a.owner = _caller.owners[1] AND a.output_schema_type = _name))

@@ -24,55 +24,79 @@ BEGIN
     RETURN (SELECT true FROM queue q WHERE q.agent_id = _agent_id AND q.budget_id <> nil_id() LIMIT 1) IS NOT NULL;
 END $$;
 
--- The status is that of the first step that has one, and the later steps are not evaluated.
+-- An open task, or else the one that closed last. A task that commits late has an early id.
+CREATE FUNCTION latest_task(_agent_id uuid) RETURNS SETOF tasks
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT * FROM tasks t WHERE t.agent_id = _agent_id ORDER BY t.closed_at DESC, t.id DESC LIMIT 1;
+END;
+
+-- The status, from the first step that has one, or NULL for an agent that only needs a worker and its provider.
+-- A lookup function (sql/README.md).
+CREATE FUNCTION status_of(_agent_id uuid, _path uuid[], _tick bigint, _is_daemon boolean) RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    _run record;
+    _task record;
+BEGIN
+    PERFORM FROM stop_requests s WHERE s.agent_id = ANY (_path) AND s.kind = 'terminate' LIMIT 1;
+    IF FOUND THEN
+        RETURN 'terminated';
+    END IF;
+    SELECT r.tick INTO _run FROM runs r WHERE r.agent_id = _agent_id AND r.ended_at IS NULL;
+    IF FOUND THEN
+        IF NOT EXISTS (SELECT FROM stops_of(_path, _run.tick)) THEN
+            RETURN 'running';
+        END IF;
+    END IF;
+    SELECT t.id, t.outcome INTO _task FROM latest_task(_agent_id) t;
+    IF NOT FOUND THEN
+        RETURN CASE WHEN (SELECT s.kind = 'cancel' FROM stop_requests s
+                          WHERE s.agent_id = ANY (_path) AND s.id > _tick ORDER BY unindexed(s.id) DESC LIMIT 1) THEN 'cancelled'
+                    WHEN _is_daemon THEN 'waiting' ELSE 'idle' END;
+    ELSIF _task.outcome IS NULL THEN
+        RETURN (SELECT CASE WHEN count(*) = 0 THEN 'cancelled'
+                            WHEN bool_and(t.set_aside_at IS NOT NULL) THEN 'waiting'
+                            WHEN bool_or(t.is_shown AND t.set_aside_at IS NULL)
+                                 AND (SELECT bool_and(t.is_shown OR t.is_wake) OR w.waiting_for = 'provider'
+                                             OR w.waiting_for = 'approval' AND bool_and(t.is_shown OR t.chat_id IS NOT NULL)
+                                      FROM waits w WHERE w.agent_id = _agent_id AND w.set_aside_at IS NULL LIMIT 1) THEN 'waiting'
+                            WHEN waits_for_budget(_agent_id) THEN 'waiting' END
+                FROM open_tasks t WHERE t.agent_id = _agent_id);
+    ELSIF _is_daemon THEN
+        RETURN CASE WHEN (SELECT s.kind = 'cancel' FROM stop_requests s
+                          WHERE s.agent_id = _agent_id AND s.id > _task.id ORDER BY s.id DESC LIMIT 1) THEN 'cancelled'
+                    WHEN _task.outcome = 'completed' THEN 'waiting' ELSE _task.outcome::text END;
+    END IF;
+    RETURN _task.outcome;
+END $$;
+
+-- For an agent whose status is 'waiting'.
+CREATE FUNCTION wait_reason_of(_agent_id uuid) RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN coalesce((SELECT w.waiting_for FROM waits w
+                     WHERE w.agent_id = _agent_id
+                       AND (w.set_aside_at IS NULL OR (SELECT true FROM active_tasks t WHERE t.agent_id = _agent_id LIMIT 1) IS NULL) LIMIT 1),
+                    CASE WHEN (SELECT t.outcome IS NULL FROM latest_task(_agent_id) t) IS NOT TRUE THEN 'work'
+                         WHEN waits_for_budget(_agent_id) THEN 'budget' ELSE 'provider' END::wait_reason);
+END $$;
+
+-- With no join, Postgres derives a status only for the rows that are left after ORDER BY and LIMIT.
 CREATE VIEW agent_states WITH (security_invoker) AS
-SELECT a.*, s.status, s.last_task_id,
-       CASE WHEN s.status = 'waiting' THEN
-           coalesce((SELECT w.waiting_for FROM waits w
-                     WHERE w.agent_id = a.id
-                       AND (w.set_aside_at IS NULL OR (SELECT true FROM active_tasks t WHERE t.agent_id = a.id LIMIT 1) IS NULL) LIMIT 1),
-                    CASE WHEN NOT s.has_open_task THEN 'work'
-                         WHEN waits_for_budget(a.id) THEN 'budget' ELSE 'provider' END::wait_reason)::text END AS waiting_for
-FROM agents a
-LEFT JOIN LATERAL (
-    SELECT last.id AS last_task_id, last.id IS NOT NULL AND last.outcome IS NULL AS has_open_task,
-           coalesce(if_terminated, if_running, if_never_given_a_task, if_a_task_is_open, if_daemon, last.outcome::text, 'cancelled') AS status
-    FROM (SELECT) one
-    -- An open task, or else the one that closed last. A task that commits late has an early id.
-    LEFT JOIN LATERAL (SELECT t.id, t.outcome FROM tasks t WHERE t.agent_id = a.id ORDER BY t.closed_at DESC, t.id DESC LIMIT 1) last ON true
-    CROSS JOIN LATERAL (SELECT
-        (SELECT 'terminated' FROM stop_requests s WHERE s.agent_id = ANY (a.path) AND s.kind = 'terminate' LIMIT 1) AS if_terminated,
-
-        (SELECT 'running' FROM runs r
-         WHERE r.agent_id = a.id AND r.ended_at IS NULL AND NOT EXISTS (SELECT FROM stops_of(r.path, r.tick))) AS if_running,
-
-        CASE WHEN last.id IS NULL THEN CASE
-            WHEN (SELECT s.kind = 'cancel' FROM stop_requests s
-                  WHERE s.agent_id = ANY (a.path) AND s.id > a.tick ORDER BY unindexed(s.id) DESC LIMIT 1) THEN 'cancelled'
-            WHEN a.is_daemon THEN 'waiting' ELSE 'idle' END END AS if_never_given_a_task,
-
-        (SELECT CASE WHEN bool_and(t.set_aside_at IS NOT NULL) THEN 'waiting'
-                     WHEN bool_or(t.is_shown AND t.set_aside_at IS NULL)
-                          AND (SELECT bool_and(t.is_shown OR t.is_wake) OR w.waiting_for = 'approval' AND bool_and(t.is_shown OR t.chat_id IS NOT NULL)
-                                      OR w.waiting_for = 'provider'
-                               FROM waits w WHERE w.agent_id = a.id AND w.set_aside_at IS NULL LIMIT 1)
-                     THEN 'waiting'
-                     WHEN waits_for_provider(a.model, a.definition_ref, a.run_at, (SELECT paused_models())) THEN 'waiting'
-                     WHEN waits_for_budget(a.id) THEN 'waiting'
-                     ELSE 'pending' END
-         FROM open_tasks t WHERE last.outcome IS NULL AND t.agent_id = a.id HAVING count(*) > 0) AS if_a_task_is_open,
-
-        CASE WHEN a.is_daemon THEN CASE
-            WHEN (SELECT s.kind = 'cancel' FROM stop_requests s
-                  WHERE s.agent_id = a.id AND s.id > last.id ORDER BY s.id DESC LIMIT 1) THEN 'cancelled'
-            WHEN last.outcome = 'completed' THEN 'waiting' END END AS if_daemon) steps
-    OFFSET 0) s ON true;
+SELECT a.*, CASE WHEN a.status = 'waiting' THEN wait_reason_of(a.id) END AS waiting_for
+FROM (SELECT a.*, coalesce(status_of(a.id, a.path, a.tick, a.is_daemon),
+                           CASE WHEN waits_for_provider(a.model, a.definition_ref, a.run_at, (SELECT paused_models()))
+                                THEN 'waiting' ELSE 'pending' END) AS status
+      FROM agents a) a;
 
 -- With the events that a fork shares. It returns a set so that Postgres inlines it.
 CREATE FUNCTION transcript_length(_agent_id uuid) RETURNS SETOF int
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT coalesce((SELECT max(e.seq) + 1 FROM events e WHERE e.agent_id = _agent_id),
+    SELECT coalesce((SELECT e.seq + 1 FROM events e WHERE e.agent_id = _agent_id ORDER BY e.seq DESC LIMIT 1),
                     (SELECT max(f.event_count) FROM forks f WHERE f.agent_id = _agent_id), 0);
 END;
 
@@ -93,12 +117,13 @@ BEGIN ATOMIC
 END;
 
 CREATE VIEW results WITH (security_invoker) AS
-SELECT a.id AS agent_id, a.status,
+SELECT a.id AS agent_id, s.status,
        (SELECT m.content FROM messages m WHERE m.id = t.reply_id) AS final_result,
        t.reply_id AS result_message_id, t.error_code::text, leak_barrier(t.error) AS error, d.*, a.labels
-FROM agent_states a
+FROM agents a
+CROSS JOIN LATERAL (SELECT s.status FROM agent_states s WHERE s.id = a.id OFFSET 0) s
 CROSS JOIN LATERAL result_details(a.id, a.input_message_id) d
-LEFT JOIN tasks t ON t.id = a.last_task_id AND a.status NOT IN ('pending', 'running', 'waiting');
+LEFT JOIN LATERAL latest_task(a.id) t ON s.status NOT IN ('pending', 'running', 'waiting');
 
 CREATE FUNCTION result_of(_agent_id uuid) RETURNS agents.agent_result
 LANGUAGE plpgsql STABLE AS $$

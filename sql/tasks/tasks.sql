@@ -159,7 +159,7 @@ DECLARE
 BEGIN
     IF _agent_id = _caller.agent_id THEN
         PERFORM not_allowed('an agent may not give itself a task', 'Do the work in this task, or spawn a child.');
-    ELSIF (definition_label(_agent.definition_ref)).tool IS NOT NULL THEN
+    ELSIF (SELECT d.spec ->> 'tool' FROM definitions d WHERE d.ref = _agent.definition_ref) IS NOT NULL THEN
         PERFORM wrong_state('a tool task is one call, and takes no message', 'Make another with spawn_tool.');
     END IF;
     PERFORM refuse_work_for_tenant(_agent), hold_for_work(_agent);

@@ -71,7 +71,7 @@ CREATE FUNCTION result_for_model(_caller caller, _result agents.agent_result) RE
 LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE tasks t SET is_reply_seen = true
-    WHERE t.id = (SELECT a.last_task_id FROM agent_states a WHERE a.id = _result.agent_id)
+    WHERE t.id = (SELECT l.id FROM latest_task(_result.agent_id) l)
       AND t.sender_agent_id = _caller.agent_id AND _result.status NOT IN ('pending', 'running', 'waiting')
       -- An agent's own session could hold the row, and keep a worker from it.
       AND run_of_role(session_user::text) IS NULL;
@@ -87,7 +87,7 @@ DECLARE
     _rows jsonb[] := '{}';
     _bytes int := 0;
 BEGIN
-    FOR _row IN SELECT * FROM read_transcript(_caller, _agent_id, _since, (live_token(as_id(_name))).id) LOOP
+    FOR _row IN SELECT * FROM read_transcript(_caller, _agent_id, _since, _given_token_id => (live_token(as_id(_name))).id) LOOP
         IF _bytes > 100000 THEN
             RETURN to_jsonb(_rows || jsonb_build_object('notice', format('cut off; go on with since_index %s', _row.index)));
         END IF;

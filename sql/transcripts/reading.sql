@@ -33,20 +33,33 @@ BEGIN
                         AND l.created_at > clock_timestamp() - interval '10 minutes');
 END $$;
 
-CREATE FUNCTION read_transcript(_caller caller, _agent_id uuid, _since int, _given_token_id bigint = NULL)
+CREATE FUNCTION read_transcript(_caller caller, _agent_id uuid, _since int, _max_rows int = NULL, _given_token_id bigint = NULL)
 RETURNS TABLE (index int, role text, content text, tool_calls jsonb, tool_call_id text)
 LANGUAGE plpgsql AS $$
+DECLARE
+    _first CONSTANT int := greatest(_since, 0);
+    _end CONSTANT bigint := _first::bigint + coalesce(_max_rows, 2147483647);
 BEGIN
     PERFORM readable_agent(_caller, _agent_id);
+    IF _max_rows < 1 THEN
+        PERFORM bad_input(format('max_rows is %s', _max_rows), 'Give the most rows for a page, or NULL for all.');
+    END IF;
     -- A standby can record nothing.
     IF coalesce(_caller.agent_id, _caller.via_agent_id) IS DISTINCT FROM _agent_id AND NOT current_setting('transaction_read_only')::boolean THEN
         PERFORM CASE WHEN _caller.agent_id IS NULL THEN audit_roles_read(_caller, find_target(_agent_id))
                      ELSE audit_agents_read(_caller, find_target(_agent_id), _given_token_id) END;
     END IF;
-    RETURN QUERY SELECT e.seq, r.* FROM transcript(_agent_id, coalesce(_since, 0)) e, read_event(e) r ORDER BY e.seq;
+    RETURN QUERY SELECT e.seq, r.* FROM transcript(_agent_id, _first) e, read_event(e) r WHERE e.seq < _end ORDER BY e.seq;
 END $$;
 
 CREATE FUNCTION agents.read_transcript(agent_id uuid, since_index int = 0)
 RETURNS TABLE (index int, role text, content text, tool_calls jsonb, tool_call_id text)
 LANGUAGE entry;
-COMMENT ON FUNCTION agents.read_transcript IS 'An agent''s conversation with its model, from since_index on. audit_log records the call.';
+COMMENT ON FUNCTION agents.read_transcript(uuid, int) IS
+    'An agent''s conversation with its model, from since_index on. audit_log records the call.';
+
+-- A function of its own, since adding an argument to a released one would break users' objects that call it.
+CREATE FUNCTION agents.read_transcript(agent_id uuid, since_index int, max_rows int)
+RETURNS TABLE (index int, role text, content text, tool_calls jsonb, tool_call_id text)
+LANGUAGE entry;
+COMMENT ON FUNCTION agents.read_transcript(uuid, int, int) IS 'One page of read_transcript: at most max_rows entries from since_index on.';

@@ -1,10 +1,18 @@
 -- Questions and approvals: an agent sleeps in a tool call until a person replies.
 
+-- Whether an agent is still at work for this message of its owner's. A lookup function (sql/README.md).
+CREATE FUNCTION has_shown_task(_agent_id uuid, _origin_id uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = _agent_id AND t.is_shown AND (t.origin_id = _origin_id) IS TRUE);
+END $$;
+
 -- An ask whose task has failed is hidden until resume_agent.
 CREATE VIEW open_asks WITH (security_invoker) AS
 SELECT k.* FROM asks k
 WHERE k.outcome IS NULL AND coalesce(k.deadline > clock_timestamp(), true)
-  AND EXISTS (SELECT FROM open_tasks t WHERE t.agent_id = k.agent_id AND t.is_shown AND (t.origin_id = k.origin_id) IS TRUE);
+  AND has_shown_task(k.agent_id, k.origin_id);
 
 CREATE FUNCTION begin_ask(_caller caller, _call_id text, _tool text, _ask asks, _seconds numeric) RETURNS void
 LANGUAGE plpgsql AS $$

@@ -353,6 +353,6 @@ END $$;
 CREATE FUNCTION is_superseded(_agent_id uuid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM agents a JOIN automations m ON m.id = a.parent_id WHERE a.id = _agent_id AND a.writes_row IS NOT NULL)
+    RETURN EXISTS (SELECT FROM automations m WHERE m.id = (SELECT a.parent_id FROM agents a WHERE a.id = _agent_id AND a.writes_row IS NOT NULL))
        AND NOT EXISTS (SELECT FROM row_states r WHERE r.agent_id = _agent_id AND (r.stage IN ('running', 'starved') OR r.result IS NULL));
 END $$;

@@ -74,11 +74,13 @@ CREATE FUNCTION triggers_of_end_user(_owners text[], _user_id text) RETURNS uuid
 LANGUAGE sql STABLE
 RETURN ARRAY(SELECT r.trigger_id FROM row_states r WHERE r.owner = ANY (_owners) AND r.user_id = _user_id
              UNION
-             SELECT m.id FROM automations m JOIN trigger_notes n ON n.hook_id IN (m.hook_id, m.id) WHERE m.owner = ANY (_owners) AND n.user_id = _user_id);
+             SELECT m.id FROM automations m JOIN trigger_notes n ON n.hook_id IN (m.hook_id, m.id)
+             WHERE m.kind = 'trigger' AND m.owner = ANY (_owners) AND n.user_id = _user_id);
 
 CREATE FUNCTION erase_trigger_rows(_owners text[], _user_id text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    DELETE FROM trigger_notes n USING automations m WHERE m.owner = ANY (_owners) AND n.hook_id IN (m.hook_id, m.id) AND n.user_id = _user_id;
+    DELETE FROM trigger_notes n USING automations m
+    WHERE m.kind = 'trigger' AND m.owner = ANY (_owners) AND n.hook_id IN (m.hook_id, m.id) AND n.user_id = _user_id;
     DELETE FROM row_states r WHERE r.owner = ANY (_owners) AND r.user_id = _user_id;
 END $$;

@@ -1,0 +1,1 @@
+CREATE INDEX ON agents (owner) WHERE name IS NOT NULL;
