@@ -4,6 +4,7 @@ pub mod database;
 pub mod format;
 pub mod leaderboard;
 pub mod limit;
+pub mod newest;
 pub mod progress;
 pub mod review;
 pub mod rows;

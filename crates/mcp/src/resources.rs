@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use client::newest;
 use pg::{DbError, params};
 use rmcp::model::{Resource, ResourceTemplate};
 use serde_json::Value;
@@ -14,11 +15,15 @@ pub const JSON: &str = "application/json";
 const SCHEMAS: &str = "pg-agents://schemas";
 const AGENTS: &str = "pg-agents://agents";
 const POLL: Duration = Duration::from_secs(1);
+
 /// Of the caller's 10,000 newest agents, the first 200 that are at work.
-const ACTIVE: &str = "SELECT a.id, a.name, a.type, a.parent_id, a.status, a.waiting_for
-                      FROM (SELECT id FROM agents.agents ORDER BY created_at DESC LIMIT 10000) newest
-                      JOIN agents.agents a USING (id) WHERE a.status IN ('pending', 'running', 'waiting')
-                      ORDER BY a.created_at DESC LIMIT 200";
+fn active() -> String {
+    format!(
+        "SELECT a.id, a.name, a.type, a.parent_id, a.status, a.waiting_for
+         FROM ({}) n, LATERAL (SELECT * FROM agents.agents a WHERE a.id = n.id OFFSET 0) a ORDER BY a.created_at DESC",
+        newest::with_status("'{pending,running,waiting}'", "10000", "200")
+    )
+}
 
 #[derive(Clone, Copy)]
 pub enum Subject {
@@ -48,7 +53,7 @@ impl Subject {
                 let query = "SELECT name, description, json_schema FROM agents.message_schemas ORDER BY name";
                 login.call(&rows(query), params![]).await
             }
-            Subject::Agents => login.call(&rows(ACTIVE), params![]).await,
+            Subject::Agents => login.call(&rows(&active()), params![]).await,
             Subject::Agent(id) => login.call("SELECT to_jsonb(agents.get_status($1))", params![id]).await,
             Subject::Transcript(id) => {
                 login.call(&rows("SELECT * FROM agents.read_transcript($1)"), params![id]).await
@@ -78,7 +83,8 @@ impl Subject {
 }
 
 pub async fn list(login: &Login) -> Result<Vec<Resource>, DbError> {
-    let sql = format!("SELECT coalesce(json_agg(json_build_array(r.id, r.name)), '[]') FROM ({ACTIVE}) r");
+    let sql =
+        format!("SELECT coalesce(json_agg(json_build_array(r.id, r.name)), '[]') FROM ({}) r", active());
     let Json::<Vec<(Uuid, Option<String>)>>(active) = login.call(&sql, params![]).await?;
     let transcripts = active.into_iter().map(|(id, name)| {
         Resource::new(

@@ -48,8 +48,7 @@ pub async fn send(db: &Database, args: SendArgs) -> anyhow::Result<ExitCode> {
     let agent = lookup::agent(db, &args.agent).await?;
     let mut feed = Feed::new(agent, true);
     if args.wait {
-        // What came before this message is not shown.
-        feed.poll(db).await?;
+        feed.skip_past(db).await?;
     }
     let mut warnings = Warnings::from_now(db, agent).await?;
     let attachments = args.attach.upload(db).await?;

@@ -9,8 +9,13 @@ use rust_decimal::Decimal;
 use serde::Deserialize;
 use uuid::Uuid;
 
-use super::lookup::{self, DEFINITION, TREE};
+use super::lookup::{self, TREE};
 use super::output::Output;
+
+/// As `lookup::DEFINITION`, but it reads the names once, and not for each call in the ledger.
+const DEFINITION_NAME: &str = "coalesce(
+    (SELECT jsonb_object_agg(d.id, d.name) FROM (SELECT d.id, min(d.known_as) AS name FROM agents.agent_definitions d GROUP BY d.id) d)
+    ->> a.definition_id, left(a.definition_id, 8))";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,7 +64,7 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {
     let name = ", (SELECT a.name FROM agents.agents a WHERE a.id = s.key) AS name";
     let (title, key, name) = match args.by {
         By::Model => ("model", "c.model".to_owned(), ""),
-        By::Definition => ("definition", of_agent(DEFINITION), ""),
+        By::Definition => ("definition", of_agent(DEFINITION_NAME), ""),
         By::Agent => ("agent", "c.agent_id".to_owned(), name),
         By::Root => ("root", of_agent("a.root_id"), name),
         By::Day => ("day", "(c.created_at AT TIME ZONE 'UTC')::date".to_owned(), ""),

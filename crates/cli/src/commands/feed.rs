@@ -66,10 +66,29 @@ struct Run {
     error: Option<String>,
 }
 
+#[derive(Deserialize)]
+struct LastEntry {
+    agent_id: Uuid,
+    seq: i32,
+}
+
 impl Feed {
     pub fn new(top: Uuid, with_descendants: bool) -> Feed {
         let scope = if with_descendants { TREE } else { ONE_AGENT };
         Feed { top, scope, next_seq: HashMap::new(), shown: HashMap::new(), ended_runs: Vec::new() }
+    }
+
+    /// Leaves out all that has happened so far, without reading the transcripts.
+    pub async fn skip_past(&mut self, db: &Database) -> anyhow::Result<()> {
+        self.output(db).await?;
+        let sql = format!(
+            "{} SELECT tree.id AS agent_id, e.seq FROM tree,
+                    LATERAL (SELECT e.seq FROM agents.events e WHERE e.agent_id = tree.id ORDER BY e.seq DESC LIMIT 1) e",
+            self.scope
+        );
+        let lasts = db.many_lookups::<LastEntry>(&sql, params![self.top]).await?;
+        self.next_seq.extend(lasts.iter().map(|last| (last.agent_id, last.seq + 1)));
+        Ok(())
     }
 
     /// Oldest first.

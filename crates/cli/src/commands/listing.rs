@@ -6,7 +6,7 @@ use client::database::{Database, Row};
 use client::status::{Status, agent_statuses};
 use client::table::Column::{Number, Text};
 use client::terminal::{Span, Style};
-use client::{format, table};
+use client::{format, newest, table};
 use pg::params;
 use rust_decimal::Decimal;
 use serde::Deserialize;
@@ -52,8 +52,7 @@ fn describe(source: &str, order: &str) -> String {
         "SELECT a.id, a.name, a.parent_id, a.owner, a.user_id, {DEFINITION} AS definition, a.model, a.status,
                 a.waiting_for, r.error_code, a.step_count, r.cost_usd, a.budget_usd, a.labels, a.created_at,
                 (SELECT left(coalesce(m.content ->> 'text', m.content::text), 200) FROM agents.messages m
-                 WHERE m.id = (SELECT t.message_id FROM agents.tasks t WHERE t.agent_id = a.id
-                               ORDER BY t.created_at LIMIT 1)) AS task,
+                 WHERE m.id = a.first_message_id) AS task,
                 round(extract(epoch FROM now() - a.created_at)) AS age_seconds
          FROM {source}, LATERAL (SELECT * FROM agents.agents a WHERE a.id = {source}.id OFFSET 0) a,
               LATERAL (SELECT * FROM agents.agent_results r WHERE r.agent_id = a.id OFFSET 0) r
@@ -63,15 +62,12 @@ fn describe(source: &str, order: &str) -> String {
 
 pub async fn ls(db: &Database, args: LsArgs) -> anyhow::Result<()> {
     let statuses: Vec<_> = args.status.iter().map(String::as_str).collect();
-    let condition = match (statuses.is_empty(), args.all) {
-        (false, _) => "a.status = ANY ($2)",
-        (true, true) => "true",
-        (true, false) => "a.parent_id IS NULL",
+    let newest = match (statuses.is_empty(), args.all) {
+        (false, _) => newest::with_status("$2", "ALL", "$1"),
+        (true, true) => newest::agents("true", "$1"),
+        (true, false) => newest::agents("a.parent_id IS NULL", "$1"),
     };
-    let sql = format!(
-        "WITH newest AS (SELECT a.id FROM agents.agents a WHERE {condition} ORDER BY a.created_at DESC LIMIT $1) {}",
-        describe("newest", "a.created_at DESC")
-    );
+    let sql = format!("WITH newest AS ({newest}) {}", describe("newest", "a.created_at DESC"));
     let limit = args.limit as usize;
     let mut agents = db.many_lookups::<Agent>(&sql, params![i64::from(args.limit) + 1, statuses]).await?;
     let has_more = agents.len() > limit;

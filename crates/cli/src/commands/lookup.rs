@@ -18,7 +18,8 @@ pub const TREE: &str = "WITH RECURSIVE tree(id, depth) AS (
     SELECT child.id, tree.depth + 1
     FROM tree, LATERAL (SELECT a.id FROM agents.agents a WHERE a.parent_id = tree.id OFFSET 0) child)";
 
-/// The name of the definition of `a`, a row of `agents`. One that an agent wrote has only its hash.
+/// The name of the definition of `a`, a row of `agents`. One that an agent wrote has only its hash. It uses an
+/// index only if `a` is fenced (sql/README.md).
 pub const DEFINITION: &str = "coalesce(
     (SELECT min(d.known_as) FROM agents.agent_definitions d WHERE d.id = a.definition_id), left(a.definition_id, 8))";
 

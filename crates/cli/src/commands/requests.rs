@@ -132,7 +132,7 @@ fn decision_in(line: &str) -> Option<(bool, Option<&str>)> {
 
 /// The pending requests of the agent `$1` and its descendants, oldest first.
 pub fn in_tree_sql() -> String {
-    format!("{TREE} {ALL} WHERE w.agent_id IN (SELECT id FROM tree) ORDER BY w.created_at, w.id")
+    format!("{TREE} {ALL} WHERE w.agent_id = ANY (ARRAY(SELECT id FROM tree)) ORDER BY w.created_at, w.id")
 }
 
 pub async fn in_tree(db: &Database, top: Uuid) -> anyhow::Result<Vec<Row<Request>>> {
@@ -168,7 +168,7 @@ fn confirm(verdict: &str, request: &Row<Request>, output: Output) {
 
 async fn list(db: &Database, kind: Kind, output: Output) -> anyhow::Result<()> {
     let sql = format!("{ALL} WHERE w.kind = $1 ORDER BY w.created_at, w.id");
-    let waiting = db.rows::<Request>(&sql, params![kind.to_string()]).await?;
+    let waiting = db.many_lookups::<Request>(&sql, params![kind.to_string()]).await?;
     output.list(&waiting, Some(&format!("No {kind} waits for you.")), || {
         for request in &waiting {
             let text = format!("  {}", request.describe());

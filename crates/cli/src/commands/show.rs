@@ -78,13 +78,13 @@ pub async fn run(db: &Database, args: AgentArgs) -> anyhow::Result<()> {
                      SELECT n.*, extract(epoch FROM coalesce(n.ended_at, now()) - n.started_at) AS seconds
                      FROM agents.agent_runs n WHERE n.agent_id = $1 ORDER BY n.started_at DESC LIMIT 1) last) AS last_run,
                 (SELECT t.tool_name || ': ' || t.error FROM agents.tool_calls t
-                 WHERE t.agent_id = $1 AND t.status = 'failed' ORDER BY t.created_at DESC LIMIT 1) AS last_tool_error,
+                 WHERE t.agent_id = $1 AND t.status = 'failed' ORDER BY t.seq DESC, t.created_at DESC LIMIT 1) AS last_tool_error,
                 (SELECT max(b.last_error) FROM agents.callbacks b WHERE b.agent_id = $1) AS callback_error,
                 (SELECT coalesce(jsonb_agg(w), '[]') FROM ({}) w) AS requests,
                 (SELECT coalesce(jsonb_agg(w), '[]') FROM ({WAITS}) w) AS wait_reasons,
                 (SELECT coalesce(jsonb_agg(w), '[]') FROM ({}) w) AS warnings
-         FROM agents.agents a, agents.agent_results r, agents.agent_costs c
-         WHERE a.id = $1 AND r.agent_id = $1 AND c.agent_id = $1",
+         FROM (SELECT * FROM agents.agents a WHERE a.id = $1 OFFSET 0) a, agents.agent_results r, agents.agent_costs c
+         WHERE r.agent_id = $1 AND c.agent_id = $1",
         requests::in_tree_sql(),
         warnings::in_tree_sql("'-infinity'")
     );

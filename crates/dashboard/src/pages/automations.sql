@@ -2,8 +2,10 @@
 SELECT to_json(ARRAY(
     SELECT json_build_object(
         'id', m.agent_id, 'kind', m.kind, 'name', m.name, 'owner', m.owner, 'definition', m.definition,
-        'definition_id', (SELECT d.id FROM agents.agent_definitions d
-                          WHERE m.definition IN (d.name, d.id) AND coalesce(d.owner = m.owner, true) ORDER BY d.owner NULLS LAST LIMIT 1),
+        'definition_id', (SELECT d.id FROM (SELECT d.id, d.owner FROM agents.agent_definitions d WHERE d.name = m.definition
+                                            UNION ALL
+                                            SELECT d.id, d.owner FROM agents.agent_definitions d WHERE d.id = m.definition) d
+                          WHERE coalesce(d.owner = m.owner, true) ORDER BY d.owner NULLS LAST LIMIT 1),
         'source', coalesce((SELECT c.oid::regclass::text FROM pg_class c WHERE c.oid = m.relation), m.options ->> 'cron'),
         'options', m.options::text,
         'is_paused', m.options @> '{"paused": true}', 'next_fire_at', m.next_fire_at,

@@ -5,8 +5,7 @@ SELECT json_build_object(
     'definition_id', a.definition_id,
     'definition', (SELECT min(d.known_as) FROM agents.agent_definitions d WHERE d.id = a.definition_id),
     'automation', (SELECT m.kind FROM agents.automations m WHERE m.agent_id = a.id),
-    'task', (SELECT left(t.content::text, $2) FROM agents.messages t
-             WHERE t.id = (SELECT k.message_id FROM agents.tasks k WHERE k.agent_id = a.id ORDER BY k.created_at LIMIT 1)),
+    'task', (SELECT left(t.content::text, $2) FROM agents.messages t WHERE t.id = a.first_message_id),
     'result', left(r.final_result::text, $2),
     'error_code', r.error_code, 'error', left(r.error, $2),
     'callback_error', (SELECT left(b.function || ': ' || b.last_error, $2) FROM agents.callbacks b
@@ -16,5 +15,5 @@ SELECT json_build_object(
     'own_cost_usd', c.own_cost_usd, 'tree_cost_usd', c.tree_cost_usd, 'reserved_usd', c.reserved_usd,
     'budget_usd', c.budget_usd, 'budget_text', trim_scale(c.budget_usd)::text, 'budget_period', c.budget_period,
     'remaining_usd', c.remaining_usd)
-FROM agents.agents a, agents.agent_results r, agents.agent_costs c
-WHERE a.id = $1 AND r.agent_id = $1 AND c.agent_id = $1
+FROM (SELECT * FROM agents.agents a WHERE a.id = $1 OFFSET 0) a, agents.agent_results r, agents.agent_costs c
+WHERE r.agent_id = $1 AND c.agent_id = $1

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use client::newest::OWNERS;
 use client::status::Status;
 use pg::params;
 use serde::Deserialize;
@@ -98,6 +99,7 @@ impl Filter {
         let text = given(&self.q).map(str::to_lowercase);
         let (status, definition) = (given(&self.status), given(&self.definition));
         let (began, roots, mut cursor) = (Instant::now(), !self.roots.is_empty(), self.before.clone());
+        let sql = format!("{OWNERS}\n{}", include_str!("search.sql"));
         let mut results = SearchResults::default();
         loop {
             // One more than a page tells whether there is another.
@@ -106,7 +108,7 @@ impl Filter {
             let ((micros, id), in_tasks) = (parse_cursor(&cursor)?, results.tasks_searched_until.is_none());
             let params =
                 params![micros, id, length, text, in_tasks, status, definition, parent, roots, wanted];
-            let chunk: Chunk = viewer.read(include_str!("search.sql"), params).await?;
+            let chunk: Chunk = viewer.read(&sql, params).await?;
             results.rows.extend(chunk.found);
             if results.rows.len() > Paging::ROWS as usize {
                 results.rows.pop();

@@ -1,13 +1,8 @@
 -- One stretch of the agents, newest first: $3 of them from before the cursor ($1 microseconds, $2), and of those
 -- up to $10 that match. What is dear to test is tested only within the stretch, so no query runs long.
 --   $4 words, in lower case   $5 whether to look in tasks too   $6 status   $7 definition   $8 parent   $9 roots only
-WITH RECURSIVE owners(owner) AS (
-    -- The index begins with the owner, so that a small owner never reads a large one's rows.
-    (SELECT a.owner_key FROM agents.agents a ORDER BY a.owner_key LIMIT 1)
-    UNION ALL
-    SELECT (SELECT a.owner_key FROM agents.agents a WHERE a.owner_key > o.owner ORDER BY a.owner_key LIMIT 1)
-    FROM owners o WHERE o.owner IS NOT NULL
-), stretch AS MATERIALIZED (
+-- It follows client::newest::OWNERS.
+, stretch AS MATERIALIZED (
     SELECT a.*, ((extract(epoch FROM a.created_at) * 1e6)::bigint || '.' || a.id) AS cursor
     FROM owners o
     CROSS JOIN LATERAL (
@@ -27,7 +22,7 @@ WITH RECURSIVE owners(owner) AS (
       AND (s.is_named OR (
           SELECT strpos(lower(CASE t.schema_type WHEN 'plaintext' THEN t.content ->> 'text' ELSE t.content::text END), $4) > 0
           FROM agents.messages t
-          WHERE t.id = (SELECT k.message_id FROM agents.tasks k WHERE k.agent_id = s.id ORDER BY k.created_at LIMIT 1)))
+          WHERE t.id = (SELECT a.first_message_id FROM agents.agents a WHERE a.id = s.id)))
     LIMIT $10
 )
 SELECT json_build_object(
@@ -38,8 +33,7 @@ SELECT json_build_object(
             'cursor', m.cursor, 'id', a.id, 'name', a.name, 'status', a.status, 'waiting_for', a.waiting_for,
             'owner', a.owner, 'model', a.model, 'step_count', a.step_count, 'created_at', a.created_at,
             'cost_usd', (SELECT c.tree_cost_usd FROM agents.agent_costs c WHERE c.agent_id = a.id),
-            'task', (SELECT left(coalesce(t.content ->> 'text', t.content::text), 200) FROM agents.messages t
-                     WHERE t.id = (SELECT k.message_id FROM agents.tasks k WHERE k.agent_id = a.id ORDER BY k.created_at LIMIT 1)),
+            'task', (SELECT left(coalesce(t.content ->> 'text', t.content::text), 200) FROM agents.messages t WHERE t.id = a.first_message_id),
             'parent', (SELECT json_build_object('id', p.id, 'name', p.name) FROM agents.agents p WHERE p.id = a.parent_id),
             'definition', coalesce((SELECT min(d.known_as) FROM agents.agent_definitions d WHERE d.id = a.definition_id),
                                    left(a.definition_id, 8)))

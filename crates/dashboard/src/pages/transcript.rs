@@ -90,7 +90,7 @@ pub async fn page(viewer: Viewer, Path(id): Path<Uuid>, Query(window): Query<Win
 
 pub async fn whole_entry(viewer: Viewer, Path((id, index)): Path<(Uuid, i32)>) -> Result<String, PageError> {
     let sql = r"SELECT concat_ws(E'\n\n', content, jsonb_pretty(tool_calls))
-                FROM agents.read_transcript($1, $2) WHERE index = $2";
+                FROM agents.read_transcript($1, $2, 1) WHERE index = $2";
     viewer.query(sql, params![id, index]).await?.ok_or_else(|| PageError::not_found("entry"))
 }
 

@@ -6,11 +6,10 @@ WITH entries AS MATERIALIZED (
                  FROM regexp_matches(t.content, '^[[]attachment ([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})]$', 'gn') line,
                       LATERAL (SELECT * FROM agents.attachments a WHERE a.id = line[1]::uuid OFFSET 0) a
                  WHERE t.role <> 'assistant' LIMIT 100) AS attachments
-    FROM agents.read_transcript($1, $2) t
+    FROM agents.read_transcript($1, $2, $3) t
     -- What a fork shares with its source has no event of its own.
     LEFT JOIN LATERAL (SELECT e.event_type, e.created_at, e.side_call FROM agents.events e
                        WHERE e.agent_id = $1 AND e.seq = t.index OFFSET 0) e ON true
-    WHERE t.index - $2 < $3
 )
 SELECT json_build_object(
     'entries', ARRAY(
@@ -26,4 +25,9 @@ SELECT json_build_object(
         FROM entries e ORDER BY e.index),
     'draft', (SELECT json_build_object('text', right(d.text, $4), 'tool', d.tool) FROM agents.reply_drafts d WHERE d.agent_id = $1),
     'failed_calls', ARRAY(
-        SELECT c.call_id FROM agents.tool_calls c WHERE c.agent_id = $1 AND c.status = 'failed' AND c.call_id IS NOT NULL))
+        SELECT c.call_id FROM agents.tool_calls c WHERE c.agent_id = $1 AND c.status = 'failed' AND c.call_id IS NOT NULL
+          -- The page may begin with the results of the reply before it.
+          AND c.seq >= coalesce((SELECT e.seq FROM agents.events e
+                                 WHERE e.agent_id = $1 AND e.seq < $2 AND e.event_type = 'assistant' AND e.side_call IS NULL
+                                 ORDER BY e.seq DESC LIMIT 1), 0)
+          AND c.seq < $2::bigint + $3))

@@ -13,8 +13,7 @@ SELECT json_build_object('nodes', ARRAY(
     SELECT json_build_object(
         'id', s.id, 'name', a.name, 'status', a.status, 'waiting_for', a.waiting_for, 'depth', cardinality(s.path),
         'cost_usd', (SELECT c.tree_cost_usd FROM agents.agent_costs c WHERE c.agent_id = s.id),
-        'task', (SELECT left(coalesce(t.content ->> 'text', t.content::text), 200) FROM agents.messages t
-                 WHERE t.id = (SELECT k.message_id FROM agents.tasks k WHERE k.agent_id = s.id ORDER BY k.created_at LIMIT 1)),
+        'task', (SELECT left(coalesce(t.content ->> 'text', t.content::text), 200) FROM agents.messages t WHERE t.id = a.first_message_id),
         'has_more', (SELECT count(*) FROM (SELECT FROM agents.agents c WHERE c.parent_id = s.id
                                            ORDER BY c.created_at DESC LIMIT $2 + 1) c)
                     > (SELECT count(*) FROM shown c WHERE c.parent_id = s.id),
@@ -23,5 +22,5 @@ SELECT json_build_object('nodes', ARRAY(
                                      'to', extract(epoch FROM coalesce(u.ended_at, clock_timestamp())))
             FROM agents.agent_runs u WHERE u.agent_id = s.id ORDER BY u.started_at DESC LIMIT $2))
     FROM shown s
-    CROSS JOIN LATERAL (SELECT a.name, a.status, a.waiting_for FROM agents.agents a WHERE a.id = s.id OFFSET 0) a
+    CROSS JOIN LATERAL (SELECT a.name, a.status, a.waiting_for, a.first_message_id FROM agents.agents a WHERE a.id = s.id OFFSET 0) a
     ORDER BY s.path))
