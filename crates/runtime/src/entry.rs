@@ -9,6 +9,12 @@ pub const ENTER: &str = "enter";
 /// Subcommands for the worker's cache of volumes. Each takes a folder.
 pub const TRY_OVERLAY: &str = "try-overlay";
 pub const UNPACK: &str = "unpack";
+/// For Docker. The first takes a lower folder, a place to make and its megabytes; the second, a folder of such places.
+pub const MOUNT_OVERLAY: &str = "mount-overlay";
+pub const UNMOUNT_OVERLAYS: &str = "unmount-overlays";
+/// The folders in an overlay's place: what a sandbox works in, and what it has changed.
+pub const MERGED: &str = "merged";
+pub const UPPER: &str = "upper";
 /// The user and the group of every sandbox.
 pub const NOBODY: u32 = 65534;
 /// Holds the staged folders, in a mount namespace that only bubblewrap sees.
@@ -30,12 +36,8 @@ impl Entry {
         PathBuf::from(format!("{STAGE}/{index}"))
     }
 
-    /// Where the overlay on a staged folder is found.
-    pub fn merged_path(index: usize) -> PathBuf {
-        PathBuf::from(format!("{STAGE}/overlay-{index}/merged"))
-    }
-
-    pub fn upper_path(index: usize) -> PathBuf {
-        Entry::merged_path(index).with_file_name("upper")
+    /// The place of the overlay on a staged folder.
+    pub fn overlay_place(index: usize) -> PathBuf {
+        PathBuf::from(format!("{STAGE}/overlay-{index}"))
     }
 }

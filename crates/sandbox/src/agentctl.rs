@@ -3,11 +3,14 @@
 //! It is made once, at the start. So it has the right owner and mode, and upgrading the installed programs does not
 //! give a running worker another version's.
 
+use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use tokio::process::Command;
 
 /// Empty unless `build.rs` has built it, as it does for `cargo install`. Other builds put it beside the worker.
 static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agentctl"));
@@ -32,4 +35,18 @@ pub fn copy_into(state_dir: &Path, source: Option<&Path>) -> anyhow::Result<Path
     };
     write().with_context(|| format!("could not write {}; choose another --state-dir", path.display()))?;
     Ok(path)
+}
+
+/// Runs one of its subcommands on the worker's machine.
+pub async fn run(
+    agentctl: &Path,
+    subcommand: &str,
+    arguments: &[&OsStr],
+    input: Stdio,
+) -> anyhow::Result<()> {
+    let mut command = Command::new(agentctl);
+    let ran =
+        command.arg(subcommand).args(arguments).env_clear().stdin(input).kill_on_drop(true).output().await?;
+    ensure!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr).trim());
+    Ok(())
 }

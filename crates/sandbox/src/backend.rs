@@ -58,6 +58,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// If it mounts any: whether this volume is to be one, and not a copy.
+    async fn takes_overlay(&self, _path: &str, _bytes: u64) -> bool {
+        true
+    }
+
     /// Starts `agentctl` as PID 1. `stop` interrupts only the steps that leave nothing behind.
     async fn start(
         &self,

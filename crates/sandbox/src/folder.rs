@@ -58,8 +58,12 @@ impl LinkFolders {
         LinkFolders { install: "trial".to_owned(), ..self.clone() }
     }
 
+    pub fn path_of(&self, id: SandboxId) -> PathBuf {
+        self.root.join(id.to_string())
+    }
+
     pub fn make(&self, id: SandboxId, agentctl: &Path) -> io::Result<(LinkFolder, UnixListener)> {
-        let path = self.root.join(id.to_string());
+        let path = self.path_of(id);
         for folder in [&path, &path.join("bin")] {
             fs::create_dir(folder)?;
             fs::set_permissions(folder, Permissions::from_mode(SEARCH_ONLY))?;
@@ -79,7 +83,7 @@ impl LinkFolders {
     }
 
     pub fn remove(&self, id: SandboxId) -> io::Result<()> {
-        match fs::remove_dir_all(self.root.join(id.to_string())) {
+        match fs::remove_dir_all(self.path_of(id)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             outcome => outcome,
         }

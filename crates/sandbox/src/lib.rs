@@ -9,6 +9,7 @@ pub mod cluster;
 mod docker;
 mod exit;
 mod folder;
+mod host_overlays;
 mod image_config;
 pub mod kubernetes;
 pub mod link;

@@ -61,10 +61,16 @@ impl Options {
     ) -> anyhow::Result<Arc<dyn Backend>> {
         let (sources, allows_unenforced) = (self.sources.clone(), self.allows_unenforced_limits);
         let docker = async {
-            let (install, volume) = (self.install.clone(), self.link_volume.clone());
-            let docker = Docker::new(install, volume, sources.clone(), allows_unenforced).await?;
+            let docker = Docker::new(
+                agentctl.into(),
+                folders.clone(),
+                self.link_volume.clone(),
+                sources.clone(),
+                allows_unenforced,
+            )
+            .await?;
             if self.backend == Choice::Auto {
-                docker.try_container(agentctl, folders).await?;
+                docker.try_container(&[]).await?;
             }
             tracing::info!("sandboxes run in Docker");
             anyhow::Ok(docker)

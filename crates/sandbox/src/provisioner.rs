@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use crate::backend::{Backend, Started};
 use crate::blueprint::{Blueprint, SandboxId};
 use crate::folder::{LinkFolder, LinkFolders};
+use crate::host_overlays;
 
 #[derive(Clone)]
 pub struct Provisioner {
@@ -41,6 +42,9 @@ impl Provisioner {
         if let Err(error) = self.backend.stop(id).await {
             tracing::warn!(sandbox = %id, "could not remove a sandbox: {error:#}");
         }
-        self.folders.discard(id);
+        match host_overlays::unmount(&self.agentctl, &self.folders.path_of(id)).await {
+            Ok(()) => self.folders.discard(id),
+            Err(error) => tracing::warn!(sandbox = %id, "could not unmount a volume: {error:#}"),
+        }
     }
 }

@@ -139,7 +139,9 @@ impl Sandboxes {
         let pushes = Arc::new(Pushes::new(builder.clone(), store.clone(), spec.run, spec.image.clone()));
         loop {
             let found = match backend.mounts_overlays() && !spec.access.mounts.is_empty() {
-                true => stop.run_until_cancelled(Box::pin(self.cache.overlays(&spec, agentctl))).await,
+                true => {
+                    stop.run_until_cancelled(Box::pin(self.cache.overlays(&spec, &**backend, agentctl))).await
+                }
                 false => None,
             };
             let (overlays, overlaid): (Vec<_>, _) = found.into_iter().flatten().unzip();

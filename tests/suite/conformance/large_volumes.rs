@@ -1,4 +1,6 @@
-//! Volumes that are large enough for the worker to cache, and for a root worker's bubblewrap to mount as overlays.
+//! Volumes that are large enough for the worker to cache, and for a root worker to mount as overlays.
+
+use std::fs;
 
 use pg_agents_tests::provider::Api;
 use pg_agents_tests::{Backend, Session, Worker, eventually, uuid};
@@ -23,9 +25,13 @@ async fn repository(owner: &Session) -> Uuid {
 
 /// Runs a script in the volume, which must then be stored as the sandbox has it.
 async fn edits(owner: &Session, volume: Uuid, agent: &Actor, script: &str) {
+    edits_at(REPO, owner, volume, agent, script).await;
+}
+
+async fn edits_at(path: &str, owner: &Session, volume: Uuid, agent: &Actor, script: &str) {
     let list = r"find . -mindepth 1 -type f -exec md5sum {} + -o -type d -printf 'folder  %p\n' -o -type l -printf '%l  %p\n'
                  find . -type f -perm -100 -printf 'executable  %p\n'";
-    let seen = agent.runs(&format!("cd {REPO}; {script}; ({list}) | LC_ALL=C sort")).await;
+    let seen = agent.runs(&format!("cd {path}; {script}; ({list}) | LC_ALL=C sort")).await;
     let stored = r#"SELECT string_agg(line, '' ORDER BY line COLLATE "C") FROM read_files($1) f,
         unnest(ARRAY[coalesce(md5(content), target, kind), CASE WHEN executable THEN 'executable' END]) what,
         concat(what, '  ./', path, chr(10)) line WHERE what IS NOT NULL"#;
@@ -33,7 +39,7 @@ async fn edits(owner: &Session, volume: Uuid, agent: &Actor, script: &str) {
 }
 
 fn cached_copies(worker: &Worker) -> usize {
-    std::fs::read_dir(worker.state_dir().join("volumes")).map_or(0, Iterator::count)
+    fs::read_dir(worker.state_dir().join("volumes")).map_or(0, Iterator::count)
 }
 
 pub async fn every_change_to_a_cached_volume_is_saved_and_no_run_sees_anothers_unsaved_ones(
@@ -113,4 +119,40 @@ pub async fn every_change_to_a_cached_volume_is_saved_and_no_run_sees_anothers_u
     alice.rows("SELECT drop_resource($1)", &[&repo]).await;
     eventually("a dropped volume leaves the worker's disk", async || cached_copies(&worker) == 0).await;
     assert!(!worker.log().contains("could not cache"), "{}", worker.log());
+}
+
+#[tokio::test]
+async fn a_root_workers_docker_mounts_a_large_volume_as_an_overlay_that_is_limited_and_private() {
+    let team = Team::new(Api::Responses).await;
+    let worker = Backend::Docker.choose(team.worker()).flag("--max-disk-mb", 32).start().await;
+    let alice = &team.alice;
+    let (paths, mut volumes) = (["/workspace/repo", "/data", "/tmp/nested/repo"], Vec::new());
+    for path in paths {
+        let volume = uuid(&alice.value("SELECT create_shared_volume($1, '{}', 'rw', 10)", &[&path]).await);
+        let fill = "SELECT write_file($1, 'large', convert_to(repeat('x', 9000000), 'UTF8')),
+                           write_file($1, 'a/x', 'old'), write_file($1, 'b/y', 'old')";
+        alice.rows(fill, &[&volume]).await;
+        volumes.push(volume);
+    }
+    let first = hire_with(&team, "builder", "first", &volumes).await;
+    let second = hire_with(&team, "builder", "second", &volumes[..1]).await;
+
+    let kind = if nix::unistd::geteuid().is_root() { "overlay" } else { "tmpfs" };
+    let mounts =
+        first.runs(&format!("touch /tmp/nested/own; df -m --output=fstype,size {}", paths.join(" "))).await;
+    assert_eq!(Vec::from_iter(mounts.split_whitespace().skip(2)), [kind, "32", kind, "32", "tmpfs", "32"]);
+    assert_eq!(first.runs("grep ' /data ' /proc/mounts | grep -c nosuid,nodev").await.trim(), "1");
+    second.runs("true").await;
+    eventually("the host has no mount of them", async || {
+        !fs::read_to_string("/proc/self/mounts").unwrap().contains(worker.state_dir().to_str().unwrap())
+    })
+    .await;
+
+    for (path, volume) in paths.into_iter().zip(&volumes).take(2) {
+        edits_at(path, alice, *volume, &first, "echo new >>a/x; mv b c; mkdir d; touch d/z").await;
+    }
+    let refused = "cd repo; echo unsaved >a/x; head -c 3000000 /dev/zero >heap";
+    assert_says(tries(&first, "exec", shell(refused)).await, "not saved");
+    edits_at(paths[0], alice, volumes[0], &second, "grep -q oldnew a/x; test ! -e heap; rm c/y").await;
+    assert!(!worker.log().contains("overlays do not work"), "{}", worker.log());
 }

@@ -12,7 +12,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{close, geteuid, setsid};
-use pg_agents_runtime::entry::{Entry, NOBODY, STAGE};
+use pg_agents_runtime::entry::{Entry, MERGED, NOBODY, STAGE};
 
 use crate::overlay;
 
@@ -34,7 +34,7 @@ pub fn run(entry: &str, program: &str, arguments: &[&str]) -> anyhow::Result<()>
     if geteuid().is_root() {
         stage(&staged).context("could not make a mount namespace")?;
         for (lower, size_mb) in overlays {
-            overlay::mount_over(lower, size_mb).context("could not mount a volume")?;
+            mount_over_staged(lower, size_mb).context("could not mount a volume")?;
         }
         // The standard library drops root's other groups too.
         command.uid(NOBODY).gid(NOBODY);
@@ -46,9 +46,13 @@ pub fn run(entry: &str, program: &str, arguments: &[&str]) -> anyhow::Result<()>
 pub fn try_overlay(folder: &str) -> anyhow::Result<()> {
     fs::create_dir(PathBuf::from(folder).join("old"))?;
     stage(&[folder.into()])?;
-    overlay::mount_over(0, 1)?;
-    let [old, new] = ["old", "new"].map(|name| Entry::merged_path(0).join(name));
+    mount_over_staged(0, 1)?;
+    let [old, new] = ["old", "new"].map(|name| Entry::overlay_place(0).join(MERGED).join(name));
     fs::rename(old, new).context("it can't rename a folder")
+}
+
+fn mount_over_staged(index: usize, size_mb: u64) -> anyhow::Result<()> {
+    overlay::mount_over(&Entry::staged_path(index), &Entry::overlay_place(index), size_mb)
 }
 
 /// Whatever started the worker may have left files open, and bubblewrap would pass them on.

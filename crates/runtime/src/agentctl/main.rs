@@ -24,7 +24,7 @@ mod volumes;
 
 use std::process::ExitCode;
 
-use pg_agents_runtime::entry::{ENTER, TRY_OVERLAY, UNPACK};
+use pg_agents_runtime::entry::{ENTER, MOUNT_OVERLAY, TRY_OVERLAY, UNMOUNT_OVERLAYS, UNPACK};
 use pg_agents_runtime::link::STAND_BY;
 
 const USAGE: &str = "\
@@ -44,6 +44,8 @@ fn main() -> ExitCode {
         [process::BECOME, input, program, ref rest @ ..] => process::become_program(input, program, rest),
         [ENTER, entry, program, ref rest @ ..] => enter::run(entry, program, rest),
         [TRY_OVERLAY, folder] => enter::try_overlay(folder),
+        [MOUNT_OVERLAY, lower, place, size_mb] => overlay::mount_on_host(lower, place, size_mb),
+        [UNMOUNT_OVERLAYS, folder] => overlay::unmount_all(folder),
         [UNPACK, folder] => overlay::unpack(folder),
         ["set-up-pod", version, agentctl, ref folders @ ..] => pod::prepare(version, agentctl, folders),
         ["check-network"] => pod::check_network(),

@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::chown;
 use std::path::Path;
 
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::unistd::{chroot, setgid, setgroups, setuid};
-use pg_agents_runtime::entry::{Entry, NOBODY};
+use pg_agents_runtime::entry::{MERGED, NOBODY, UPPER};
 use pg_agents_runtime::link;
 use pg_agents_runtime::workspace::Folder;
 use tokio::io::BufReader;
@@ -31,16 +31,14 @@ pub fn unpack(folder: &str) -> anyhow::Result<()> {
     })
 }
 
-/// Mounts an overlay on a staged folder. What is written goes to a tmpfs that only this mount namespace has.
-pub fn mount_over(lower: usize, size_mb: u64) -> anyhow::Result<()> {
-    let (upper, merged) = (Entry::upper_path(lower), Entry::merged_path(lower));
-    let (scratch, work) = (upper.with_file_name(""), upper.with_file_name("work"));
+/// What is written to the overlay goes to a tmpfs at `place`.
+pub fn mount_over(lower: &Path, place: &Path, size_mb: u64) -> anyhow::Result<()> {
+    let [upper, work, merged] = [UPPER, "work", MERGED].map(|name| place.join(name));
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-    fs::create_dir(&scratch)?;
-    mount(Some("tmpfs"), &scratch, Some("tmpfs"), flags, Some(&*format!("mode=755,size={size_mb}m")))?;
+    fs::create_dir(place)?;
+    mount(Some("tmpfs"), place, Some("tmpfs"), flags, Some(&*format!("mode=755,size={size_mb}m")))?;
     [&upper, &work, &merged].into_iter().try_for_each(fs::create_dir)?;
     chown(&upper, Some(NOBODY), Some(NOBODY))?;
-    let lower = Entry::staged_path(lower);
     let options = format!(
         "lowerdir={},upperdir={},workdir={},{OPTIONS}",
         lower.display(),
@@ -48,4 +46,19 @@ pub fn mount_over(lower: usize, size_mb: u64) -> anyhow::Result<()> {
         work.display()
     );
     Ok(mount(Some("overlay"), &merged, Some("overlay"), flags, Some(&*options))?)
+}
+
+/// Sandboxes that have them mounted keep them.
+pub fn unmount_all(folder: &str) -> anyhow::Result<()> {
+    for place in fs::read_dir(folder)? {
+        let place = place?.path();
+        // It may never have been mounted. If it still is, it can't be removed.
+        let _ = umount2(&place, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
+        fs::remove_dir(place)?;
+    }
+    Ok(fs::remove_dir(folder)?)
+}
+
+pub fn mount_on_host(lower: &str, place: &str, size_mb: &str) -> anyhow::Result<()> {
+    mount_over(Path::new(lower), Path::new(place), size_mb.parse()?)
 }

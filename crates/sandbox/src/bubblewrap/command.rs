@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use runtime::entry::{ENTER, Entry, NOBODY};
+use runtime::entry::{ENTER, Entry, MERGED, NOBODY, UPPER};
 use runtime::link::WORKSPACE;
 use tokio::process::Command;
 
@@ -123,10 +123,10 @@ impl Layout {
             let staged = self.entry.staged.len();
             self.entry.staged.push(lower.clone());
             self.entry.overlays.push((staged, disk_mb.clamp(1, MAX_SCRATCH_MB)));
-            self.add([Path::new("--bind"), &Entry::merged_path(staged), Path::new(path)]);
+            self.add([Path::new("--bind"), &Entry::overlay_place(staged).join(MERGED), Path::new(path)]);
             self.add([
                 Path::new("--ro-bind"),
-                &Entry::upper_path(staged),
+                &Entry::overlay_place(staged).join(UPPER),
                 Path::new(&upper_layer_path(index)),
             ]);
         }

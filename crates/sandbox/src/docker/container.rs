@@ -5,14 +5,16 @@ use std::collections::HashMap;
 use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType, MountVolumeOptions,
 };
-use runtime::entry::NOBODY;
+use runtime::entry::{MERGED, NOBODY, UPPER};
 use runtime::link::{ADDRESS_VARIABLE, KEY_VARIABLE, WORKSPACE};
 
 use super::image::Image;
-use crate::blueprint::{Blueprint, Shape};
+use crate::blueprint::Blueprint;
 use crate::folder::LinkFolder;
+use crate::host_overlays;
 use crate::spec::{
     AGENT_LABEL, INSTALL_LABEL, Limits, MAX_PROCESSES, MOUNT_POINT, RUN_LABEL, SHARED_MEMORY_MB,
+    upper_layer_path,
 };
 
 /// What all of one worker's containers have in common.
@@ -23,6 +25,24 @@ pub struct Template {
     pub is_podman: bool,
     /// Docker refuses a container more CPUs than it has, and in a virtual machine it has fewer than the worker.
     pub cores: f64,
+}
+
+/// The sandbox sees the merged folder and its own upper layer, never the lower one.
+fn overlay_mounts(blueprint: &Blueprint<'_>, folder: &LinkFolder) -> Vec<Mount> {
+    let mut mounts = Vec::new();
+    for (index, overlay) in blueprint.overlays.iter().enumerate() {
+        let place = host_overlays::place_of(&folder.path, index);
+        mounts.extend([(MERGED, overlay.path.clone()), (UPPER, upper_layer_path(index))].map(
+            |(name, target)| Mount {
+                typ: Some(MountType::BIND),
+                source: Some(place.join(name).display().to_string()),
+                target: Some(target),
+                read_only: Some(name == UPPER),
+                ..Default::default()
+            },
+        ));
+    }
+    mounts
 }
 
 impl Template {
@@ -58,15 +78,19 @@ impl Template {
                 memory_swap: Some(memory_bytes),
                 nano_cpus: Some((cpus.min(self.cores) * 1e9) as i64),
                 log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
-                mounts: Some(vec![mount]),
-                tmpfs: Some(self.tmpfs(blueprint.shape, image)),
+                mounts: Some([vec![mount], overlay_mounts(blueprint, folder)].concat()),
+                tmpfs: Some(self.tmpfs(blueprint, image)),
                 ..Default::default()
             }),
             ..Default::default()
         }
     }
 
-    fn tmpfs(&self, shape: &Shape, image: &Image) -> HashMap<String, String> {
+    fn tmpfs(
+        &self,
+        Blueprint { shape, overlays, .. }: &Blueprint<'_>,
+        image: &Image,
+    ) -> HashMap<String, String> {
         // Podman refuses `uid` and `gid`, and by default copies the image's files into a tmpfs.
         let owner =
             if self.is_podman { "U,notmpcopyup".into() } else { format!("uid={NOBODY},gid={NOBODY}") };
@@ -74,8 +98,10 @@ impl Template {
         let options = format!("rw,exec,nosuid,nodev,size={}m,{owner}", shape.disk_mb.max(1));
         // On a read-only root, Podman would mount these writable and with no limit.
         let read_only = ["/run", "/var/tmp"].into_iter().filter(|_| self.is_podman);
-        let scratch =
-            shape.scratch_folders(&image.config).into_iter().map(|folder| (folder, options.clone()));
+        let scratch = shape.scratch_folders(&image.config).into_iter();
+        let scratch = scratch
+            .filter(|folder| overlays.iter().all(|it| it.path != *folder))
+            .map(|folder| (folder, options.clone()));
         read_only.map(|folder| (folder.to_owned(), "ro".to_owned())).chain(scratch).collect()
     }
 

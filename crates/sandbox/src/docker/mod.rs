@@ -5,7 +5,7 @@ mod container;
 mod image;
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -13,24 +13,25 @@ use anyhow::{Context, bail};
 use async_trait::async_trait;
 use backon::{ConstantBuilder, Retryable};
 use base::ids::{AgentId, RunId};
-use bollard::models::{ContainerSummary, ContainerSummaryStateEnum};
+use bollard::models::{ContainerSummary, ContainerSummaryStateEnum, SystemInfo};
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, RemoveContainerOptions, RenameContainerOptions,
 };
 use bytes::Bytes;
 use client::{UNREACHABLE, explain, has_status};
 use container::Template;
-use tokio::sync::mpsc;
+use tokio::sync::{OnceCell, mpsc};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::backend::{Backend, BaseImage, Started, Termination, refuse_unenforced, wait_for_end};
-use crate::blueprint::{Blueprint, SandboxId, Shape};
+use crate::blueprint::{Blueprint, Overlay, SandboxId, Shape};
 use crate::folder::{LinkFolder, LinkFolders};
+use crate::host_overlays;
 use crate::orphans::ORPHAN_AGE;
 use crate::registry::Sources;
-use crate::spec::INSTALL_LABEL;
+use crate::spec::{INSTALL_LABEL, needs_mount_point};
 
 const NAME_PREFIX: &str = "pg-agents-";
 const AGENT_INFIX: &str = "-agent-";
@@ -38,12 +39,19 @@ const TOO_SLOW: &str = "Docker took too long";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A container with an overlay can't be a spare, and copying a smaller volume into one is about as fast as a start.
+const MIN_OVERLAY_BYTES: u64 = 8 << 20;
 
 #[derive(Clone)]
 pub struct Docker {
     client: bollard::Docker,
     template: Template,
     sources: Arc<Sources>,
+    agentctl: PathBuf,
+    folders: LinkFolders,
+    may_overlay: bool,
+    /// Found by a trial, when a volume first calls for one.
+    can_overlay: Arc<OnceCell<bool>>,
 }
 
 /// A container's labels can't change, so only its name says which run has taken a spare.
@@ -67,9 +75,19 @@ fn is_left_behind(spare: &ContainerSummary) -> bool {
     }
 }
 
+/// Whether a container has the worker's kernel and user ids, and so would see an overlay just as the worker made it.
+fn is_native(info: &SystemInfo) -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let maps_users = |option: &String| option.contains("name=userns") || option.contains("name=rootless");
+    info.kernel_version.as_deref() == Some(release.trim())
+        && matches!(info.default_runtime.as_deref(), Some("runc" | "crun"))
+        && !info.security_options.iter().flatten().any(maps_users)
+}
+
 impl Docker {
     pub async fn new(
-        install: String,
+        agentctl: PathBuf,
+        folders: LinkFolders,
         link_volume: Option<String>,
         sources: Arc<Sources>,
         allows_unenforced: bool,
@@ -94,20 +112,24 @@ impl Docker {
         }
         let is_podman = version.components.iter().flatten().any(|it| it.name == "Podman Engine");
         let cores = info.ncpu.map_or(f64::MAX, |cores| cores as f64);
-        Ok(Docker { client, template: Template { install, link_volume, is_podman, cores }, sources })
+        let may_overlay =
+            nix::unistd::geteuid().is_root() && is_native(&info) && !is_podman && link_volume.is_none();
+        let template = Template { install: folders.install.clone(), link_volume, is_podman, cores };
+        Ok(Docker { client, template, sources, agentctl, folders, may_overlay, can_overlay: Arc::default() })
     }
 
     /// Starts a container as for a run, and waits for its `agentctl` to connect to the link.
-    pub async fn try_container(&self, agentctl: &Path, folders: &LinkFolders) -> anyhow::Result<()> {
-        let (mut docker, folders) = (self.clone(), folders.for_trials());
+    pub async fn try_container(&self, overlays: &[Overlay]) -> anyhow::Result<()> {
+        let (mut docker, folders) = (self.clone(), self.folders.for_trials());
         docker.template.install.clone_from(&folders.install);
         let run = RunId(Uuid::new_v4());
         let (id, image) = (SandboxId::Run(run), image::EMPTY.to_owned());
         let shape = Shape { image, memory_mb: 64, cpus: 1.0, disk_mb: 1, mount_points: Vec::new() };
         let trial = async {
             image::import_empty(&self.client).await?;
-            let (link, listener) = folders.make(id, agentctl)?;
-            docker.start(&Blueprint::vacant(id, &shape), &link, &CancellationToken::new()).await?;
+            let (link, listener) = folders.make(id, &self.agentctl)?;
+            let blueprint = Blueprint { overlays, ..Blueprint::vacant(id, &shape) };
+            docker.start(&blueprint, &link, &CancellationToken::new()).await?;
             tokio::select! {
                 biased;
                 connected = listener.accept() => Ok(connected.map(drop)?),
@@ -118,8 +140,35 @@ impl Docker {
             }
         };
         let outcome = timeout(TRIAL_TIMEOUT, trial).await.context("it took too long").flatten();
-        let removed = docker.stop(id).await.and(folders.remove(id).map_err(Into::into));
+        let unmounted = host_overlays::unmount(&self.agentctl, &folders.path_of(id)).await;
+        let removed = docker.stop(id).await.and(unmounted).and(folders.remove(id).map_err(Into::into));
         outcome.and(removed).context("a trial container failed in Docker")
+    }
+
+    /// It fails where Docker does not see the worker's mounts, as under systemd's `PrivateTmp`.
+    async fn try_overlay(&self) -> anyhow::Result<()> {
+        let (folders, id) = (self.folders.for_trials(), SandboxId::Run(RunId(Uuid::new_v4())));
+        let lower = folders.make(id, &self.agentctl)?.0.path;
+        let outcome = self.try_container(&[Overlay { path: "/volume".to_owned(), lower }]).await;
+        folders.discard(id);
+        outcome
+    }
+
+    async fn create_and_start(
+        &self,
+        blueprint: &Blueprint<'_>,
+        image: &image::Image,
+        link: &LinkFolder,
+    ) -> anyhow::Result<()> {
+        host_overlays::mount(&self.agentctl, &link.path, blueprint).await?;
+        let name = name_of(blueprint.id, blueprint.agent);
+        let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
+        let created =
+            self.client.create_container(Some(options), self.template.body(blueprint, image, link)).await;
+        created.map_err(explain).context("could not create the container")?;
+        self.client.start_container(&name, None).await.map_err(explain).context(
+            "could not start the container; Docker must be able to see and run files in the worker's --state-dir",
+        )
     }
 
     /// This install's containers, running or not, whose names hold `words`.
@@ -139,6 +188,30 @@ impl Docker {
 
 #[async_trait]
 impl Backend for Docker {
+    fn mounts_overlays(&self) -> bool {
+        self.may_overlay
+    }
+
+    async fn takes_overlay(&self, path: &str, bytes: u64) -> bool {
+        // Docker would make a folder between /workspace and the volume, and make it root's.
+        let is_nested = !needs_mount_point(path) && Path::new(path).components().count() > 3;
+        if bytes < MIN_OVERLAY_BYTES || is_nested {
+            return false;
+        }
+        let docker = self.clone();
+        // A task of its own, so that it removes its container even if this call is dropped.
+        let trial = tokio::spawn(async move {
+            let report = |error: &anyhow::Error| {
+                tracing::warn!("volumes are copied, since overlays do not work: {error:#}")
+            };
+            *docker
+                .can_overlay
+                .get_or_init(|| async { docker.try_overlay().await.inspect_err(report).is_ok() })
+                .await
+        });
+        trial.await.unwrap_or(false)
+    }
+
     async fn start(
         &self,
         blueprint: &Blueprint<'_>,
@@ -147,14 +220,8 @@ impl Backend for Docker {
     ) -> anyhow::Result<Started> {
         let image = image::find(&self.client, &self.sources, &blueprint.shape.image);
         let image = stop.run_until_cancelled(image).await.context("stopped")??;
-        let name = name_of(blueprint.id, blueprint.agent);
-        let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        let created =
-            self.client.create_container(Some(options), self.template.body(blueprint, &image, link)).await;
-        created.map_err(explain).context("could not create the container")?;
-        self.client.start_container(&name, None).await.map_err(explain).context(
-            "could not start the container; Docker must be able to see and run files in the worker's --state-dir",
-        )?;
+        let started = self.create_and_start(blueprint, &image, link).await;
+        started.and(host_overlays::unmount(&self.agentctl, &link.path).await)?;
         let (command, image_id) = (image.config.command(), Some(image.id));
         Ok(Started { command, image_version: image_id.clone(), image_id, ..Default::default() })
     }

@@ -26,6 +26,7 @@ use store::files::UsableVolume;
 use tokio::sync::OnceCell;
 use uuid::Uuid;
 
+use crate::backend::Backend;
 use crate::blueprint::Overlay;
 use crate::spec::Spec;
 
@@ -75,13 +76,18 @@ impl VolumeCache {
     pub async fn overlays(
         &self,
         spec: &Spec,
+        backend: &dyn Backend,
         agentctl: &Path,
     ) -> Vec<(Overlay, (UsableVolume, Arc<Snapshot>))> {
         let find = async {
             let (mut found, mut workspace) = (Vec::new(), None);
             for volume in self.store.usable_volumes(spec.run).await? {
                 let is_mounted = volume.obstacle.is_none() && spec.access.mounts.contains(&volume.path);
-                if !is_mounted || volume.bytes < MIN_BYTES || !self.can_overlay(agentctl).await {
+                if !is_mounted
+                    || volume.bytes < MIN_BYTES
+                    || !self.can_overlay(agentctl).await
+                    || !backend.takes_overlay(&volume.path, volume.bytes).await
+                {
                     continue;
                 }
                 if let Ok(inside) = Path::new(&volume.path).strip_prefix(WORKSPACE) {
@@ -106,7 +112,7 @@ impl VolumeCache {
     async fn can_overlay(&self, agentctl: &Path) -> bool {
         let trial = || async {
             let folder = LockedFolder::new_in(&self.root)?;
-            snapshot::run_agentctl(agentctl, TRY_OVERLAY, &folder.path, Stdio::null()).await
+            crate::agentctl::run(agentctl, TRY_OVERLAY, &[folder.path.as_os_str()], Stdio::null()).await
         };
         let report = |error: &anyhow::Error| {
             tracing::warn!("volumes are copied, since overlays do not work: {error:#}")

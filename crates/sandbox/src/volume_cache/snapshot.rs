@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use anyhow::{Context, ensure};
 use base::ids::RunId;
@@ -14,7 +13,6 @@ use store::Store;
 use store::files::UsableVolume;
 use tokio::fs::File;
 use tokio::io::BufReader;
-use tokio::process::Command;
 use tokio::sync::OnceCell;
 
 use super::folders::LockedFolder;
@@ -51,20 +49,6 @@ pub async fn changes_since(
         changes.iter_mut().flat_map(|change| &mut change.entry).for_each(|entry| entry.mode &= !WRITE_BITS);
     }
     Ok((version, changes))
-}
-
-/// Runs one of `agentctl`'s subcommands for the cache.
-pub async fn run_agentctl(
-    agentctl: &Path,
-    subcommand: &str,
-    folder: &Path,
-    input: Stdio,
-) -> anyhow::Result<()> {
-    let mut command = Command::new(agentctl);
-    let ran =
-        command.arg(subcommand).arg(folder).env_clear().stdin(input).kill_on_drop(true).output().await?;
-    ensure!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr).trim());
-    Ok(())
 }
 
 impl Snapshot {
@@ -122,7 +106,9 @@ impl Snapshot {
             // An earlier try may have been stopped halfway.
             let tree = self.place.path.join(uuid::Uuid::new_v4().to_string());
             let pack = std::fs::File::open(self.place.path.join(PACK))?;
-            run_agentctl(agentctl, UNPACK, &tree, pack.into()).await.context("could not unpack it")?;
+            crate::agentctl::run(agentctl, UNPACK, &[tree.as_os_str()], pack.into())
+                .await
+                .context("could not unpack it")?;
             Ok(tree)
         };
         self.tree.get_or_try_init(unpack).await
