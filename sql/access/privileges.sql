@@ -49,7 +49,7 @@ GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, defau
                           asks_for_all_users, changed_names, owners_of_role, shown_owner, hash_key, last_outcome, short_hash, shown_key, shown_state,
                           foreign_media, readable_media, is_shared_item, readable_item_holders,
                           cause_of_event, count_steps, first_message_of, has_shown_task, is_above_end_user, last_activity, result_of_call,
-                          status_of, status_of_active_task, task_type, wait_reason_of,
+                          state_of_task, status_of, status_of_active_task, task_type, wait_reason_of,
                           batch_totals, expanded_text, failed_tasks, has_children, has_earlier_sharer, latest_task, stopped_draft, stopped_reply,
                           reads_as_agent, without_env_and_headers, triggers_of_role, version_of_trigger, unindexed(bigint)
 TO agents_user, agents_admin, agents_agent;

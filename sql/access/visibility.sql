@@ -39,7 +39,8 @@ END $$;
 
 -- Others' messages that these owners may read: tasks sent to their agents, and replies to their agents' tasks.
 CREATE FUNCTION foreign_messages(_owners text[]) RETURNS uuid[]
-LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     _user_id text := agents.current_end_user();
     _all_users boolean := _user_id IS NULL AND asks_for_all_users();

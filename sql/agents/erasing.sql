@@ -60,9 +60,10 @@ LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM messages m
     WHERE m.owner = ANY (_owners) AND m.user_id = _user_id AND NOT EXISTS (SELECT FROM tasks t WHERE t.message_id = m.id);
-    DELETE FROM deliveries d USING messages m, tasks t
-    WHERE m.owner = ANY (_owners) AND m.user_id = _user_id AND t.message_id = m.id
-      AND d.agent_id = t.agent_id AND d.data ->> 'message_id' = m.id::text AND d.data ? 'content';
+    DELETE FROM deliveries d WHERE d.id = ANY (ARRAY(
+        SELECT sent.id FROM messages m JOIN tasks t ON t.message_id = m.id
+        CROSS JOIN LATERAL (SELECT * FROM deliveries sent WHERE sent.agent_id = t.agent_id OFFSET 0) sent
+        WHERE m.owner = ANY (_owners) AND m.user_id = _user_id AND sent.data ->> 'message_id' = m.id::text AND sent.data ? 'content'));
     UPDATE messages m SET user_id = NULL, schema_type = 'plaintext', content = '{"text": "(erased)"}', created_by_agent_id = NULL
     WHERE m.owner = ANY (_owners) AND m.user_id = _user_id;
 END $$;

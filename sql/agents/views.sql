@@ -68,6 +68,13 @@ BEGIN
             WHERE d.ref = (SELECT a.definition_ref FROM agents a WHERE a.id = _agent_id));
 END $$;
 
+CREATE FUNCTION state_of_task(_id bigint) RETURNS task_outcome
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT t.state FROM task_states t WHERE t.id = _id);
+END $$;
+
 CREATE FUNCTION status_of_active_task(_id bigint, _agent_id uuid, _is_shown boolean, _paused_models text[]) RETURNS text
 LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -82,16 +89,17 @@ END $$;
 
 CREATE VIEW agents.tasks WITH (security_invoker) AS
 SELECT t.message_id, t.agent_id, task_type(t.agent_id) AS type, t.sender_agent_id, t.trigger_message_id,
-       CASE WHEN t.state = 'completed' THEN 'success'
-            WHEN t.state IS NOT NULL THEN 'failed'
+       CASE WHEN t.outcome = 'completed' THEN 'success'
+            WHEN t.outcome IS NOT NULL OR state_of_task(t.id) IS NOT NULL THEN 'failed'
             WHEN t.set_aside_at IS NOT NULL THEN 'waiting'
             ELSE status_of_active_task(t.id, t.agent_id, t.is_shown, (SELECT paused_models())) END AS status,
-       t.reply_id, t.error_code::text, coalesce(leak_barrier(t.error), nullif(t.state, 'completed')::text) AS error, t.created_at,
+       t.reply_id, t.error_code::text,
+       coalesce(leak_barrier(t.error), nullif(coalesce(t.outcome, state_of_task(t.id)), 'completed')::text) AS error, t.created_at,
        coalesce(t.closed_at, t.created_at) AS updated_at, t.its_chat_id AS chat_id, t.user_id
 -- In two halves, each with indexes of its own for a chat and for a triggering message.
-FROM (SELECT t.*, t.agent_id AS its_chat_id, t.message_id AS trigger_message_id FROM task_states t WHERE t.chat_id IS NULL
+FROM (SELECT t.*, t.agent_id AS its_chat_id, t.message_id AS trigger_message_id FROM tasks t WHERE t.chat_id IS NULL
       UNION ALL
-      SELECT t.*, t.chat_id, t.origin_id FROM task_states t WHERE t.chat_id IS NOT NULL) t
+      SELECT t.*, t.chat_id, t.origin_id FROM tasks t WHERE t.chat_id IS NOT NULL) t
 WHERE NOT t.is_wake AND (SELECT true FROM tasks again WHERE again.reopens = t.id) IS NULL;
 COMMENT ON VIEW agents.tasks IS 'Messages that were given to agents, and what came of each.';
 

@@ -150,7 +150,7 @@ BEGIN
         WHERE t.message_id = _message_id AND NOT t.is_wake AND t.agent_id IS DISTINCT FROM _caller.agent_id
           AND (owns(_caller, t.owner, t.user_id) OR t.sender_agent_id = _caller.agent_id
                OR holds(_caller.agent_id, t.agent_id, 'read_transcript'))
-        ORDER BY t.id DESC LIMIT 1;
+        ORDER BY unindexed(t.id) DESC LIMIT 1;
         IF NOT FOUND THEN
             PERFORM wrong_state('this wait could never end: the message was sent to no other agent',
                 'Send it with send_message first.');

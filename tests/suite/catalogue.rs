@@ -278,6 +278,7 @@ const CALLED_BY_VIEWS: &[&str] = &[
     "shown_owner",
     "shown_state",
     "spent_in",
+    "state_of_task",
     "status_of",
     "status_of_active_task",
     "stopped_draft",
