@@ -17,6 +17,9 @@ const DEFINITION_NAME: &str = "coalesce(
     (SELECT jsonb_object_agg(d.id, d.name) FROM (SELECT d.id, min(d.known_as) AS name FROM agents.agent_definitions d GROUP BY d.id) d)
     ->> a.definition_id, left(a.definition_id, 8))";
 
+const CALLS_IN_TREE: &str =
+    "tree, LATERAL (SELECT * FROM agents.llm_request_costs c WHERE c.agent_id = tree.id OFFSET 0) c";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Only this agent and its descendants
@@ -54,11 +57,9 @@ struct Sum {
 }
 
 pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {
-    let (top, tree, in_tree) = match &args.agent {
-        Some(agent) => {
-            (Some(lookup::agent(db, agent).await?), TREE, "c.agent_id = ANY (ARRAY(SELECT id FROM tree))")
-        }
-        None => (None, "", "true"),
+    let (top, tree, calls) = match &args.agent {
+        Some(agent) => (Some(lookup::agent(db, agent).await?), TREE, CALLS_IN_TREE),
+        None => (None, "", "agents.llm_request_costs c"),
     };
     let of_agent = |value: &str| format!("(SELECT {value} FROM agents.agents a WHERE a.id = c.agent_id)");
     let name = ", (SELECT a.name FROM agents.agents a WHERE a.id = s.key) AS name";
@@ -78,9 +79,8 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {
                       coalesce(sum(c.cached_input_tokens), 0) AS cached_input_tokens,
                       coalesce(sum(c.output_tokens), 0) AS output_tokens, trim_scale(sum(c.cost_usd)) AS cost_usd,
                       coalesce(trim_scale(sum(c.cost_usd) FILTER (WHERE c.estimated)), 0) AS estimated_usd
-               FROM agents.llm_request_costs c
-               WHERE {in_tree}
-                 AND ($2 IS NULL OR c.created_at >= date_trunc('day', now(), 'UTC') - ($2 - 1) * interval '24 hours')
+               FROM {calls}
+               WHERE $2 IS NULL OR c.created_at >= date_trunc('day', now(), 'UTC') - ($2 - 1) * interval '24 hours'
                GROUP BY 1) s
          ORDER BY {order}"
     );
