@@ -23,6 +23,7 @@ mod examples;
 mod external_runs;
 mod gateway;
 mod grants;
+mod growth;
 mod installing;
 mod kit;
 mod kubernetes;
