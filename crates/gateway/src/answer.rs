@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use runtime::transcript::Entry;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use wire::classify::Class;
 use wire::{Api, errors};
@@ -43,11 +43,17 @@ pub(crate) struct Responder {
     stream: Option<mpsc::UnboundedSender<Bytes>>,
     /// The run's end waits for this, since the call may add to its transcript.
     pub holds_run: Option<TaskTrackerToken>,
+    /// What bounds the number of such calls in memory: one of its run's places, or room among the answered calls.
+    pub permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Responder {
-    pub(crate) fn new(answer: oneshot::Sender<Answer>, run: TaskTrackerToken) -> Responder {
-        Responder { answer: Some(answer), stream: None, holds_run: Some(run) }
+    pub(crate) fn new(
+        answer: oneshot::Sender<Answer>,
+        run: TaskTrackerToken,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> Responder {
+        Responder { answer: Some(answer), stream: None, holds_run: Some(run), permit }
     }
 
     pub(crate) fn has_answered(&self) -> bool {

@@ -205,6 +205,9 @@ impl Gateway {
             && let Some(group) = self.ledger.next_group()
             && let Some(reply) = answer.take_if(|answer| matches!(answer, Answer::Reply { .. }))
         {
+            if let Some(room) = self.ledger.room_for_answered(call.body.len() + text.len()) {
+                responder.permit = Some(room);
+            }
             responder.finish(call.api, reply);
             sleep_until(group).await;
         }
@@ -213,7 +216,10 @@ impl Gateway {
             let refusal = RefusalKind::Unavailable.because(format!("the call was not recorded: {error}"));
             return Some((Answer::Refused(refusal), Blame::Nobody));
         }
-        call.items.lock().mark_stored(&new_items);
+        let mut stored = call.items.lock();
+        stored.mark_stored(&new_items);
+        let question = request.items.as_ref().and_then(|items| items.last());
+        stored.forget_unless_repeated(question.map(|&(_, hash)| hash).into_iter().chain(new_items.hashes()));
         answer.map(|answer| (answer, blame))
     }
 }

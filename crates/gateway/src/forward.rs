@@ -27,7 +27,7 @@ use crate::request::Request;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
 
 impl Gateway {
-    /// `permit` counts against `--max-calls-per-run`, and is held until the call is settled.
+    /// `permit` counts against `--max-calls-per-run`, and is held until the call is answered.
     pub async fn call(self: &Arc<Self>, call: Call, permit: Option<OwnedSemaphorePermit>) -> Answer {
         self.call_for(Output::Reply, call, permit).await
     }
@@ -47,7 +47,7 @@ impl Gateway {
         let (gateway, tracked) = (self.clone(), call.client.calls.token());
         let stop = call.client.stop.clone();
         self.calls.spawn(async move {
-            let mut responder = Responder::new(answer, tracked);
+            let mut responder = Responder::new(answer, tracked, permit);
             let refusal = gateway.call_with_retries(output, &call, &mut responder).await.err();
             let gave_up = refusal
                 .as_ref()
@@ -60,7 +60,6 @@ impl Gateway {
                 });
                 responder.finish(call.api, Answer::Refused(refusal));
             }
-            drop(permit);
         });
         match stop.run_until_cancelled(answered).await {
             Some(Ok(answer)) => answer,

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
@@ -10,8 +11,11 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use base::secret::Secret;
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use wire::{Api, embeddings, errors};
 
@@ -24,6 +28,9 @@ use crate::refusal::{Refusal, RefusalKind};
 const MAX_BODY_BYTES: usize = 32 << 20;
 const PASSED_HEADERS: [&str; 2] = ["anthropic-version", "anthropic-beta"];
 const JSON: [(&str, &str); 1] = [("content-type", "application/json")];
+const EVENTS: [(&str, &str); 2] = [("content-type", "text/event-stream"), ("cache-control", "no-cache")];
+/// How long a busy worker holds a stream's event, to send it with those that follow.
+const GATHERING: Duration = Duration::from_millis(5);
 
 impl Gateway {
     pub fn router(self: &Arc<Self>) -> Router {
@@ -31,7 +38,10 @@ impl Gateway {
         let endpoints = endpoints.chain([(Api::Chat, Output::Embeddings, embeddings::PATH)]);
         let routes = endpoints.fold(Router::new(), |routes, (api, output, path)| {
             let handler = move |State(gateway): State<Arc<Gateway>>, request| async move {
-                respond(api, gateway.forward(api, output, request).await.unwrap_or_else(Answer::Refused))
+                match gateway.forward(api, output, request).await.unwrap_or_else(Answer::Refused) {
+                    Answer::Stream(events) if gateway.ledger.is_busy() => respond_in_few_writes(events).await,
+                    answer => respond(api, answer),
+                }
             };
             routes.route(&format!("/v1{path}"), post(handler))
         });
@@ -127,8 +137,7 @@ fn respond(api: Api, answer: Answer) -> Response {
         Answer::Reply { body, .. } => return (JSON, body).into_response(),
         Answer::Stream(mut events) => {
             let events = stream::poll_fn(move |context| events.poll_recv(context)).map(Ok::<_, Infallible>);
-            let headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache")];
-            return (headers, Body::from_stream(events)).into_response();
+            return (EVENTS, Body::from_stream(events)).into_response();
         }
         Answer::Error(error) => (error.status, error.body, error.may_retry, error.retry_after),
         Answer::Refused(refusal) => {
@@ -142,6 +151,25 @@ fn respond(api: Api, answer: Answer) -> Response {
         response.headers_mut().insert("retry-after", (pause.as_secs_f64().ceil() as u64).into());
     }
     response
+}
+
+/// The next event, with those that come soon after it. The stream's end is never held back.
+async fn gather(events: &mut UnboundedReceiver<Bytes>) -> Option<Bytes> {
+    let mut gathered = Vec::from(events.recv().await?);
+    let more = async {
+        while let Some(event) = events.recv().await {
+            gathered.extend_from_slice(&event);
+        }
+    };
+    let _ = timeout(GATHERING, more).await;
+    Some(gathered.into())
+}
+
+/// Each write costs a system call here, and wakes the client.
+async fn respond_in_few_writes(mut events: UnboundedReceiver<Bytes>) -> Response {
+    let first = gather(&mut events).await;
+    let rest = stream::unfold(events, async |mut events| Some((gather(&mut events).await?, events)));
+    (EVENTS, Body::from_stream(stream::iter(first).chain(rest).map(Ok::<_, Infallible>))).into_response()
 }
 
 /// Where the path does not say which SDK is calling, its headers do.

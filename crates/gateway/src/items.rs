@@ -21,6 +21,8 @@ const MARK: char = '\u{1}';
 const SHORTEST_ITEM: usize = 256;
 const RANGES_IN_AN_INDEX: usize = 16;
 const REMEMBERED_ITEMS: usize = 200_000;
+/// How many of a program's latest questions and replies are remembered, though no request has repeated them.
+const REMEMBERED_UNREPEATED: usize = 256;
 const REMEMBERED_PREFIXES: usize = 16;
 /// A block of ids is split into parts of this size: a program's items, their indexes, and the built-in loop's indexes.
 const BLOCK_PART: i64 = 1 << 22;
@@ -35,6 +37,13 @@ struct Slot {
     id: i64,
     is_stored: bool,
     is_screened: bool,
+    is_repeated: bool,
+}
+
+impl Slot {
+    fn new(id: i64) -> Slot {
+        Slot { id, is_stored: false, is_screened: false, is_repeated: false }
+    }
 }
 
 /// The items that go with a reservation or a settlement, because they are not known to be stored.
@@ -45,12 +54,19 @@ impl NewItems {
     pub fn bodies(&self) -> Items {
         self.0.iter().map(|(id, _, body)| (*id, body.clone())).collect()
     }
+
+    pub(crate) fn hashes(&self) -> impl Iterator<Item = Hash> {
+        self.0.iter().map(|&(_, hash, _)| hash)
+    }
 }
 
 pub struct ItemStore {
+    first_id: i64,
     next_id: i64,
     next_index_id: i64,
     slots: HashMap<Hash, Slot>,
+    /// The latest questions and replies of a program, oldest first.
+    latest: VecDeque<Hash>,
     /// For the few screened items that have any.
     findings: HashMap<Hash, Findings>,
     /// For the items that have a cache breakpoint, their hashes without it.
@@ -82,9 +98,11 @@ impl ItemStore {
 
     fn new(next_id: i64, next_index_id: i64) -> ItemStore {
         ItemStore {
+            first_id: next_id,
             next_id,
             next_index_id,
             slots: HashMap::new(),
+            latest: VecDeque::new(),
             findings: HashMap::new(),
             unmarked: HashMap::new(),
             media: HashMap::new(),
@@ -116,7 +134,7 @@ impl ItemStore {
 
     /// Whether a program has made so many items that it should start over, in another block.
     pub(crate) fn is_full(&self) -> bool {
-        self.slots.len() > REMEMBERED_ITEMS
+        self.slots.len() > REMEMBERED_ITEMS || self.next_id - self.first_id > BLOCK_PART / 2
     }
 
     /// Remembers an event's items, which are in the database. `ranges` is as `3-3,7-9`.
@@ -127,7 +145,7 @@ impl ItemStore {
             if id == self.next_id {
                 self.next_id += 1;
             }
-            self.slots.entry(Hash::of(item)).or_insert(Slot { id, is_stored: true, is_screened: false });
+            self.slots.entry(Hash::of(item)).or_insert(Slot { is_stored: true, ..Slot::new(id) });
         }
     }
 
@@ -148,11 +166,28 @@ impl ItemStore {
         }
     }
 
+    /// A program that makes unrelated calls never sends these items again, so remembering them all would grow the
+    /// worker by each call. One that comes back after it was forgotten is stored once more.
+    pub(crate) fn forget_unless_repeated(&mut self, items: impl Iterator<Item = Hash>) {
+        if self.is_transcript {
+            return;
+        }
+        self.latest.extend(items);
+        for hash in self.latest.drain(..self.latest.len().saturating_sub(REMEMBERED_UNREPEATED)) {
+            if self.slots.get(&hash).is_some_and(|slot| !slot.is_repeated) && !self.media.contains_key(&hash)
+            {
+                self.slots.remove(&hash);
+                self.findings.remove(&hash);
+                self.unmarked.remove(&hash);
+            }
+        }
+    }
+
     fn slot(&mut self, text: &str, hash: Hash) -> &mut Slot {
         let next = if text.starts_with(MARK) { &mut self.next_index_id } else { &mut self.next_id };
         self.slots.entry(hash).or_insert_with(|| {
             *next += 1;
-            Slot { id: *next - 1, is_stored: false, is_screened: false }
+            Slot::new(*next - 1)
         })
     }
 
@@ -160,7 +195,7 @@ impl ItemStore {
     pub(crate) fn share(&mut self, hash: Hash) {
         if let Some(holder) = self.holder {
             let id = FIRST_SHARED_ID | holder.then(hash).low_bits() & (FIRST_SHARED_ID - 1);
-            let slot = self.slots.entry(hash).or_insert(Slot { id, is_stored: false, is_screened: false });
+            let slot = self.slots.entry(hash).or_insert(Slot::new(id));
             if !slot.is_stored {
                 slot.id = id;
             }
@@ -180,6 +215,7 @@ impl ItemStore {
     /// An item of a conversation is parsed the first time that it comes, and never again.
     pub(crate) fn screen(&mut self, item: &str, hash: Hash) -> serde_json::Result<&Findings> {
         let slot = self.slot(item, hash);
+        slot.is_repeated |= slot.is_screened || slot.is_stored;
         if !slot.is_screened {
             let (mut findings, parsed) = (Findings::default(), parse_unambiguous(item)?);
             findings.item(&parsed);
@@ -248,6 +284,7 @@ impl ItemStore {
         if is_prompt {
             self.share(hash);
         }
+        self.slots.entry(hash).and_modify(|slot| slot.is_repeated = true);
         let id = self.id_of(value, hash, new);
         let _ = write!(outline, "{MARK}{id}-{id}{MARK}");
     }

@@ -10,7 +10,7 @@ use base::supervisor::supervise;
 use parking_lot::Mutex;
 use store::Store;
 use store::ledger::{LedgerError, Settlement};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
@@ -21,14 +21,23 @@ use crate::leftovers::Reservations;
 /// This many calls in a second make a worker busy.
 const BUSY_CALLS: usize = 50;
 const GROUP_SPAN: Duration = Duration::from_millis(25);
+/// The memory for calls that are answered and not yet settled, and what each takes besides its request and response.
+const ANSWERED_KIB: usize = 16 << 10;
+const KIB_OF_A_CALL: usize = 16;
 /// A settlement that Postgres refuses is retried for 30 seconds, and then its reply is given up.
 const REFUSAL_RETRIES: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_millis(500)).with_max_times(60);
 
 struct Load {
-    /// The latest calls of programs, up to `BUSY_CALLS` of them.
+    /// The latest calls of programs, up to one more than `BUSY_CALLS`.
     calls: VecDeque<Instant>,
     group: Instant,
+}
+
+impl Load {
+    fn is_busy(&self, now: Instant) -> bool {
+        self.calls.len() > BUSY_CALLS && now - self.calls[0] < Duration::from_secs(1)
+    }
 }
 
 pub struct Ledger {
@@ -37,6 +46,7 @@ pub struct Ledger {
     pub settled: Notify,
     pub lines: BudgetLines,
     load: Mutex<Load>,
+    answered: Arc<Semaphore>,
 }
 
 impl Ledger {
@@ -52,6 +62,7 @@ impl Ledger {
             settled: Notify::new(),
             lines: BudgetLines::default(),
             load: Mutex::new(Load { calls: VecDeque::new(), group: Instant::now() }),
+            answered: Arc::new(Semaphore::new(ANSWERED_KIB)),
         }
     }
 
@@ -59,12 +70,25 @@ impl Ledger {
     /// when the next group is due. Their reservations stand until then, so no budget can be exceeded.
     pub fn next_group(&self) -> Option<Instant> {
         let (mut load, now) = (self.load.lock(), Instant::now());
+        if load.calls.len() > BUSY_CALLS {
+            load.calls.pop_front();
+        }
         load.calls.push_back(now);
         if load.group <= now {
             load.group = now + GROUP_SPAN;
         }
-        let oldest = (load.calls.len() > BUSY_CALLS).then(|| load.calls.pop_front()).flatten()?;
-        (now - oldest < Duration::from_secs(1)).then_some(load.group)
+        load.is_busy(now).then_some(load.group)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.load.lock().is_busy(Instant::now())
+    }
+
+    /// With this room, an answered call gives up its run's place. Otherwise one run could make only
+    /// `--max-calls-per-run` calls in each group: 640 a second.
+    pub fn room_for_answered(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        let kib = u32::try_from(KIB_OF_A_CALL + bytes / 1_024).ok()?;
+        self.answered.clone().try_acquire_many_owned(kib).ok()
     }
 
     /// If it fails, `settle_leftovers` charges the call's cost, without its reply.

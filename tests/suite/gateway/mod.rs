@@ -4,6 +4,7 @@ mod bad_requests;
 mod batch_apis;
 mod billing;
 mod budgets;
+mod busy;
 mod caching;
 pub mod caller;
 mod caps;
