@@ -18,13 +18,15 @@ BEGIN
     THEN
         RETURN format('role "%s" has no ADMIN OPTION on role "%s"', owner_name(_lender), _role);
     END IF;
+    -- Fences (sql/README.md), since both catalogues have a row for each run that uses SQL.
     RETURN (
         WITH RECURSIVE reached(oid) AS (
             SELECT _oid
             UNION
-            SELECT m.roleid FROM reached r JOIN pg_auth_members m ON m.member = r.oid)
+            SELECT m.roleid FROM reached r, LATERAL (SELECT m.roleid FROM pg_auth_members m WHERE m.member = r.oid OFFSET 0) m)
         SELECT format('role "%s" cannot be lent: "%s" %s', _role, r.rolname, p.problem)
-        FROM reached JOIN pg_roles r USING (oid)
+        FROM reached
+        CROSS JOIN LATERAL (SELECT * FROM pg_roles r WHERE r.oid = reached.oid OFFSET 0) r
         CROSS JOIN LATERAL (SELECT CASE
             WHEN r.rolsuper OR r.rolcreaterole OR r.rolcreatedb OR r.rolreplication OR r.rolbypassrls
                 THEN 'has a special attribute'

@@ -280,7 +280,7 @@ BEGIN
         END IF;
     END LOOP;
     IF _with_roles IS NOT NULL THEN
-        PERFORM drop_roles(_with_roles);
+        PERFORM retire_roles(_with_roles);
     END IF;
 
     WITH forgotten AS (DELETE FROM run_keys k WHERE k.run_id = ANY (_ids))

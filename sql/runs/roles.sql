@@ -20,11 +20,21 @@ CREATE FUNCTION has_lost_role(_run runs) RETURNS boolean
 LANGUAGE sql STABLE
 RETURN (_run).role_oid IS NOT NULL AND (_run).role_oid IS DISTINCT FROM role_oid(role_name((_run).id));
 
+CREATE FUNCTION count_run_roles() RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM pg_roles a WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g');
+END $$;
+
 -- A worker gets the error of a server that is out of connections, and so waits.
 CREATE FUNCTION require_room_for_roles(_runs runs[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF (SELECT count(*) FROM pg_roles a WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g') + cardinality(_runs) > max_run_roles() THEN
+    IF count_run_roles() + cardinality(_runs) <= max_run_roles() THEN
+        RETURN;
+    END IF;
+    PERFORM sweep_roles();
+    IF count_run_roles() + cardinality(_runs) > max_run_roles() THEN
         RAISE USING ERRCODE = CASE WHEN (_runs[1]).worker_id IS NULL THEN '54000' ELSE '53300' END,
             MESSAGE = format('%s runs have a role already (max_run_roles)', max_run_roles()),
             HINT = 'Wait for one to end, or raise it with: pg-agents init --max-run-roles N';
@@ -119,6 +129,24 @@ BEGIN
     PERFORM drop_logins(_dropped) WHERE _dropped <> '{}';
 END $$;
 
+-- For runs that are ending. Each transaction that changes a role makes every session of the server plan its statements
+-- again. So while many runs have roles, those of runs without a sandbox only lose their sessions here, and sweep_roles
+-- drops them together. Only the worker had their passwords.
+CREATE FUNCTION retire_roles(_run_ids uuid[]) RETURNS void
+LANGUAGE plpgsql SET client_min_messages = error AS $$
+DECLARE
+    _many CONSTANT int := 32;
+    _deferred uuid[] := '{}';
+BEGIN
+    IF (SELECT true FROM pg_roles a WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g' OFFSET _many LIMIT 1) THEN
+        _deferred := ARRAY(SELECT r.id FROM runs r
+                           WHERE r.id = ANY (_run_ids) AND made_role_of(r)
+                             AND (SELECT d.kind = 'loop' FROM definitions d WHERE d.ref = r.definition_ref));
+        PERFORM end_sessions_of(ARRAY(SELECT role_oid(role_name(id)) FROM unnest(_deferred) id));
+    END IF;
+    PERFORM drop_roles(ARRAY(SELECT id FROM unnest(_run_ids) id WHERE id <> ALL (_deferred)));
+END $$;
+
 CREATE FUNCTION sweep_roles() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -127,7 +155,8 @@ BEGIN
         WHERE r.id = ANY (ARRAY(SELECT run_of_role(a.rolname::text) FROM pg_roles a
                                 WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g'))
           AND r.ended_at IS NOT NULL
-        FOR NO KEY UPDATE SKIP LOCKED));
+        -- Each role takes a lock.
+        LIMIT 1000 FOR NO KEY UPDATE SKIP LOCKED));
 END $$;
 
 -- Ends agents' sessions and callbacks that have been in one statement, or idle in a transaction, for too long.

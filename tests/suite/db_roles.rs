@@ -1,7 +1,10 @@
 //! Lending database roles to agents, so that they can work on the user's own tables.
 
+use pg_agents_tests::provider::Api;
 use pg_agents_tests::{Postgres, Worker};
 use serde_json::json;
+
+use crate::teams::team::Team;
 
 #[tokio::test]
 async fn an_agent_works_on_the_tables_of_its_lent_role_and_no_others() {
@@ -85,4 +88,22 @@ async fn a_lent_role_is_checked_again_when_a_run_starts() {
         assert_eq!(result["error_code"], "start_failed", "{result}");
         assert!(result["error"].to_string().contains("clerks"), "{result}");
     }
+}
+
+#[tokio::test]
+async fn each_run_of_a_crowd_has_a_role_and_a_session_of_its_own_and_leaves_neither() {
+    let team = Team::new(Api::Chat).await;
+    let query = "SELECT current_user::text AS role, pg_backend_pid() AS pid, current_agent_id() AS agent";
+    let script =
+        json!([{"step": 1, "calls": [{"tool": "sql", "arguments": {"query": query}}]}, {"text": "Done"}]);
+    team.db.admin().await.rows("SELECT script_model('scripted', $1)", &[&script]).await;
+    team.alice.execute("SELECT spawn_agent('Who are you?', 'member') FROM generate_series(1, 50)").await;
+
+    let _worker = team.worker().flag("--max-agent-connections", 4).start().await;
+
+    team.alice.until("SELECT count(*) = 50 FROM agent_results WHERE status = 'completed'", &[]).await;
+    let seen = "SELECT count(DISTINCT result -> 0 -> 'role') AS roles, count(DISTINCT result -> 0 -> 'pid') AS sessions
+                FROM tool_calls WHERE result -> 0 ->> 'agent' = agent_id::text";
+    assert_eq!(team.alice.row(seen, &[]).await, json!({"roles": 50, "sessions": 50}));
+    team.until_nothing_is_held().await;
 }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use base::fair::{Line, Rank};
 use base::ids::{AgentId, RunId};
@@ -9,7 +10,11 @@ use base::semaphore::KeyedSemaphore;
 use parking_lot::Mutex;
 use pg::{Connection, Target};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
+
+/// Each transaction that makes roles costs every session its cached plans.
+const ROLE_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The right to one connection.
 pub struct Slot {
@@ -37,6 +42,8 @@ pub struct Logins {
     /// The sql tool's connections between steps, oldest first. They are closed when somebody needs the slot.
     parked: Mutex<VecDeque<(RunId, Connection, Slot)>>,
     line: Line,
+    /// When the runs that wait in `gather_for_roles` go on.
+    next_roles: Mutex<Instant>,
 }
 
 impl Logins {
@@ -52,7 +59,23 @@ impl Logins {
             shares: KeyedSemaphore::new((slots / 4).max(2)),
             parked,
             line,
+            next_roles: Mutex::new(Instant::now()),
         }
+    }
+
+    /// While there is a line for connections, runs lose little by asking for their roles together.
+    pub async fn gather_for_roles(&self) {
+        if self.line.is_empty() {
+            return;
+        }
+        let due = {
+            let (mut next, now) = (self.next_roles.lock(), Instant::now());
+            if *next <= now {
+                *next = now + ROLE_INTERVAL;
+            }
+            *next
+        };
+        sleep_until(due).await;
     }
 
     pub async fn slot_for_program(&self, run: RunId, rank: Rank, waiter: Option<AgentId>) -> [Slot; 2] {

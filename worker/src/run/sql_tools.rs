@@ -171,6 +171,9 @@ impl Run {
 
     async fn log_in(&self) -> Result<(Connection, Slot), DbError> {
         let mut _queued = Some(self.client.clock.queued());
+        if !self.role.initialized() {
+            self.services.logins.gather_for_roles().await;
+        }
         let keys = self.keys().await?;
         let permit = self.services.logins.slot(self.ticket.run.rank, self.ticket.waiter_id).await;
         let (target, mut was_refused) =
