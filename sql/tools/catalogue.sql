@@ -78,8 +78,10 @@ BEGIN ATOMIC
      '{namespace,permissions}',
      '{"namespace": {"type": "string"},
        "permissions": {"type": "array", "items": {"type": "string"}, "description": "Such as list_pods and read_logs"}}'),
-    ('ask_user', 'Asks the user a question, and sleeps at no cost until the answer comes.', '{question}',
-     '{"question": {"type": "string"}, "timeout_seconds": {"type": "number", "minimum": 1, "maximum": 1000000000}}'),
+    ('ask_user', 'Pauses your work until the user gives you a missing fact that only they know. '
+     'Answer the user''s own questions yourself, in plain text.', '{question}',
+     '{"question": {"type": "string"}, "timeout_seconds": {"type": "number", "minimum": 1, "maximum": 1000000000,
+                                                           "description": "Leave out, unless you were given a deadline"}}'),
     ('withdraw_approval', 'Takes back a pending call of yours that the user no longer wants, so that it never runs.', '{approval_id}',
      '{"approval_id": {"type": "string"}}'),
     ('sleep', 'Sleeps at no cost, until the time is up or a new task comes.', '{seconds}',

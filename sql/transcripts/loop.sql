@@ -72,7 +72,7 @@ CREATE FUNCTION agents_worker.loop_setup(_definition_ref bigint) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    RETURN (SELECT json_build_object('instructions', nullif(concat_ws(E'\n\n', d.spec ->> 'instructions', guide.text), ''),
+    RETURN (SELECT json_build_object('instructions', nullif(concat_ws(E'\n\n', d.spec ->> 'instructions', chat_guide(d.spec), guide.text), ''),
                                      'tools', describe_tools(d.owner, array_remove(tool_names(d.spec), withheld.tool), texts(d.spec -> 'can_spawn')),
                                      'warnings', array_remove(missing_tool_warnings(d) || withheld.warning, NULL),
                                      'is_fixed', tool_names(d.spec) <@ builtin_tools() AND NOT tools.has_sql

@@ -58,6 +58,22 @@ BEGIN
     RETURN (SELECT k FROM asks k WHERE k.id = _wait.targets[1]);
 END $$;
 
+-- A small model that has ask_user passes every question to it, even the user's own. So a live chat is told not to.
+CREATE FUNCTION chat_guide(_spec jsonb) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN _spec @> '{"stream": true, "tools": ["ask_user"]}' AND NOT _spec ? 'output_schema'
+            THEN 'You are in a chat. Answer the user''s greetings and questions yourself. If you know the answer, that needs no tool.' END;
+
+CREATE FUNCTION refuse_users_own_question(_agent_id uuid, _question text) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _task tasks := current_task(_agent_id);
+BEGIN
+    PERFORM bad_input('the user asked you that', 'Answer it yourself, in plain text.') FROM messages m
+    WHERE m.id = _task.message_id AND _task.sender_agent_id IS NULL
+      AND lower(btrim(m.content ->> 'text', E' \n?.!')) = lower(btrim(_question, E' \n?.!'));
+END $$;
+
 -- Returns NULL to sleep, and is called again when the agent wakes.
 CREATE FUNCTION ask_user(_caller caller, _definition definitions, _wait waits, _call_id text, _arguments jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
@@ -65,6 +81,7 @@ DECLARE
     _ask asks;
 BEGIN
     IF _wait.call_id IS NULL THEN
+        PERFORM refuse_users_own_question(_caller.agent_id, _arguments ->> 'question') WHERE chat_guide(_definition.spec) IS NOT NULL;
         _ask.kind := 'question';
         _ask.text := _arguments ->> 'question';
         _ask.is_for_end_user := true;

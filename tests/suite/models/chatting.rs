@@ -37,6 +37,32 @@ async fn a_message_that_still_needs_an_answer_is_quoted() {
 }
 
 #[tokio::test]
+async fn a_live_chat_is_told_to_answer_and_may_not_hand_the_users_question_back() {
+    let stage = Stage::new(Api::Chat).await;
+    let replies = [Reply::tool("ask_user", json!({"question": " go? "})), Reply::text("Gone")];
+
+    let (result, calls) = stage.play(json!({"tools": ["ask_user"], "stream": true}), replies).await;
+
+    assert_eq!(result["final_result"]["text"], "Gone");
+    assert_says(calls[1].last_tool_result().unwrap(), "Answer it yourself");
+    assert_says(&calls[0].body, "You are in a chat");
+    assert_says(&calls[0].body, "Leave out, unless you were given a deadline");
+    let (_, calls) = stage.play(json!({"tools": ["ask_user"]}), [Reply::text("Done")]).await;
+    assert!(!calls[0].body.to_string().contains("You are in a chat"));
+}
+
+#[tokio::test]
+async fn a_reply_that_is_only_a_tools_name_and_its_arguments_is_that_call() {
+    let stage = Stage::new(Api::Chat).await;
+    let replies = [r#"Sql {"query": "SELECT 6 * 7 AS n"}"#, "Done"].map(Reply::text);
+
+    let (result, calls) = stage.play(json!({"tools": ["sql"]}), replies).await;
+
+    assert_eq!(result["final_result"]["text"], "Done");
+    assert_says(calls[1].last_tool_result().unwrap(), "42");
+}
+
+#[tokio::test]
 async fn a_call_in_brackets_is_not_a_reply_but_a_link_or_a_heading_is() {
     let stage = Stage::new(Api::Chat).await;
     let result = async |text: &str| {

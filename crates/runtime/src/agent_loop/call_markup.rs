@@ -52,6 +52,19 @@ pub(super) fn first_call_tag(text: &str, tools: &[String]) -> Option<usize> {
     })
 }
 
+/// The first line such as `Order_book {"title": "Emma"}`: its position, its tool, and the text from its brace on.
+/// A small model writes the name as it would begin a sentence, so case is ignored.
+pub(super) fn name_before_json<'a>(text: &'a str, tools: &'a [String]) -> Option<(usize, &'a str, &'a str)> {
+    text.match_indices("{\"").find_map(|(brace, _)| {
+        let before = text[..brace].trim_end_matches([':', ' ']);
+        tools.iter().find_map(|tool| {
+            let (earlier, name) = before.split_at_checked(before.len().checked_sub(tool.len())?)?;
+            let is_call = name.eq_ignore_ascii_case(tool) && (earlier.is_empty() || earlier.ends_with('\n'));
+            is_call.then_some((earlier.len(), tool.as_str(), &text[brace..]))
+        })
+    })
+}
+
 /// What follows the call tag that a text begins with, such as `<tool_call>` or `[TOOL_CALLS]`.
 fn after_call_tag(text: &str) -> Option<&str> {
     let is_bracketed = text.starts_with('[');

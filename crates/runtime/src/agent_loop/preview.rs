@@ -4,7 +4,7 @@
 use wire::items::Said;
 use wire::json::{clean, storable_text};
 
-use super::call_markup::{ARGUMENT_KEYS, MAX_TAG_BYTES, NAME_KEYS, first_call_tag};
+use super::call_markup::{ARGUMENT_KEYS, MAX_TAG_BYTES, NAME_KEYS, first_call_tag, name_before_json};
 use super::reply_parser::has_unsupported_call;
 use super::thoughts::{after_thought, begins_in_thought, may_open_thought};
 
@@ -62,6 +62,7 @@ impl Preview {
         let starts = [
             in_json.map(|at| open_fence(&text[..at]).unwrap_or(at)),
             first_call_tag(text, &self.tools),
+            name_before_json(text, &self.tools).map(|(at, ..)| at),
             self.unsupported_call(text),
             // A small model may put its call in the tags that its template lists the tools in.
             ["<|", "<tools>"].iter().any(|tag| text.starts_with(tag)).then_some(0),

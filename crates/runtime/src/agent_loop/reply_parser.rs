@@ -4,7 +4,9 @@
 use serde_json::{Value, json};
 use wire::items::Said;
 
-use super::call_markup::{ARGUMENT_KEYS, NAME_KEYS, as_calls, calls_in_markup, first_call_tag};
+use super::call_markup::{
+    ARGUMENT_KEYS, NAME_KEYS, as_calls, calls_in_markup, first_call_tag, name_before_json,
+};
 use super::coercion::coerce;
 use super::fences::{MAX_TRIES, json_in, leading_json, whole_json};
 use super::structured::{FAILURE_FIELD, can_add_failure_field};
@@ -134,6 +136,10 @@ impl ReplyParser {
                 .filter(|_| ends_at_unfenced_line_start(before))
                 .map_or(TextCalls::Unclear, TextCalls::Calls);
         }
+        if let Some((at, tool, arguments)) = name_before_json(text, &self.tools) {
+            let call = |arguments| TextCalls::Calls(vec![(tool.to_owned(), arguments)]);
+            return whole_json(arguments).filter(|_| at == 0).map_or(TextCalls::Unclear, call);
+        }
         let compact: String = text.chars().filter(|letter| !letter.is_whitespace()).take(100).collect();
         let mut objects =
             text.match_indices('{').take(MAX_TRIES).filter_map(|(at, _)| leading_json(&text[at..]));
@@ -164,7 +170,7 @@ impl ReplyParser {
 }
 
 /// Whether a text has a call of this tool in a form that we don't read: Python's, ReAct's, gpt-oss's, the tool's
-/// name in a tag, in brackets or before JSON, or the one in which the loop shows calls as prose.
+/// name in a tag or in brackets, or the one in which the loop shows calls as prose.
 pub(super) fn has_unsupported_call(text: &str, tool: &str) -> bool {
     text.match_indices(tool).any(|(at, _)| {
         let (before, after) = (&text[..at], &text[at + tool.len()..]);
@@ -179,7 +185,6 @@ pub(super) fn has_unsupported_call(text: &str, tool: &str) -> bool {
         }
         starts_line && before.ends_with('<') && after.starts_with('>')
             || before.ends_with('[') && is_bracketed_call(tool, after, starts_line)
-            || starts_line && after.trim_start_matches([':', ' ']).starts_with("{\"")
             || before.is_empty()
                 && tool == "report_failure"
                 && (after.is_empty() || after.starts_with([':', ' ', '\n']))
