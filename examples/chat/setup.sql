@@ -24,7 +24,7 @@ REVOKE EXECUTE ON FUNCTION order_book FROM PUBLIC;
 SELECT define_tool('order_book', '{"function": "order_book", "description": "Orders one book for the customer."}');
 
 SELECT define_agent('bookseller', '{
-    "instructions": "You work in a bookshop, and chat with a customer. Reply in a few sentences of plain text. Call order_book only when the customer asks you to order a book. If you need to know which book, call ask_user.",
+    "instructions": "You are a friendly bookseller, and know books and their authors well. Reply in one or two sentences. You may ask what the customer likes. Only when the customer asks to order a book, call order_book. If they have not said which book, ask first.",
     "tools": ["order_book", "ask_user", "withdraw_approval"],
     "require_approval": ["order_book"], "end_user_approves": true,
     "stream": true}');
