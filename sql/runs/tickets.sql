@@ -1,6 +1,6 @@
 -- Tickets: all that a worker needs to carry out a run.
 
-CREATE TYPE first_task AS (id bigint, message_id uuid, item text);
+CREATE TYPE first_task AS (id bigint, item text);
 
 -- Begins runs, and returns a ticket for each. A new agent that runs in the worker is shown its one short task here,
 -- which saves a transaction. Any other task waits for take_inboxes, since a sandbox may still fail to start.
@@ -26,7 +26,7 @@ BEGIN
                             (SELECT true FROM forks f WHERE f.agent_id = a.id LIMIT 1), false) AS has_transcript
             FROM agents a WHERE a.id = r.agent_id OFFSET 0) a
         LEFT JOIN LATERAL (
-            SELECT n.task_id, n.message_id, n.item FROM news_for(r.agent_id, d.spec, false) n
+            SELECT n.task_id, n.item FROM news_for(r.agent_id, d.spec, false) n
             WHERE d.kind = 'loop' AND NOT a.has_transcript AND cardinality(r.task_ids) = 1 AND n.is_task AND n.task_id = r.task_ids[1]
             OFFSET 0) first
             ON octet_length(first.item) <= 16000 AND (SELECT true FROM tasks t WHERE t.id = first.task_id FOR NO KEY UPDATE SKIP LOCKED))
@@ -37,7 +37,7 @@ BEGIN
                b.has_callback, b.is_daemon, CASE WHEN b.has_own_check OR b.spec ? 'completion_check' THEN check_for(b.agent_id, (b.run).definition_ref) END AS check,
                b.trigger, b.spec ? 'tool' AS is_tool_task, b.item_id AS first_item_id, b.item_holder,
                streams(b.stream, b.spec) AS streams,
-               CASE WHEN b.item IS NOT NULL THEN (b.task_id, b.message_id, b.item)::first_task END AS first_task,
+               CASE WHEN b.item IS NOT NULL THEN (b.task_id, b.item)::first_task END AS first_task,
                CASE WHEN b.kind = 'program' THEN (
                    SELECT json_build_array(t.id, t.message_id) FROM tasks t WHERE t.id = (b.run).task_ids[1]) END AS program_task,
                CASE WHEN b.kind <> 'loop' THEN issue_keys((b.run).id) END AS keys,

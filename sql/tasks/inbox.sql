@@ -58,7 +58,7 @@ DECLARE
 BEGIN
     LOOP
         SELECT json_agg(CASE WHEN r.agent_id IS NOT NULL THEN json_build_object(
-                   'events', shown.events, 'task_id', inbox.task_id, 'message_id', inbox.message_id,
+                   'events', shown.events, 'task_id', inbox.task_id,
                    'steps', CASE WHEN q.seq = 0 THEN 0
                                  WHEN inbox.task_id <> coalesce(q.task_id, 0) THEN steps_taken(inbox.task_id) END) END
                    ORDER BY q.ordinality),

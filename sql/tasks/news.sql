@@ -33,17 +33,17 @@ END $$;
 
 -- A row with no item is marked as shown, and adds nothing to the transcript.
 CREATE FUNCTION news_for(_agent_id uuid, _spec jsonb, _has_transcript boolean)
-RETURNS TABLE (is_task boolean, task_id bigint, message_id uuid, item text)
+RETURNS TABLE (is_task boolean, task_id bigint, item text)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
     -- How the tasks that it gave to others have ended.
-    SELECT false, t.id, t.reply_id, CASE WHEN (SELECT true FROM tasks again WHERE again.reopens = t.id) IS NULL THEN user_item(coalesce(
+    SELECT false, t.id, CASE WHEN (SELECT true FROM tasks again WHERE again.reopens = t.id) IS NULL THEN user_item(coalesce(
         (SELECT format(E'Agent %s replied:\n%s', t.agent_id, message_text(m, 8000, uses_message_ids(_spec))) FROM messages m WHERE m.id = t.reply_id),
         ending_text(t))) END
     FROM tasks t WHERE t.sender_agent_id = _agent_id AND NOT t.is_reply_seen AND t.outcome IS NOT NULL
     UNION ALL
     -- Its own tasks.
-    SELECT true, t.id, t.message_id, (
+    SELECT true, t.id, (
         SELECT CASE WHEN m.attachments IS NULL
                     THEN user_item(message_text(m, NULL, uses_message_ids(_spec)))
                     ELSE attached_item(message_text(m, NULL, uses_message_ids(_spec)), m.attachments, _spec -> 'tools' -> 0 IS NOT NULL) END
@@ -52,7 +52,7 @@ BEGIN ATOMIC
     UNION ALL
     -- A cancelled task stays in the conversation, and a model that gets a new task would take it up again.
     -- Likewise, it would go on waiting for a pending call.
-    SELECT false, NULL, NULL, user_item(notice.text)
+    SELECT false, NULL, user_item(notice.text)
     FROM (SELECT concat_ws(E'\n', CASE WHEN (last_shown_task(_agent_id)).outcome = 'cancelled' THEN cancel_notice(_agent_id) END,
                            withdrawn_calls_notice(_agent_id), calls_left_behind_notice(_agent_id))
           WHERE _has_transcript AND (SELECT true FROM open_tasks t WHERE t.agent_id = _agent_id AND NOT t.is_shown LIMIT 1)
@@ -80,10 +80,10 @@ BEGIN
 END $$;
 
 -- A run's oldest active task, and what take_inboxes must do before the next step. All NULL without a task.
-CREATE FUNCTION inbox_of(_agent_id uuid, _run_id uuid) RETURNS TABLE (task_id bigint, message_id uuid, work inbox_work)
+CREATE FUNCTION inbox_of(_agent_id uuid, _run_id uuid) RETURNS TABLE (task_id bigint, work inbox_work)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT min(t.id) FILTER (WHERE t.set_aside_at IS NULL), (array_agg(t.message_id ORDER BY t.id) FILTER (WHERE t.set_aside_at IS NULL))[1],
+    SELECT min(t.id) FILTER (WHERE t.set_aside_at IS NULL),
            CASE WHEN bool_or((SELECT true FROM answers w WHERE w.task_id = t.id AND w.run_id = _run_id LIMIT 1))
                     THEN 'close_answered'::inbox_work
                 WHEN count(t.set_aside_at) > 0 AND call_to_bring_back(_agent_id) IS NOT NULL
