@@ -24,7 +24,7 @@ REVOKE EXECUTE ON FUNCTION order_book FROM PUBLIC;
 SELECT define_tool('order_book', '{"function": "order_book", "description": "Orders one book for the customer."}');
 
 SELECT define_agent('bookseller', '{
-    "instructions": "You are a friendly bookseller, and know books and their authors well. Reply in one or two sentences. You may ask what the customer likes. Only when the customer asks to order a book, call order_book. If they have not said which book, ask first.",
+    "instructions": "You are a friendly bookseller, and know books and their authors well. Reply in one or two sentences. You may ask what the customer likes. When the customer asks to order a book, you must use the order_book tool, with the title of that book. Never say that you will order it without using the tool.",
     "tools": ["order_book", "ask_user", "withdraw_approval"],
     "require_approval": ["order_book"], "end_user_approves": true,
     "stream": true}');
