@@ -87,8 +87,15 @@ CREATE OR REPLACE FUNCTION start_again() RETURNS void LANGUAGE sql AS $$
     DELETE FROM current_chats WHERE customer = current_end_user();
 $$;
 
+-- The messages whose reply waits for the customer. A question or an approval shows just before its agent goes to
+-- sleep, and no change follows that, so the agent's status alone would leave the page looking busy.
+CREATE OR REPLACE FUNCTION paused_messages(chat uuid) RETURNS uuid[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT q.trigger_message_id FROM questions q WHERE q.chat_id = chat
+                 UNION ALL SELECT a.trigger_message_id FROM approvals a WHERE a.chat_id = chat)
+$$;
+
 CREATE OR REPLACE FUNCTION draft() RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT d.text FROM reply_drafts d WHERE d.agent_id = (SELECT my_chat()) AND d.tool IS NULL
+    SELECT d.text FROM reply_drafts d WHERE d.agent_id = (SELECT my_chat()) AND d.tool IS NULL AND d.message_id <> ALL (paused_messages(d.agent_id))
 $$;
 
 -- All that the page shows. It is read in one snapshot, so a reply is either the draft or a line, and never both.
@@ -100,7 +107,9 @@ BEGIN
     RETURN jsonb_build_object(
         'draft', draft(),
         'is_working', EXISTS (SELECT FROM agents.agents a WHERE a.id = chat AND (
-            a.status IN ('pending', 'running') OR a.waiting_for IN ('provider', 'budget'))),
+            a.status IN ('pending', 'running') OR a.waiting_for IN ('provider', 'budget')))
+            AND EXISTS (SELECT FROM tasks t WHERE t.agent_id = chat AND t.status IN ('pending', 'running', 'waiting')
+                                              AND t.trigger_message_id <> ALL ((SELECT paused_messages(chat))::uuid[])),
         'lines', (SELECT coalesce(jsonb_agg(jsonb_build_object(
                       'id', m.id, 'role', m.role, 'kind', m.kind, 'text', m.text, 'is_open', m.id = ANY (waiting),
                       'is_stopped', m.content -> 'stopped', 'title', m.content -> 'title',

@@ -96,6 +96,7 @@ def answer_and_approve(page, stranger):
     page.get_by_label("Your answer").fill("Paperback")
     page.keyboard.press("Enter")
     expect(page.locator(".approval")).to_contain_text("Order Ethan Frome (Paperback)?")
+    expect(page.locator("#draft")).to_be_hidden()
     say(page, "Do you ship to France?")
     expect_reply(page, "We do, in about three days.")
     say(page, "Tell me everything")
