@@ -1,8 +1,8 @@
 //! The manual's pages, for the tests that run their examples.
 
-/// `name` is a path in the checkout.
+/// `name` is a path in the checkout, or an absolute one.
 pub fn page(name: &str) -> String {
-    let path = crate::checkout(name);
+    let path = std::path::Path::new(&crate::checkout("")).join(name);
     std::fs::read_to_string(path).unwrap_or_else(|error| panic!("{name}: {error}"))
 }
 

@@ -33,6 +33,7 @@ mod models;
 mod open_transactions;
 mod optimizer;
 mod programs;
+mod released_manual;
 mod review;
 mod rows_read;
 mod runners;
