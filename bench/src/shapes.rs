@@ -9,7 +9,7 @@ use crate::Size;
 use crate::figure::{median, rounded};
 use crate::model::{LOOK_UP, TYPED};
 use crate::process::cpu_ms;
-use crate::rig::{Rig, number, timed, until_none};
+use crate::rig::{Rig, number, spawn_tickets, timed, until_none};
 use crate::triggers;
 
 const KEEP: &str = "
@@ -25,6 +25,8 @@ const READ_NOTE: &str = r#"
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
     OneCall,
+    /// With a `spawn_agent` for each. The others use `spawn_agents`.
+    SpawnedSingly,
     Typed,
     OnComplete,
     Triggered,
@@ -55,6 +57,7 @@ impl Shape {
     pub fn name(self) -> &'static str {
         match self {
             Self::OneCall => "5,000 one-call agents",
+            Self::SpawnedSingly => "5,000 one-call agents, a spawn each",
             Self::Typed => "5,000 typed agents",
             Self::OnComplete => "5,000 agents with on_complete",
             Self::Triggered => "5,000 rows written by a trigger",
@@ -69,7 +72,7 @@ impl Shape {
 
     async fn define(self, rig: &Rig) {
         let (script, definition) = match self {
-            Self::OneCall | Self::Triggered => return,
+            Self::OneCall | Self::SpawnedSingly | Self::Triggered => return,
             Self::Typed => {
                 let properties = json!({"text": {"type": "string"}, "urgent": {"type": "boolean"}});
                 let schema =
@@ -88,13 +91,14 @@ impl Shape {
     async fn prepare(self, rig: &Rig, before: usize, count: usize) -> String {
         let (prompt, definition) = match self {
             Self::Triggered => return triggers::prepare_backfill(rig, &table_after(before), count).await,
+            Self::SpawnedSingly => return spawn_tickets(before + 1, before + count),
             Self::OneCall => ("Ticket ", "basic"),
             Self::Typed => (TYPED, "shaped"),
             Self::OnComplete => ("Ticket ", "shaped"),
             Self::SqlStep | Self::FunctionStep => (LOOK_UP, "shaped"),
         };
         format!(
-            "SELECT count(spawn_agent('{prompt}' || {before} + n, '{definition}')) FROM generate_series(1, {count}) n"
+            "SELECT spawn_agents(array_agg('{prompt}' || {before} + n), '{definition}') FROM generate_series(1, {count}) n"
         )
     }
 }

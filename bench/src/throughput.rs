@@ -19,19 +19,21 @@ fn rate(shape: Shape, ours: &Lap, peer: &str, rates: &[f64], target: f64) -> Fig
 
 pub async fn one_call(size: Size) -> Findings {
     let shape = Shape::OneCall;
-    let mut batches = Batches::of(shape, size).await;
+    let (mut batches, mut singly) =
+        (Batches::of(shape, size).await, Batches::of(Shape::SpawnedSingly, size).await);
     let floor = Floor::of(&batches.rig.db, size).await;
     let (awa, dbos) = (Awa::tuned(size).await, TunedDbos::new(Workflow::OneCall, size).await);
     let (mut jobs, mut workflows) = (Vec::new(), Vec::new());
     for _ in 0..rounds(size) {
         batches.run().await;
         jobs.push(awa.rate().await);
+        singly.run().await;
         workflows.push(dbos.rate().await);
     }
     let ours = batches.medians().await;
     let figures = vec![
         rate(shape, &ours, "awa", &jobs, 2.0).with_floor(floor.commits_a_second / COMMITS_AN_AGENT),
-        rate(shape, &ours, "DBOS", &workflows, 5.0),
+        rate(Shape::SpawnedSingly, &singly.medians().await, "DBOS", &workflows, 5.0),
         Figure::new("A one-call agent's WAL (KB)", ours.wal_kb, ("the limit", 4.5), AtMost(1.0)),
         Figure::new("A one-call agent's tables (KB)", ours.tables_kb, ("the limit", 2.75), AtMost(1.0)),
     ];
