@@ -6,7 +6,7 @@ use serde_json::json;
 
 /// All that the views show of a batch's children, less ids and times.
 const CHILDREN: &str = "
-    SELECT to_jsonb(a) - '{id,parent_id,root_id,created_at,last_active_at}'::text[] AS agent,
+    SELECT to_jsonb(a) - '{id,parent_id,root_id,created_at,last_active_at,first_message_id}'::text[] AS agent,
            t.status, m.schema_type, m.content, r.input
     FROM agents a JOIN agent_results r ON r.agent_id = a.id
     LEFT JOIN tasks t ON t.agent_id = a.id LEFT JOIN messages m ON m.id = t.message_id

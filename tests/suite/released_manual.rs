@@ -60,7 +60,9 @@ async fn the_sql_shell_python_and_node_examples_still_run() {
     superuser.execute("SET agents.user_id = 'reader-1'").await;
     superuser.until("SELECT bool_or(text = 'As you wish') FROM chat_window()", &[]).await;
 
+    // The changelog's step for a program that reads an end user's agent with no end user set, as Node's does.
     db.owner("alice").await;
+    superuser.execute("ALTER ROLE alice SET agents.all_users = on").await;
     let (cli, python) = (Cli::of(&db, "alice"), format!("{}/python", tool("test-python")));
     let python = cli.launch(&python, &["-c", &blocks(&["docs/drivers.md"], "python")], &[]);
     let node =

@@ -103,6 +103,8 @@ async fn a_restore_needs_no_owners_role_and_activation_binds_each_by_its_name_in
 
     new.prepare_for_restore();
     restore(&old, &new, DATABASE);
+    // A role with both the name and the oid that the dump has would need no activation.
+    new.superuser().await.execute("SELECT lo_unlink(lo_create(0)) FROM generate_series(1, 100)").await;
     let (superuser, bob) = (new.superuser().await, new.owner("bob").await);
     assert_eq!(count(&bob, "agents").await, 0);
     bob.refused_spawn(json!({})).await.is("55000").mentions("activate_database");
