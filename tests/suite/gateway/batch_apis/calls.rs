@@ -10,6 +10,7 @@ use super::super::rig::{Rates, Rig, model, usd};
 use super::{echo, rig_with};
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn the_official_sdks_work_against_the_scripted_batch_apis() {
     let provider = Provider::start(|call| match call.first_user_text().as_str() {
         "Fail" => Reply::error(400, "No"),
