@@ -29,7 +29,10 @@ async fn a_pod_has_no_token_and_no_key_in_its_spec_and_goes_with_its_secret_when
     assert_eq!(pod["spec"]["runtimeClassName"], "plain");
     assert!(pod["spec"]["containers"][0]["env"][0]["value"].as_str().unwrap().starts_with("tls://"));
     let secrets = || get(&format!("secrets --namespace {namespace}"));
-    assert_eq!(secrets()[0]["data"]["key"], base64::engine::general_purpose::STANDARD.encode(key));
+    let link_key =
+        base64::engine::general_purpose::STANDARD.decode(secrets()[0]["data"]["key"].as_str().unwrap());
+    let link_key = String::from_utf8(link_key.unwrap()).unwrap();
+    assert!(link_key != key && !pod.to_string().contains(&link_key), "{pod}");
 
     alice.rows("SELECT cancel_agent($1)", &[&agent]).await;
     eventually("both are gone", async || pods_of(agent).is_empty() && secrets().is_empty()).await;
