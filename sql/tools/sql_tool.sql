@@ -1,4 +1,4 @@
--- The sql tool. The worker calls sql_tool_run and sql_tool_record in one transaction, on the agent's own login, so the
+-- The sql tool. The worker calls both functions in one statement, on the agent's own login, so the
 -- model's statement commits with its result or not at all.
 
 -- It runs under the agent's search path, so it has no SET clause and qualifies every name.
@@ -56,25 +56,3 @@ BEGIN
     RETURN record_returned(_run, slot, result);
 END $$;
 COMMENT ON FUNCTION agents.sql_tool_record IS 'For the worker: records the result of an agent''s sql tool or function tool.';
-
--- The results of new sessions' statements that wrote nothing. Returns the events of each, or NULL if its own
--- transaction must record it. A write to a foreign table takes no transaction id, and so looks like a read. So does
--- a notification, except under the guard.
-CREATE FUNCTION agents_worker.record_reads(_requests jsonb) RETURNS json
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
-SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-    _read record;
-    _run runs;
-    _events json[] := '{}';
-BEGIN
-    IF NOT is_extension() OR EXISTS (SELECT FROM pg_foreign_table) THEN
-        RETURN to_json(array_fill(NULL::json, ARRAY[jsonb_array_length(_requests)]));
-    END IF;
-    FOR _read IN SELECT q.*, (q.slot -> 'seq')::int AS seq FROM jsonb_to_recordset(_requests) q(run_id uuid, slot jsonb, result text) LOOP
-        _run := lock_live_run(_read.run_id);
-        _events := _events || CASE WHEN event_count(_run.agent_id) = _read.seq THEN record_returned(_run, _read.slot, _read.result)
-                                   ELSE events_from(_run.agent_id, _read.seq) END;
-    END LOOP;
-    RETURN to_json(_events);
-END $$;

@@ -11,7 +11,7 @@ use tokio_postgres::types::Json;
 use uuid::Uuid;
 
 use crate::batcher::{Batcher, ListFunction};
-use crate::events::{InboxContents, StoredEvent, Submitted};
+use crate::events::{InboxContents, Submitted};
 use crate::jobs::{Job, Jobs};
 use crate::ledger_batch::LedgerBatch;
 use crate::role_batch::RoleBatch;
@@ -32,7 +32,6 @@ pub struct Store {
     pub(crate) worker_id: Arc<Mutex<WorkerId>>,
     pub(crate) inboxes: Batcher<ListFunction<Option<InboxContents>>>,
     pub(crate) results: Batcher<ListFunction<Option<Submitted>>>,
-    pub(crate) reads: Batcher<ListFunction<Option<Vec<StoredEvent>>>>,
     pub(crate) roles: Batcher<RoleBatch>,
     pub(crate) writes: WriteQueues,
     pub(crate) run_ends: Batcher<ListFunction<Option<RunStatus>>>,
@@ -50,7 +49,6 @@ impl Store {
             jobs: Jobs::start(pool.clone(), sessions.clone(), worker_id.clone(), sql_timeout),
             inboxes: Batcher::of_function(&pool, "SELECT agents_worker.take_inboxes($1::jsonb)"),
             results: Batcher::of_function(&pool, "SELECT agents_worker.submit_results($1::jsonb)"),
-            reads: Batcher::of_function(&pool, "SELECT agents_worker.record_reads($1::jsonb)"),
             roles: Batcher::start(RoleBatch(pool.clone())),
             writes: WriteQueues::default(),
             run_ends: Batcher::of_function(&pool, "SELECT agents_worker.end_runs($1::jsonb)"),

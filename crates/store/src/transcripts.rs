@@ -141,16 +141,6 @@ impl Store {
         self.pool.call_retrying(sql, params![run, at.seq, at.item_id, text]).await.map(from_json)
     }
 
-    /// Records the result of a statement that wrote nothing. `None` if its own transaction must do that.
-    pub async fn record_read(
-        &self,
-        run: RunId,
-        slot: &ResultSlot,
-        text: &str,
-    ) -> Result<Option<Vec<StoredEvent>>, DbError> {
-        self.reads.call((), &serde_json::json!({"run_id": run, "slot": slot, "result": text})).await
-    }
-
     pub async fn record_result(
         &self,
         run: RunId,

@@ -10,17 +10,6 @@ pub fn runs_as_agent() -> bool {
     !unsafe { pg_sys::InLocalUserIdChange() }
 }
 
-/// Gives the transaction an id, which one that only notifies gets at its commit. The worker takes a step without one
-/// for a read.
-pub fn count_as_write() {
-    // SAFETY: a statement is running, so there is a transaction. Postgres assigns no id during a parallel query.
-    unsafe {
-        if !pg_sys::IsInParallelMode() {
-            pg_sys::GetTopTransactionId();
-        }
-    }
-}
-
 /// # Safety
 /// `pointer` must be null, which reads as empty, or a C string that outlives the result.
 pub unsafe fn text<'a>(pointer: *const c_char) -> std::borrow::Cow<'a, str> {

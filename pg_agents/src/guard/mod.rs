@@ -11,10 +11,9 @@ mod statements;
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 
-use backend::{count_as_write, runs_as_agent, text};
-use pgrx::is_a;
+use backend::{runs_as_agent, text};
 use pgrx::pg_sys::panic::pgrx_extern_c_guard;
-use pgrx::pg_sys::{self, GucContext, GucSource, NodeTag, ObjectAccessType, Oid};
+use pgrx::pg_sys::{self, GucContext, GucSource, ObjectAccessType, Oid};
 
 use crate::refusal::{OrRaise, Refusal};
 
@@ -103,8 +102,6 @@ unsafe extern "C-unwind" fn on_utility(
         pgrx_extern_c_guard(|| {
             if runs_as_agent() {
                 statements::check((*statement).utilityStmt).or_raise();
-            } else if is_a((*statement).utilityStmt, NodeTag::T_NotifyStmt) {
-                count_as_write();
             }
         });
         let next = NEXT.get().and_then(|next| next.utility).unwrap_or(standard_ProcessUtility);
@@ -133,9 +130,6 @@ unsafe extern "C-unwind" fn on_object_access(
                     rules::check_builtin_function(&text(name)).or_raise();
                     pg_sys::pfree(name.cast());
                 }
-            }
-            ObjectAccessType::OAT_FUNCTION_EXECUTE if u32::from(object) == pg_sys::F_PG_NOTIFY => {
-                count_as_write()
             }
             _ => {}
         });

@@ -79,28 +79,9 @@ async fn a_sessions_first_step_has_its_effect_only_with_its_result() {
         CREATE TABLE once (n int UNIQUE DEFERRABLE INITIALLY DEFERRED);
         CREATE FUNCTION twice() RETURNS void SECURITY DEFINER LANGUAGE sql AS 'INSERT INTO public.once VALUES (1), (1)';
         CREATE FUNCTION peek() RETURNS int RETURN pg_backend_pid();
-        CREATE FUNCTION ring() RETURNS int SECURITY DEFINER LANGUAGE plpgsql AS $$ BEGIN NOTIFY bell; RETURN pg_backend_pid(); END $$;
-        CREATE FUNCTION chime() RETURNS int SECURITY DEFINER RETURN (SELECT pg_backend_pid() FROM pg_notify('bell', ''));
-        SELECT define_tool(f, jsonb_build_object('function', f)) FROM unnest('{twice,peek,ring,chime}'::text[]) f"#;
+        SELECT define_tool(f, jsonb_build_object('function', f)) FROM unnest('{twice,peek}'::text[]) f"#;
     team.alice.execute(functions).await;
-    team.define("scribe", json!({"tools": ["twice", "peek", "ring", "chime"]})).await;
-    let superuser = team.db.superuser().await;
-    let watch = "
-        CREATE TABLE public.recorders (agent_id uuid, pid int);
-        CREATE FUNCTION public.note_recorder() RETURNS trigger SECURITY DEFINER LANGUAGE plpgsql
-        AS $$ BEGIN INSERT INTO public.recorders VALUES (NEW.agent_id, pg_backend_pid()); RETURN NULL; END $$;
-        CREATE TRIGGER note_recorder AFTER INSERT ON agents_private.events FOR EACH ROW
-        WHEN (NEW.event_type = 'tool_result') EXECUTE FUNCTION public.note_recorder()";
-    superuser.execute(watch).await;
-    let is_extension = superuser.value("SELECT agents_private.is_extension()", &[]).await == true;
-
-    for (tool, records_itself) in [("peek", !is_extension), ("ring", true), ("chime", true)] {
-        let scribe = team.hire("scribe", tool).await;
-        let session = scribe.uses(tool, json!({})).await;
-        let recorder =
-            superuser.value("SELECT pid FROM public.recorders WHERE agent_id = $1", &[&scribe.id]).await;
-        assert_eq!(recorder == session, records_itself, "{tool}");
-    }
+    team.define("scribe", json!({"tools": ["twice", "peek"]})).await;
 
     let scribe = team.hire("scribe", "twice").await;
     assert_says(scribe.uses("twice", json!({})).await, "duplicate key");

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures_util::future::join3;
 use pg::{Connection, DbError, params, stall};
 use rules::Refusal;
 use serde::Serialize;
@@ -18,8 +17,6 @@ use super::state::Run;
 /// How often a statement that has not answered is looked for on the server.
 const CHECK_INTERVAL: Duration = Duration::from_secs(3);
 const LOGIN_PAUSE: Duration = Duration::from_millis(200);
-/// More than `record_returned` keeps.
-const MAX_RESULT_CHARS: usize = 120_000;
 
 #[derive(Clone, Copy)]
 pub enum Statement<'a> {
@@ -30,23 +27,11 @@ pub enum Statement<'a> {
 }
 
 #[derive(Debug, Serialize)]
-struct NewSessionsSlot<'a> {
+struct LoginSlot<'a> {
     #[serde(flatten)]
     slot: &'a ResultSlot,
-    /// A new session takes 2 ms to plan a look at the inbox, which the worker's own connections do for far less.
+    /// A new session takes 1.5 ms to plan a look at the inbox, which the worker's own connections do for far less.
     skips_inbox: bool,
-}
-
-impl<'a> Statement<'a> {
-    /// An expression for the text of its result. It may use `$1` and `$2`, which are returned with it.
-    async fn as_expression(self, connection: &Connection) -> Result<(String, &'a str, bool), DbError> {
-        Ok(match self {
-            Statement::Written(query) => {
-                ("agents.sql_tool_run($1, $2)".to_owned(), query, connection.returns_rows(query).await?)
-            }
-            Statement::Function(query) => (format!("({query})"), "", false),
-        })
-    }
 }
 
 impl Run {
@@ -69,20 +54,14 @@ impl Run {
         loop {
             let parked =
                 self.services.logins.unpark(self.id()).filter(|(connection, _)| !connection.is_closed());
-            let is_new = parked.is_none();
+            let slot = LoginSlot { slot, skips_inbox: parked.is_none() };
             let (connection, permit) = match parked {
                 Some(parked) => parked,
                 None => self.log_in().await?,
             };
             let began = Instant::now();
-            let step = async {
-                match is_new {
-                    true => Box::pin(self.try_first_statement(&connection, statement, slot)).await,
-                    false => self.try_statement(&connection, statement, slot).await,
-                }
-            };
             let outcome = tokio::select! {
-                outcome = step => outcome,
+                outcome = self.try_statement(&connection, statement, &slot) => outcome,
                 () = Box::pin(self.until_no_statement_runs()) => Err(DbError::silence()),
             };
             if outcome.as_ref().is_err_and(|error| error.is_transient() || error.is_cancelled()) {
@@ -115,57 +94,20 @@ impl Run {
         &self,
         connection: &Connection,
         statement: Statement<'_>,
-        slot: &ResultSlot,
+        slot: &LoginSlot<'_>,
     ) -> Result<Vec<StoredEvent>, DbError> {
         let recorder = self.keys().await?.recorder.expose();
-        let (result, query, returns_rows) = statement.as_expression(connection).await?;
-        let sql = format!("SELECT agents.sql_tool_record($3, $4, {result})");
-        let row =
-            connection.query_typed_one(&sql, params![query, returns_rows, recorder, Json(slot)]).await?;
-        Ok(row.try_get::<_, Json<_>>(0)?.0)
-    }
-
-    /// A new session takes 3.5 ms to load and plan what records a step. A statement that wrote nothing has no effect
-    /// to commit with its result, so the worker's own connections record it. Its transaction commits only after that.
-    async fn try_first_statement(
-        &self,
-        connection: &Connection,
-        statement: Statement<'_>,
-        slot: &ResultSlot,
-    ) -> Result<Vec<StoredEvent>, DbError> {
-        let outcome = self.record_in_open_transaction(connection, statement, slot).await;
-        let ended = connection.batch_execute(if outcome.is_ok() { "COMMIT" } else { "ROLLBACK" }).await;
-        let events = outcome?;
-        ended?;
-        Ok(events)
-    }
-
-    async fn record_in_open_transaction(
-        &self,
-        connection: &Connection,
-        statement: Statement<'_>,
-        slot: &ResultSlot,
-    ) -> Result<Vec<StoredEvent>, DbError> {
-        let (result, query, returns_rows) = statement.as_expression(connection).await?;
-        let sql = format!("SELECT pg_catalog.left({result}, {MAX_RESULT_CHARS})");
-        // Each is sent when it is first polled, so the three share one round trip.
-        let (begun, row, is_read) = join3(
-            connection.batch_execute("BEGIN"),
-            connection.query_typed_one(&sql, params![query, returns_rows]),
-            connection.query_typed_one("SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NULL", &[]),
-        )
-        .await;
-        let text: Option<String> = begun.and(row)?.try_get(0)?;
-        if let (Some(text), true) = (&text, is_read?.try_get::<_, bool>(0)?) {
-            let _queued = self.client.clock.queued();
-            if let Some(events) = self.store().record_read(self.id(), slot, text).await? {
-                return Ok(events);
+        let row = match statement {
+            Statement::Written(query) => {
+                let returns_rows = connection.returns_rows(query).await?;
+                let sql = "SELECT agents.sql_tool_record($1, $2, agents.sql_tool_run($3, $4))";
+                connection.query_typed_one(sql, params![recorder, Json(slot), query, returns_rows]).await?
             }
-        }
-        let (recorder, slot) =
-            (self.keys().await?.recorder.expose(), NewSessionsSlot { slot, skips_inbox: true });
-        let sql = "SELECT agents.sql_tool_record($1, $2, $3)";
-        let row = connection.query_typed_one(sql, params![recorder, Json(slot), text]).await?;
+            Statement::Function(query) => {
+                let sql = format!("SELECT agents.sql_tool_record($1, $2, ({query}))");
+                connection.query_typed_one(&sql, params![recorder, Json(slot)]).await?
+            }
+        };
         Ok(row.try_get::<_, Json<_>>(0)?.0)
     }
 
