@@ -40,7 +40,9 @@ async fn survive(agents: usize, kinds: &[Fault], count: usize, seed: u64) {
     }
     work.let_finish();
 
-    assert_eq!(team.alice.completed(roots.tree).await["text"], agents.to_string());
+    let finished = team.alice.completed(roots.tree).await;
+    let failures = "SELECT agent_id, error_code, error FROM agent_results WHERE error_code <> 'budget_exceeded'";
+    assert_eq!(finished["text"], agents.to_string(), "{:?}", team.alice.rows(failures, &[]).await);
     team.alice.completed(roots.busy).await;
     team.alice.result(roots.gluttons).await;
     team.until_nothing_is_held().await;
