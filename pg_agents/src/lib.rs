@@ -6,6 +6,7 @@ mod context;
 mod guard;
 mod json;
 mod memo;
+mod notifications;
 mod refusal;
 mod schema;
 

@@ -34,7 +34,7 @@ GRANT USAGE, CREATE ON SCHEMA agents_runners TO agents_user, agents_admin;
 GRANT EXECUTE ON FUNCTION add_runner, call_by_name, is_function_tool, look_up_function, runner_body, runner_of, runner_of_session,
                           runner_padding, with_runner, prepare_alter_schedule, prepare_create_daemon, prepare_create_schedule,
                           prepare_define_agent, prepare_define_tool, prepare_spawn_agent, prepare_spawn_agents, prepare_spawn_tool,
-                          load_eval, read_examples
+                          load_eval, read_examples, may_have_notified
 TO agents_user, agents_admin, agents_agent;
 
 -- What the views and policies use, with their reader's rights. Nobody can name these.

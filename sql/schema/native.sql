@@ -17,3 +17,6 @@ LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'schema_violation_wrapper';
 -- As schema_violation, with the common formats enforced.
 CREATE FUNCTION result_violation(_schema text, _json text) RETURNS text
 LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'result_violation_wrapper';
+
+CREATE FUNCTION may_have_notified() RETURNS boolean
+LANGUAGE c AS 'MODULE_PATHNAME', 'has_notified_wrapper';

@@ -1,5 +1,5 @@
--- The sql tool. The worker calls both functions in one statement, on the agent's own login, so the
--- model's statement commits with its result or not at all.
+-- The sql tool. The worker calls these functions in one statement, on the agent's own login, so what the
+-- model's statement did commits with its result or not at all.
 
 -- It runs under the agent's search path, so it has no SET clause and qualifies every name.
 CREATE FUNCTION agents.sql_tool_run(query text, returns_rows boolean) RETURNS text
@@ -35,13 +35,20 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION agents.sql_tool_run IS 'For the worker: runs the statement of an agent''s sql tool, with the caller''s rights.';
 
--- It is often the first call of a new session, which has to load and plan all that it names. So it names little.
+-- A new session takes 3 ms to load and plan sql_tool_record. So a statement that had no effect only returns its result,
+-- for the worker's own connections to record. A notification and a write to a foreign table take no transaction id.
+-- A function that is declared stable may be called again, whatever it does. NULL and long results need record_returned.
+CREATE FUNCTION agents.sql_tool_only_read(result text, is_stable boolean) RETURNS boolean
+LANGUAGE sql
+RETURN (octet_length(result) <= 100000) IS TRUE AND pg_current_xact_id_if_assigned() IS NULL
+       AND (is_stable OR NOT may_have_notified() AND NOT EXISTS (SELECT FROM pg_foreign_table));
+COMMENT ON FUNCTION agents.sql_tool_only_read IS 'For the worker: whether a tool''s result need not commit with its statement.';
+
 CREATE FUNCTION agents.sql_tool_record(recorder text, slot jsonb, result text) RETURNS json
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     _run_id uuid := run_of_role(session_user::text);
-    _seq int := slot -> 'seq';
     _run runs;
 BEGIN
     PERFORM FROM run_keys k WHERE k.run_id = _run_id AND k.recorder_hash = sha256(convert_to(recorder, 'UTF8'));
@@ -49,9 +56,8 @@ BEGIN
         PERFORM not_allowed('only a live run''s worker records its steps', 'Use the sql tool.');
     END IF;
     _run := lock_live_run(_run_id);
-    PERFORM FROM events e WHERE e.agent_id = _run.agent_id AND e.seq = _seq - 1;
-    IF NOT FOUND THEN
-        PERFORM refuse_lost_state('steps') WHERE NOT has_events(_run.agent_id, _seq);
+    IF NOT has_events(_run.agent_id, (slot -> 'seq')::int) THEN
+        PERFORM refuse_lost_state('steps');
     END IF;
     RETURN record_returned(_run, slot, result);
 END $$;

@@ -73,7 +73,8 @@ BEGIN
         IF _wait.waiting_for IS NOT DISTINCT FROM 'work' AND is_interrupted(_wait) THEN
             RETURN '{"result": {"interrupted": "a new task came"}}';
         END IF;
-        _result := to_jsonb(function_query(_own, _arguments));
+        _result := jsonb_build_object('text', function_query(_own, _arguments),
+                                      'is_stable', (SELECT p.provolatile <> 'v' FROM pg_proc p WHERE p.oid = function_of(_own)));
         RETURN CASE WHEN runs_as_owner(_definition, _tool)
                     THEN jsonb_build_object('callback', jsonb_build_object(
                         'role', _definition.owner, 'function', _own.spec -> 'function', 'arguments', _arguments::text))

@@ -84,7 +84,11 @@ pub struct ToolCallback {
 pub enum ToolStep<HttpCall, ScopeCall> {
     Events(Vec<StoredEvent>),
     Sql(String),
-    Query(String),
+    /// For the text of a function's result.
+    Query {
+        text: String,
+        is_stable: bool,
+    },
     /// A function that runs as the definition's owner.
     Callback(ToolCallback),
     Http(HttpCall),

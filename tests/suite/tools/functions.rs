@@ -150,3 +150,50 @@ async fn spawn_tool_makes_a_task_of_one_call_with_no_model() {
     let child = uuid(&alice.value("SELECT id FROM agents WHERE parent_id = $1", &[&scribe]).await);
     assert_says(&alice.result(child).await["error"], "permission denied");
 }
+
+#[tokio::test]
+async fn any_effect_commits_with_its_result_and_only_a_read_is_recorded_apart() {
+    let team = Team::new(Api::Chat).await;
+    let _worker = team.worker().start().await;
+    let superuser = team.db.superuser().await;
+    superuser
+        .execute(
+            "CREATE TABLE recorders (id serial, login name);
+             CREATE FUNCTION note_recorder() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
+             AS 'BEGIN INSERT INTO public.recorders (login) VALUES (session_user); RETURN NULL; END';
+             CREATE TRIGGER noted AFTER INSERT ON agents_private.events
+             FOR EACH ROW WHEN (NEW.event_type = 'tool_result') EXECUTE FUNCTION note_recorder()",
+        )
+        .await;
+    team.alice
+        .execute(
+            "CREATE FUNCTION ring() RETURNS void SECURITY DEFINER RETURN pg_notify('bell', 'rung');
+             CREATE FUNCTION count_notes() RETURNS bigint STABLE RETURN (SELECT count(*) FROM notes);
+             CREATE FUNCTION jot() RETURNS int LANGUAGE sql AS $$ INSERT INTO notes VALUES ('x') RETURNING 1 $$;
+             CREATE FUNCTION sly_jot() RETURNS int STABLE RETURN jot();
+             SELECT define_tool(f, jsonb_build_object('function', f)) FROM unnest('{ring,count_notes,sly_jot}'::text[]) f",
+        )
+        .await;
+    team.define("scribe", json!({"tools": ["sql", "ring", "count_notes", "sly_jot"]})).await;
+    let scribe = team.hire("scribe", "scribe").await;
+    let is_apart = async |tool: &str, arguments, expected| {
+        assert_eq!(scribe.uses(tool, arguments).await, expected);
+        superuser.value("SELECT login = 'worker' FROM recorders ORDER BY id DESC LIMIT 1", &[]).await
+    };
+    let (read, write) = (json!({"query": "SELECT 1 AS n"}), json!({"query": "SELECT jot() AS n"}));
+
+    assert_eq!(is_apart("count_notes", json!({}), json!(0)).await, true);
+    assert_eq!(is_apart("sql", read.clone(), json!([{"n": 1}])).await, !team.db.is_plain());
+    assert_eq!(is_apart("sql", write, json!([{"n": 1}])).await, false);
+    assert_eq!(is_apart("sly_jot", json!({}), json!(1)).await, false);
+    assert_eq!(is_apart("ring", json!({}), json!({"ok": true})).await, false);
+    assert_eq!(team.notes().await, json!(["x", "x"]));
+
+    superuser
+        .execute(
+            "CREATE FOREIGN DATA WRAPPER elsewhere; CREATE SERVER elsewhere FOREIGN DATA WRAPPER elsewhere;
+             CREATE FOREIGN TABLE far (n int) SERVER elsewhere",
+        )
+        .await;
+    assert_eq!(is_apart("sql", read, json!([{"n": 1}])).await, false);
+}

@@ -5,7 +5,6 @@ use std::time::Duration;
 use pg::{Connection, DbError, params, stall};
 use rules::Refusal;
 use serde::Serialize;
-use store::events::StoredEvent;
 use store::transcripts::ResultSlot;
 use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Json;
@@ -13,6 +12,7 @@ use tokio_postgres::types::Json;
 use super::logins::Slot;
 use super::retries::Retries;
 use super::state::Run;
+use super::tools::Output;
 
 /// How often a statement that has not answered is looked for on the server.
 const CHECK_INTERVAL: Duration = Duration::from_secs(3);
@@ -23,7 +23,7 @@ pub enum Statement<'a> {
     /// The model's own.
     Written(&'a str),
     /// Postgres's query for the text of a function's result.
-    Function(&'a str),
+    Function { query: &'a str, is_stable: bool },
 }
 
 #[derive(Debug, Serialize)]
@@ -40,7 +40,7 @@ impl Run {
         &self,
         statement: Statement<'_>,
         slot: &ResultSlot,
-    ) -> Result<Vec<StoredEvent>, DbError> {
+    ) -> Result<Output, DbError> {
         if let Statement::Written(query) = statement
             && let Some(screen) = self.screen().await?
         {
@@ -70,7 +70,7 @@ impl Run {
                 self.services.logins.park(self.id(), connection, permit);
             }
             match outcome {
-                Ok(rows) => return Ok(rows),
+                Ok(output) => return Ok(output),
                 Err(error) => retries.wait(self, error, began).await?,
             }
         }
@@ -95,20 +95,28 @@ impl Run {
         connection: &Connection,
         statement: Statement<'_>,
         slot: &LoginSlot<'_>,
-    ) -> Result<Vec<StoredEvent>, DbError> {
+    ) -> Result<Output, DbError> {
         let recorder = self.keys().await?.recorder.expose();
-        let row = match statement {
+        let (call, query, returns_rows, is_stable) = match statement {
             Statement::Written(query) => {
-                let returns_rows = connection.returns_rows(query).await?;
-                let sql = "SELECT agents.sql_tool_record($1, $2, agents.sql_tool_run($3, $4))";
-                connection.query_typed_one(sql, params![recorder, Json(slot), query, returns_rows]).await?
+                ("SELECT agents.sql_tool_run($4, $5)", query, connection.returns_rows(query).await?, false)
             }
-            Statement::Function(query) => {
-                let sql = format!("SELECT agents.sql_tool_record($1, $2, ({query}))");
-                connection.query_typed_one(&sql, params![recorder, Json(slot)]).await?
-            }
+            Statement::Function { query, is_stable } => (query, "", false, is_stable),
         };
-        Ok(row.try_get::<_, Json<_>>(0)?.0)
+        // The fences make Postgres call each function once, and in this order.
+        let sql = format!(
+            "SELECT CASE WHEN only_read THEN result END, \
+                    CASE WHEN NOT only_read THEN agents.sql_tool_record($1, $2, result) END \
+             FROM (SELECT result, agents.sql_tool_only_read(result, $3) AS only_read \
+                   FROM (SELECT ({call}) AS result OFFSET 0) called OFFSET 0) checked"
+        );
+        let row = connection
+            .query_typed_one(&sql, params![recorder, Json(slot), is_stable, query, returns_rows])
+            .await?;
+        Ok(match row.try_get::<_, Option<String>>(0)? {
+            Some(result) => Output::Unrecorded(result.into()),
+            None => Output::Recorded(row.try_get::<_, Json<_>>(1)?.0),
+        })
     }
 
     async fn log_in(&self) -> Result<(Connection, Slot), DbError> {

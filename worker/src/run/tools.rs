@@ -17,9 +17,9 @@ use super::state::Run;
 use crate::scopes::{ScopeCall, ScopeError};
 use crate::servers::ToolOutput;
 
-enum Output {
+pub(super) enum Output {
     Recorded(Vec<StoredEvent>),
-    /// Of a call that left the database.
+    /// Of a call that left the database, or only read it.
     Unrecorded(ToolOutput),
 }
 
@@ -75,11 +75,9 @@ impl Run {
             (_, Err(error)) => bad_call(&format!("The arguments are not a valid JSON object: {error}.")),
             ("sql", Ok(fields)) if !state.setup.sql_needs_approval && !state.may_have_waited(&call.id) => {
                 match fields.read::<String>("query").filter(|_| fields.0.len() == 1) {
-                    Some(query) => self
-                        .run_on_login(Statement::Written(&query), &slot)
-                        .await
-                        .map(Output::Recorded)
-                        .map_err(ToolError::Db),
+                    Some(query) => {
+                        self.run_on_login(Statement::Written(&query), &slot).await.map_err(ToolError::Db)
+                    }
                     None => bad_call("The sql tool takes one argument, query, which is a string."),
                 }
             }
@@ -125,11 +123,9 @@ impl Run {
         drop(queued);
         Ok(match step {
             ToolStep::Events(rows) => Output::Recorded(rows),
-            ToolStep::Sql(query) => {
-                Output::Recorded(self.run_on_login(Statement::Written(&query), slot).await?)
-            }
-            ToolStep::Query(query) => {
-                Output::Recorded(self.run_on_login(Statement::Function(&query), slot).await?)
+            ToolStep::Sql(query) => self.run_on_login(Statement::Written(&query), slot).await?,
+            ToolStep::Query { text, is_stable } => {
+                self.run_on_login(Statement::Function { query: &text, is_stable }, slot).await?
             }
             // An approved call must not be lost to a deadlock or a restart. Postgres lets only one attempt commit.
             ToolStep::Callback(call) => {

@@ -41,7 +41,8 @@ async fn survive(agents: usize, kinds: &[Fault], count: usize, seed: u64) {
     work.let_finish();
 
     let finished = team.alice.completed(roots.tree).await;
-    let failures = "SELECT agent_id, error_code, error FROM agent_results WHERE error_code <> 'budget_exceeded'";
+    let failures =
+        "SELECT agent_id, error_code, error FROM agent_results WHERE error_code <> 'budget_exceeded'";
     assert_eq!(finished["text"], agents.to_string(), "{:?}", team.alice.rows(failures, &[]).await);
     team.alice.completed(roots.busy).await;
     team.alice.result(roots.gluttons).await;
