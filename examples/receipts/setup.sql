@@ -1,5 +1,8 @@
 -- A table of scanned receipts, whose typed columns an agent fills in from the scan.
 
+-- If you have a table of the same name, the rest must not touch it.
+\set ON_ERROR_STOP on
+
 CREATE TYPE expense AS ENUM ('meals', 'travel', 'office', 'other');
 CREATE TABLE receipts (
     id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

@@ -1,5 +1,8 @@
 -- Customers' notes, each with its embedding, and an agent that searches one customer's by meaning.
 
+-- If you have a table of the same name, the rest must not touch it.
+\set ON_ERROR_STOP on
+
 CREATE EXTENSION IF NOT EXISTS vector;
 SELECT options ->> 'dimensions' AS dimensions FROM agents.model_metadata WHERE model = 'text-embedding-3-small' \gset
 

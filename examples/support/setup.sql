@@ -1,5 +1,8 @@
 -- A shop's tables, and an agent that helps one customer at a time.
 
+-- If you have a table of the same name, the rest must not touch it.
+\set ON_ERROR_STOP on
+
 CREATE TABLE orders (id int PRIMARY KEY, customer text NOT NULL, item text NOT NULL, usd numeric NOT NULL,
                      status text NOT NULL, address text NOT NULL);
 INSERT INTO orders VALUES (1, 'customer-1', 'kettle', 24.50, 'delivered', '1 North Road'),

@@ -347,7 +347,8 @@ BEGIN
         _page := _page || (_agent, _given.prompt, _given.input)::spawn;
         _ids := _ids || _agent.id;
         IF cardinality(_page) = _page_size OR _given.place = _count THEN
-            PERFORM check_limits(_agent);
+            PERFORM check_limits(_agent, _needs_end_user => EXISTS (
+                SELECT FROM unnest(_page) s WHERE NOT is_exempt_tenant(_agent, _definition_name, _budget_usd, s.prompt, s.input, _options)));
             PERFORM launch_all(_caller, _page, _template.definition, coalesce(_options, '{}'), NULL, _template.has_webhooks);
             _page := '{}';
         END IF;

@@ -102,7 +102,8 @@ BEGIN
     _automation.id := _agent.id;
     INSERT INTO automations SELECT _automation.* ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
-        PERFORM wrong_state(format('there is a %s "%s" already', _kind, _name), 'Drop it first, or pick another name.');
+        PERFORM wrong_state(format('there is a %s "%s" already', _kind, _name),
+            format('Change it with alter_%s, or pick another name.', CASE _kind WHEN 'trigger' THEN 'agent_trigger' ELSE _kind::text END));
     END IF;
     INSERT INTO automation_states (id, owner, user_id) VALUES (_agent.id, _agent.owner, _agent.user_id);
     PERFORM pg_notify('agents_automation', '');

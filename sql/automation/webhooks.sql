@@ -94,7 +94,7 @@ BEGIN
     PERFORM check_webhook_events(_events), check_webhook_url(_url);
     INSERT INTO webhooks (owner, name, url, events, secret) VALUES (_caller.owners[1], _name, _url, _events, _secret) ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
-        PERFORM wrong_state(format('there is a webhook "%s" already', _name), 'Drop it first, or pick another name.');
+        PERFORM wrong_state(format('there is a webhook "%s" already', _name), 'Change it with alter_webhook, or pick another name.');
     END IF;
     RETURN _secret;
 END $$;

@@ -71,6 +71,7 @@ async fn an_owner_that_must_name_an_end_user_can_make_a_tenant_but_give_it_no_wo
     let tenant = alice.spawn(json!({"budget_usd": 5, "options": {"budget_period": "month"}})).await;
     let chat = ann.spawn(json!({"parent_id": tenant})).await;
     ann.rows("SELECT send_text($1, 'Hi')", &[&chat]).await;
+    assert_eq!(alice.value("SELECT cardinality(spawn_agents('{NULL,NULL}', budget_usd => 5))", &[]).await, 2);
 
     for call in [
         "SELECT send_text($1, 'Hi')",
@@ -80,6 +81,7 @@ async fn an_owner_that_must_name_an_end_user_can_make_a_tenant_but_give_it_no_wo
         "SELECT spawn_agent(definition => 'orchestrator', parent_id => $1, budget_usd => 5)",
         // The second spawn differs from the first only in its prompt.
         "SELECT spawn_agent(p, parent_id => $1, budget_usd => 5) FROM unnest('{NULL,Hi}'::text[]) p",
+        "SELECT spawn_agents('{Hi,NULL}', parent_id => $1, budget_usd => 5)",
     ] {
         alice.refused(call, &[&tenant]).await.is("42501").mentions("only for an end user");
     }
