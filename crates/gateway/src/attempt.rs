@@ -94,9 +94,9 @@ impl Gateway {
                 self.closing.run_until_cancelled(self.until_settled_elsewhere(*id)).await;
             }
         };
-        let ended = tokio::select! {
-            ended = exchange.run(post, &mut received, pass_on) => ended,
-            () = given_up => Err(Refusal::stopping()),
+        let (ended, was_given_up) = tokio::select! {
+            ended = exchange.run(post, &mut received, pass_on) => (ended, false),
+            () = given_up => (Err(Refusal::stopping()), true),
         };
         responder.holds_run = holds_run;
         drop(served);
@@ -198,7 +198,10 @@ impl Gateway {
                 Answer::Reply { body: received.body.freeze(), entries, class, words }
             }
         });
-        call.observe(reservation, &settlement, is_reply);
+        // A free call is hung up on whenever its run is stopped. Nothing has failed, and there is no cost to report.
+        if !(was_given_up && reservation.is_free()) {
+            call.observe(reservation, &settlement, is_reply);
+        }
 
         // The built-in loop's step is durable only once it is settled. A program needs only the reply.
         if call.reply_to_event.is_none()

@@ -86,8 +86,8 @@ async fn a_resume_waits_for_a_reply_only_so_long_and_a_later_one_stays_out_of_th
 }
 
 #[tokio::test]
-async fn a_call_that_costs_nothing_is_hung_up_on() {
-    let rig = Rig::start(|_| Reply::hang()).await;
+async fn a_call_that_costs_nothing_is_hung_up_on_and_is_not_logged_as_a_failure() {
+    let mut rig = Rig::start(|_| Reply::hang()).await;
     let zero = usd("0");
     let free = Rates { input: zero, cache_read: zero, cache_write: zero, output: zero };
     rig.register(&model(Api::Chat), Api::Chat, free, json!({})).await;
@@ -95,6 +95,9 @@ async fn a_call_that_costs_nothing_is_hung_up_on() {
     rig.provider.wait_for_calls(1).await;
     rig.alice.rows("SELECT cancel_agent($1)", &[&agent]).await;
     eventually("the server is free", async || rig.provider.in_flight() == 0).await;
+    rig.worker.stop().await;
+    let log = rig.worker.log();
+    assert!(!log.contains("a model call failed"), "{log}");
 }
 
 #[tokio::test]
