@@ -32,7 +32,7 @@ const GEMINI_KEYWORDS: [&str; 16] = [
     "definitions",
 ];
 /// A longer bound makes a grammar that llama.cpp refuses.
-const MAX_REPETITION: u64 = 1_000;
+pub const MAX_REPETITION: u64 = 1_000;
 /// How many references and combiners are followed. The limit stops a schema that refers to itself.
 const MAX_BRANCHES: u32 = 200;
 
@@ -64,8 +64,13 @@ pub fn acceptable(api: Api, dialect: Dialect, schema: Value) -> Value {
 }
 
 /// What a schema's `$ref` points to, if that is a part of `root`.
-fn target_of<'a>(reference: &Value, root: &'a Value) -> Option<&'a Value> {
+pub fn target_of<'a>(reference: &Value, root: &'a Value) -> Option<&'a Value> {
     root.pointer(&percent_decode_str(reference.as_str()?.strip_prefix('#')?).decode_utf8().ok()?)
+}
+
+/// The values that a schema's `const` or `enum` allows.
+pub fn choices(schema: &Value) -> Option<&[Value]> {
+    schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
 }
 
 fn describe_dangling_references(schema: &mut Value, root: &Value) {

@@ -3,6 +3,7 @@
 
 use serde_json::{Map, Value};
 use wire::json::parse_unambiguous;
+use wire::schema::{choices, target_of};
 
 /// How many schemas may be looked at for one place in a value. References can form a circle.
 const MAX_VISITS: u32 = 200;
@@ -79,14 +80,10 @@ fn could_become(value: &Value, choice: &Value) -> bool {
     value == choice || value.is_number() && value.as_f64() == choice.as_f64()
 }
 
-fn choices(schema: &Value) -> Option<&[Value]> {
-    schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
-}
-
 /// Follows references and unions down to the schemas that say what a value is.
 fn gather<'a>(schema: &'a Value, root: &'a Value, options: &mut Vec<&'a Value>, visits: &mut u32) {
     *visits += 1;
-    let target = schema["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?));
+    let target = target_of(&schema["$ref"], root);
     let union = ["anyOf", "oneOf"].iter().find_map(|keyword| schema[keyword].as_array());
     // Any one part of an allOf allows at least all that the whole does.
     let target = target.or(schema["allOf"].get(0));
@@ -172,6 +169,7 @@ mod tests {
             (integer.clone(), r#""25000000000000000001.0""#, "25000000000000000001"),
             (integer.clone(), r#""007""#, r#""007""#),
             (optional, r#""3""#, "3"),
+            (json!({"$ref": "#/$defs/a%20b", "$defs": {"a b": integer}}), r#""3""#, "3"),
             (json!({"type": "number"}), "3.0", "3.0"),
             (json!({"type": ["string", "integer"]}), r#""3""#, r#""3""#),
             (json!({}), r#""[1]""#, r#""[1]""#),

@@ -1,10 +1,8 @@
 //! `tool_style: json`, for models that have no tool calling: the server holds the reply to a schema.
 
 use serde_json::{Map, Value, json};
+use wire::schema::MAX_REPETITION;
 use wire::{Api, ToolSpec};
-
-/// A longer bound makes a grammar that llama.cpp refuses.
-const MAX_REPETITION: u64 = 1_000;
 
 /// The request field that holds a reply to `schema`. Messages has none that local servers take.
 pub(super) fn format(api: Api, schema: &Value) -> Option<(&'static str, Value)> {

@@ -129,8 +129,7 @@ fn closed(schema: &Value, must_require_all: bool) -> Option<Value> {
     };
     let mut kept = Map::new();
     let mut keep = |keyword: &str, value: Value| kept.insert(keyword.into(), value);
-    let choices =
-        schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice));
+    let choices = wire::schema::choices(schema);
     if let Some(target) = schema.get("$ref") {
         keep("$ref", target.clone());
     } else if is("object") || schema.get("properties").is_some() {
