@@ -5,7 +5,8 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt::Write;
 use std::sync::Arc;
 
-use store::ledger::Items;
+use runtime::transcript::Entry;
+use store::ledger::{Items, NewEvent};
 use uuid::Uuid;
 use wire::items::without_breakpoints;
 use wire::json::{clean, parse_unambiguous};
@@ -231,8 +232,14 @@ impl ItemStore {
         self.unmarked.get(&hash).copied().unwrap_or(hash)
     }
 
+    /// An entry as it is stored, with ranges of ids in place of its items.
+    pub(crate) fn event_for(&mut self, entry: &Entry, new: &mut NewItems) -> NewEvent {
+        let ranges = self.ranges(entry.items.iter().map(|item| (item.as_str(), Hash::of(item))), new);
+        NewEvent { event_type: entry.event_type, item_ranges: ranges.join(","), detail: entry.detail.clone() }
+    }
+
     /// The ranges of ids that name these items, in order.
-    pub(crate) fn ranges<'a>(
+    fn ranges<'a>(
         &mut self,
         items: impl Iterator<Item = (&'a str, Hash)>,
         new: &mut NewItems,

@@ -44,6 +44,7 @@ mod repeats;
 mod request;
 mod reservation;
 mod scouts;
+mod settlement;
 mod upstream;
 mod warming;
 

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering;
 use bytes::Bytes;
 use runtime::transcript::Entry;
 use store::batch_apis::{BatchAnswer, CallOutcome};
-use store::ledger::NewEvent;
 use store::tickets::BatchApi;
 use tokio::time::Instant;
 use wire::classify::{Class, Classified, classify};
@@ -15,7 +14,6 @@ use crate::answer::{Answer, ProviderFailure};
 use crate::call::{Call, Outcome};
 use crate::caps::Trial;
 use crate::gateway::Gateway;
-use crate::hash::Hash;
 use crate::items::NewItems;
 use crate::pooling::{Memo, Step};
 use crate::refusal::{Refusal, RefusalKind};
@@ -203,9 +201,7 @@ impl Gateway {
         // The prompt may have changed while the batch was out.
         entry.detail.setup = entry.detail.setup.take().and(Some(memo.setup));
         let mut new_items = NewItems::default();
-        let items = entry.items.iter().map(|item| (item.as_str(), Hash::of(item)));
-        let item_ranges = call.items.lock().ranges(items, &mut new_items).join(",");
-        let event = NewEvent { event_type: entry.event_type, item_ranges, detail: entry.detail.clone() };
+        let event = call.items.lock().event_for(&entry, &mut new_items);
         self.store.record_batch_reply(call.client.run.run_id, answer.seq, &event, new_items.bodies()).await?;
         call.items.lock().mark_stored(&new_items);
         Ok(Some(entry))

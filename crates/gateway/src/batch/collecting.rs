@@ -11,8 +11,8 @@ use wire::classify::classify;
 use super::carrying::{Carrier, Halt, Next, PAGE};
 use super::formats::{Fate, Item, Progress, RemoteBatch};
 use super::remote::{Fault, FaultKind};
-use crate::attempt::{charge, discount, raw_response};
 use crate::observed::usage_of;
+use crate::settlement::{charge, discount, raw_response};
 
 const PAGE_BYTES: usize = 4 << 20;
 
