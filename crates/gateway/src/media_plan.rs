@@ -53,6 +53,12 @@ pub struct MediaPlan {
     pub memory: Option<OwnedSemaphorePermit>,
 }
 
+enum Decision<'a> {
+    Send(&'a MediaFile),
+    /// With the note that stands for it.
+    LeaveOut(String),
+}
+
 fn label(file: &MediaFile) -> String {
     file.name.as_ref().map_or_else(|| file.id.to_string(), |name| format!("\"{name}\""))
 }
@@ -62,23 +68,22 @@ impl Media {
         self.items.iter().flat_map(|(_, item)| item.inline.iter().chain(&item.referenced)).copied()
     }
 
-    /// The file if it is sent, and otherwise its note. A note must not change from one call to the next, since
-    /// caches and signed reasoning depend on all that came before.
-    fn decide(&self, id: Uuid, rules: MediaRules) -> Result<Result<&MediaFile, String>, Refusal> {
+    /// A note must not change from one call to the next, since caches and signed reasoning depend on all before them.
+    fn decide(&self, id: Uuid, rules: MediaRules) -> Result<Decision<'_>, Refusal> {
         let is_wanted =
             |file: &&MediaFile| !self.may_leave_out || matches!(file.need, Need::Required | Need::Optional);
         let Some(file) = self.files.get(&id).filter(is_wanted) else {
             return match self.may_leave_out {
-                true => Ok(Err(format!(
+                true => Ok(Decision::LeaveOut(format!(
                     "The attachment {id} is left out: its task failed, or it has been erased."
                 ))),
                 false => Err(Refusal::bad(format!("there is no attachment {id} that this agent may read"))),
             };
         };
         match rules.problem(file) {
-            None => Ok(Ok(file)),
+            None => Ok(Decision::Send(file)),
             Some(problem) if self.may_leave_out && file.need != Need::Required => {
-                Ok(Err(format!("The attachment {} is left out: {problem}.", label(file))))
+                Ok(Decision::LeaveOut(format!("The attachment {} is left out: {problem}.", label(file))))
             }
             Some(problem) => Err(RefusalKind::BadAttachment
                 .because(format!("the attachment {} can't be sent: {problem}.", label(file)))),
@@ -95,11 +100,11 @@ impl Media {
             let mut tokens = 0;
             for &id in item.inline.iter().chain(&item.referenced) {
                 match self.decide(id, rules)? {
-                    Ok(file) => {
+                    Decision::Send(file) => {
                         tokens += rules.tokens(file);
                         sent.push(file);
                     }
-                    Err(note) => {
+                    Decision::LeaveOut(note) => {
                         tokens += NOTE_TOKENS;
                         plan.notes.insert(id, note);
                     }

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-pub use volumes::{Fetched, Merged, Mount, Overlaid, Plan, VolumeCall};
+pub use volumes::{FetchFailed, Fetched, Merged, Mount, Overlaid, Plan, VolumeCall};
 use wire::ToolCall;
 
 pub use crate::frame::{MAX_FRAME_BYTES, receive, receive_bytes, send, send_bytes};

@@ -30,7 +30,11 @@ pub struct Overlaid {
 }
 
 /// For an overlaid volume, what the sandbox has now at and above the paths that are about to change.
-pub type Fetched = Result<Vec<FileChange>, String>;
+pub type Fetched = Result<Vec<FileChange>, FetchFailed>;
+
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{0}")]
+pub struct FetchFailed(pub String);
 
 /// The conflicts, or why nothing was saved.
 pub type Merged = Result<Vec<String>, SaveError>;

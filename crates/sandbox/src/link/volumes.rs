@@ -8,7 +8,9 @@ use anyhow::Context;
 use base::ids::RunId;
 use parking_lot::Mutex;
 use pg::DbError;
-use runtime::link::{self, Channel, Fetched, MAX_FRAME_BYTES, Merged, Mount, Overlaid, Plan, VolumeCall};
+use runtime::link::{
+    self, Channel, FetchFailed, Fetched, MAX_FRAME_BYTES, Merged, Mount, Overlaid, Plan, VolumeCall,
+};
 use runtime::workspace::{FileChange, FileEntry, Manifest, Merge, Region, SaveError};
 use store::Store;
 use store::files::UsableVolume;
@@ -155,7 +157,7 @@ impl Volumes {
             None => None,
         };
         if let Err(error) = self.catch_up(replica).await {
-            return Ok(link::send(channel, &Fetched::Err(error.to_string())).await?);
+            return Ok(link::send(channel, &Fetched::Err(FetchFailed(error.to_string()))).await?);
         }
         let changes = replica.held.changes_to(&replica.stored);
         let around = if replica.is_overlaid { Region::around(&changes) } else { Region::default() };
