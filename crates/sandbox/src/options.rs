@@ -16,12 +16,8 @@ use crate::kubernetes::{self, Kubernetes};
 use crate::registry::Sources;
 use crate::spares::SpareLimits;
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Deserialize, serde::Serialize,
-)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Choice {
-    #[default]
     Auto,
     Docker,
     Bubblewrap,

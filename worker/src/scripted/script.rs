@@ -7,7 +7,7 @@ use wire::items::{Said, Speaker};
 use wire::{Api, ToolCall};
 
 /// About what English has.
-const BYTES_PER_TOKEN: usize = 4;
+pub const BYTES_PER_TOKEN: usize = 4;
 
 /// `script_model` has checked it. Its counts are floats, since JSON Schema takes 5.0 for an integer.
 #[derive(Default, Deserialize)]
@@ -78,9 +78,7 @@ impl Conversation {
             whole: said.iter().map(lines).collect(),
             step: replies as u64 + 1,
             has_submit: tools.any(|tool| tool.get("function").unwrap_or(tool)["name"] == "submit"),
-            cap: ["max_output_tokens", "max_completion_tokens", "max_tokens"]
-                .iter()
-                .find_map(|name| body[name].as_u64()),
+            cap: api.cap_fields().iter().find_map(|name| body[name].as_u64()),
         }
     }
 }

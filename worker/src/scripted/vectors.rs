@@ -2,6 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::script::BYTES_PER_TOKEN;
+
 /// For a model with no `dimensions`.
 const USUAL_LENGTH: u64 = 64;
 const MAX_LENGTH: u64 = 16_000;
@@ -22,7 +24,7 @@ pub fn response(request: &Value, dimensions: Option<u64>) -> Value {
     let texts: Vec<_> = inputs.iter().map(|input| input.as_str().unwrap_or_default()).collect();
     let entry = |(index, text): (usize, &&str)| json!({"object": "embedding", "index": index, "embedding": vector_of(text, length as usize)});
     let data: Vec<_> = texts.iter().enumerate().map(entry).collect();
-    let tokens: usize = texts.iter().map(|text| text.len().div_ceil(4)).sum();
+    let tokens: usize = texts.iter().map(|text| text.len().div_ceil(BYTES_PER_TOKEN)).sum();
     json!({"object": "list", "model": request["model"], "data": data,
            "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
 }

@@ -181,18 +181,13 @@ impl Remote {
             time => time.as_i64().is_none_or(|time| time >= search.since_epoch),
         };
         let entries = self.list(&self.path(&[]), &[], recent).await?;
-        let mut listed = entries.iter().filter_map(|entry| RemoteBatch::read(self.api, entry));
+        let read = |entry| RemoteBatch::read(self.api, entry);
         if self.api != Api::Messages {
-            return Ok(listed
-                .find(|it| it.input_file == batch.file_id)
-                .map_or(Found::Nothing, |it| Found::Batch(it.id)));
+            let ours = entries.iter().filter_map(read).find(|it| it.input_file == batch.file_id);
+            return Ok(ours.map_or(Found::Nothing, |it| Found::Batch(it.id)));
         }
         let mut found = Found::Nothing;
-        for other in entries
-            .iter()
-            .filter(|entry| recent(entry))
-            .filter_map(|entry| RemoteBatch::read(self.api, entry))
-        {
+        for other in entries.iter().filter(|entry| recent(entry)).filter_map(read) {
             if other.call_count != batch.call_count as u64 || search.known_ids.contains(&other.id) {
                 continue;
             } else if other.progress == Progress::Running {

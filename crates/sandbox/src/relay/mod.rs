@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use base::secret::Secret;
 use outbound::Redactor;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use pg::{Canceller, Session, Target};
 use protocol::{CancelKey, Parameters, Refusal, Startup};
 use rules::Screen;
@@ -68,7 +68,7 @@ impl Relay {
                 Some(Ok(None)) | None => return,
             };
         let (greeting, cancel_key) = protocol::greeting(&session.greeting);
-        self.cancellers().insert(cancel_key.clone(), session.canceller.clone());
+        self.cancellers.lock().insert(cancel_key.clone(), session.canceller.clone());
         let exchange = async {
             client.write_all(&greeting).await?;
             let (mut from_client, mut to_client) = tokio::io::split(client);
@@ -85,7 +85,7 @@ impl Relay {
             }
         };
         closing.run_until_cancelled(exchange).await;
-        self.cancellers().remove(&cancel_key);
+        self.cancellers.lock().remove(&cancel_key);
         disconnect(session).await;
     }
 
@@ -99,7 +99,7 @@ impl Relay {
         let (parameters, password) = match startup.map_err(std::io::Error::from)?? {
             Startup::Login { parameters, password } => (parameters, password),
             Startup::Cancel(key) => {
-                let canceller = self.cancellers().get(&key).cloned();
+                let canceller = self.cancellers.lock().get(&key).cloned();
                 if let Some(canceller) = canceller {
                     canceller.cancel().await;
                 }
@@ -141,10 +141,6 @@ impl Relay {
             return Err(Refusal::new("28000", "a sandbox may not open a replication connection"));
         }
         Ok(())
-    }
-
-    fn cancellers(&self) -> MutexGuard<'_, HashMap<CancelKey, Canceller>> {
-        self.cancellers.lock()
     }
 }
 
