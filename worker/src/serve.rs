@@ -101,7 +101,7 @@ pub async fn serve(
         callback_hint: callback_hint.clone(),
         draining: draining.clone(),
         stopping: stopping.clone(),
-        // The other half is for hearing out the calls of agents that were handed on.
+        // The other half is for reading the rest of the replies whose agents have moved to another worker.
         reply_grace: settings.call_drain() / 2,
         caps: Default::default(),
         setups: Default::default(),

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use wire::classify::{Class, Classified};
 use wire::dialect::Dialect;
 
-use crate::scouts::{LEAST_REPLIES, Scouts};
+use crate::sample_calls::{LEAST_REPLIES, SampleCalls};
 
 /// Responses takes no lower cap.
 pub(crate) const LEAST_CAP: u64 = 16;
@@ -48,7 +48,7 @@ struct History {
     cap: u64,
     /// The provider took this cap after it had rejected a higher one.
     accepted: u64,
-    scouts: Arc<Scouts>,
+    sample_calls: Arc<SampleCalls>,
 }
 
 impl Default for History {
@@ -58,7 +58,7 @@ impl Default for History {
             unread: 0,
             cap: FIRST_CAP,
             accepted: u64::MAX,
-            scouts: Arc::default(),
+            sample_calls: Arc::default(),
         }
     }
 }
@@ -188,9 +188,9 @@ impl LoopCap {
     }
 
     /// The direct calls that go ahead of a batch, while too few replies are known.
-    pub(crate) fn scouts(&self) -> Option<Arc<Scouts>> {
+    pub(crate) fn sample_calls(&self) -> Option<Arc<SampleCalls>> {
         let history = self.history.lock();
-        (history.replies.len() < LEAST_REPLIES).then(|| history.scouts.clone())
+        (history.replies.len() < LEAST_REPLIES).then(|| history.sample_calls.clone())
     }
 
     /// A call that has waited is planned again, and so gets what has been learned meanwhile.

@@ -130,9 +130,14 @@ impl Gateway {
     async fn describe(&self, agent: AgentId, ids: Vec<Uuid>) -> Result<HashMap<Uuid, MediaFile>, Refusal> {
         let mut files = self.store.describe_attachments(agent, &ids).await?;
         for file in files.iter_mut().filter(|file| file.is_pdf() && file.pdf == PdfFacts::default()) {
-            let reader = self.pdf_readers.clone().acquire_owned().await;
+            let permit = self.pdf_readers.clone().acquire_owned().await;
             let content = self.store.attachment_content(file.id).await?.ok_or_else(gone)?;
-            let measured = spawn_blocking(move || (pdf::measure(&content), reader).0).await;
+            let measure = move || {
+                // The thread goes on even if this call is dropped, so it holds the permit.
+                let _permit = permit;
+                pdf::measure(&content)
+            };
+            let measured = spawn_blocking(measure).await;
             let panicked = |_| Err(Problem::Broken("it could not be parsed".into()));
             file.pdf = measured.unwrap_or_else(panicked).unwrap_or_else(PdfFacts::from);
             self.store.note_pdf(file.id, &file.pdf).await?;

@@ -36,7 +36,7 @@ pub async fn serve(store: Store, draining: CancellationToken) {
             continue;
         };
         for trigger in due.into_iter().filter(|trigger| busy.insert(trigger.id)) {
-            let (id, work) = (trigger.id, work_through(store.clone(), trigger, draining.clone()));
+            let (id, work) = (trigger.id, process_trigger(store.clone(), trigger, draining.clone()));
             tasks.spawn(async move {
                 supervise("the work of a trigger", work).await;
                 id
@@ -47,9 +47,9 @@ pub async fn serve(store: Store, draining: CancellationToken) {
     tasks.join_all().await;
 }
 
-async fn work_through(store: Store, trigger: Trigger, draining: CancellationToken) {
+async fn process_trigger(store: Store, trigger: Trigger, draining: CancellationToken) {
     while !draining.is_cancelled() {
-        match do_a_page(&store, &trigger).await {
+        match process_page(&store, &trigger).await {
             Ok(true) => {}
             Ok(false) => return,
             Err(error) if error.is_lock_timeout() => return,
@@ -67,7 +67,7 @@ async fn work_through(store: Store, trigger: Trigger, draining: CancellationToke
 }
 
 /// Returns whether there is more to do at once.
-async fn do_a_page(store: &Store, trigger: &Trigger) -> Result<bool, DbError> {
+async fn process_page(store: &Store, trigger: &Trigger) -> Result<bool, DbError> {
     let synced = store.sync_trigger(trigger).await?;
     if synced.has_ready {
         store.write_held_results(trigger).await?;

@@ -20,7 +20,7 @@ const REJECTIONS_OF_A_BAD_REQUEST: usize = 3;
 const NOT_FINITE: &str = "the model's vector for this text holds something that is not a finite number. Change the text, or the model.";
 
 /// Why a request brought no vectors.
-enum Setback {
+enum EmbedError {
     /// One of its texts may be the cause.
     Rejected(Failure),
     /// A smaller request may fit.
@@ -32,20 +32,20 @@ fn failed(code: ErrorCode, message: String) -> Ending {
     Ending::Failed(Failure::new(code, message))
 }
 
-fn setback_of(error: ProviderFailure) -> Setback {
+fn embed_error(error: ProviderFailure) -> EmbedError {
     let words = storable_text(error.words.as_bytes());
     let answered = format!("the provider answered {}: {words}", error.status);
     match (error.class, error.status) {
         (Class::Overflow, _) => {
             let message =
                 format!("the text is too long for the model ({words}). Split it into shorter ones.");
-            Setback::Rejected(Failure::new(ErrorCode::ContextOverflow, message))
+            EmbedError::Rejected(Failure::new(ErrorCode::ContextOverflow, message))
         }
-        (Class::Refused, _) => Setback::Rejected(Failure::new(ErrorCode::Refused, answered)),
+        (Class::Refused, _) => EmbedError::Rejected(Failure::new(ErrorCode::Refused, answered)),
         (Class::BadRequest, 400 | 422 | 500) => {
-            Setback::Rejected(Failure::new(ErrorCode::ModelError, answered))
+            EmbedError::Rejected(Failure::new(ErrorCode::ModelError, answered))
         }
-        _ => Setback::Ends(failed(ErrorCode::ModelError, answered)),
+        _ => EmbedError::Ends(failed(ErrorCode::ModelError, answered)),
     }
 }
 
@@ -84,8 +84,10 @@ impl Run {
             }
             let vector = match self.request_vectors(&task, &task.texts).await? {
                 Ok(mut vectors) => vectors.swap_remove(0),
-                Err(Setback::Rejected(why) | Setback::OverBudget(why)) => return Ok(Ending::Failed(why)),
-                Err(Setback::Ends(ending)) => return Ok(ending),
+                Err(EmbedError::Rejected(why) | EmbedError::OverBudget(why)) => {
+                    return Ok(Ending::Failed(why));
+                }
+                Err(EmbedError::Ends(ending)) => return Ok(ending),
             };
             if let Some(ending) = self.check_length(&task, vector.len()) {
                 return Ok(ending);
@@ -147,19 +149,19 @@ impl Run {
                     self.hold_vectors(&good_ids, Ok(&good_vectors.concat())).await?;
                     self.hold_vectors(&bad_ids, Err(NOT_FINITE)).await?;
                 }
-                Err(Setback::Rejected(_) | Setback::OverBudget(_)) if texts.len() > 1 => {
+                Err(EmbedError::Rejected(_) | EmbedError::OverBudget(_)) if texts.len() > 1 => {
                     let (shorter, longer) = texts.split_at(texts.len() / 2);
                     requests.extend([longer, shorter]);
                 }
-                Err(Setback::Rejected(failure)) => {
+                Err(EmbedError::Rejected(failure)) => {
                     rejections += usize::from(failure.code == ErrorCode::ModelError && length.is_none());
                     if rejections == REJECTIONS_OF_A_BAD_REQUEST {
                         return Ok(Ending::Failed(failure));
                     }
                     self.hold_vectors(&texts[0].row_ids, Err(&failure.message)).await?;
                 }
-                Err(Setback::OverBudget(failure)) => return Ok(Ending::Failed(failure)),
-                Err(Setback::Ends(ending)) => return Ok(ending),
+                Err(EmbedError::OverBudget(failure)) => return Ok(Ending::Failed(failure)),
+                Err(EmbedError::Ends(ending)) => return Ok(ending),
             }
         }
         Ok(Ending::Done)
@@ -189,7 +191,7 @@ impl Run {
         &self,
         task: &EmbeddingTask,
         texts: &[Text],
-    ) -> Result<Result<Vec<Vec<f32>>, Setback>, Stopped> {
+    ) -> Result<Result<Vec<Vec<f32>>, EmbedError>, Stopped> {
         let mut body = task.params.clone().unwrap_or_default();
         body.entry("encoding_format").or_insert("base64".into());
         body.insert("model".into(), self.own_model_name().into());
@@ -210,26 +212,28 @@ impl Run {
         let refusal = match self.services.gateway.embed(call).await {
             Answer::Reply { body, .. } => {
                 return Ok(read_vectors(&body, texts.len()).map_err(|why| {
-                    Setback::Ends(failed(
+                    EmbedError::Ends(failed(
                         ErrorCode::ModelError,
                         format!("the provider's answer is no use: {why}"),
                     ))
                 }));
             }
-            Answer::Error(error) => return Ok(Err(setback_of(error))),
+            Answer::Error(error) => return Ok(Err(embed_error(error))),
             Answer::Stream(_) => return Err(stopped("embeddings are not streamed")),
             Answer::Refused(refusal) => refusal,
         };
         Ok(Err(match refusal.kind {
             RefusalKind::BudgetExceeded => {
-                Setback::OverBudget(Failure::new(ErrorCode::BudgetExceeded, refusal.message))
+                EmbedError::OverBudget(Failure::new(ErrorCode::BudgetExceeded, refusal.message))
             }
             RefusalKind::Paused | RefusalKind::NoProvider | RefusalKind::BudgetBusy => {
-                Setback::Ends(Ending::Asleep)
+                EmbedError::Ends(Ending::Asleep)
             }
-            RefusalKind::Unavailable if self.services.draining.is_cancelled() => Setback::Ends(Ending::Moved),
+            RefusalKind::Unavailable if self.services.draining.is_cancelled() => {
+                EmbedError::Ends(Ending::Moved)
+            }
             RefusalKind::Unavailable | RefusalKind::DeadKey => return Err(stopped(refusal)),
-            _ => Setback::Ends(failed(ErrorCode::ModelError, refusal.message)),
+            _ => EmbedError::Ends(failed(ErrorCode::ModelError, refusal.message)),
         }))
     }
 }

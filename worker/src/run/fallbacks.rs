@@ -55,7 +55,7 @@ impl Run {
     /// Ends the loop if there is none.
     async fn choose_model(&self, state: &mut LoopState) -> Result<Arc<Model>, Stopped> {
         let (gateway, run, skipped) = (&self.services.gateway, &self.ticket.run, &mut state.skipped);
-        // A model that has answered in a batch is heard first, paused or not.
+        // A model whose answer is waiting from a batch comes first, paused or not.
         let answered = state.batching.as_ref().and_then(|batching| batching.next_model(state.next_seq));
         let is_skipped = |name: &str| {
             skipped.paused.iter().chain(skipped.refusals.iter().map(|(name, _)| name)).any(|it| it == name)

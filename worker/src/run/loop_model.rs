@@ -43,8 +43,8 @@ impl Run {
             ticket.output_schema
         ])
         .to_string();
-        // The loop's own part of the prompt, where it differs from 0.1.0's. Structured output needs a schema, and no
-        // tool but the two that end a task.
+        // The loop's own part of the prompt. The one for `submit` adds nothing, so that the replies which 0.1.0 stored
+        // keep their reasoning. Structured output needs a schema, and no tool but the two that end a task.
         fingerprint += match ticket.output_schema {
             None => " text",
             Some(_) if structured_output && setup.tools.len() + added.len() == 2 => " structured",

@@ -19,7 +19,7 @@ use crate::pooling::{Memo, Step};
 use crate::refusal::{Refusal, RefusalKind};
 use crate::repeats::Body;
 use crate::request::Request;
-use crate::scouts::Turn;
+use crate::sample_calls::Turn;
 
 /// How many batches a call may expire in, go missing from, or fail in by the provider's fault.
 const MAX_ATTEMPTS: usize = 3;
@@ -123,11 +123,12 @@ impl Gateway {
         }
 
         let Some(choice) = batching.choice else { return Ok(Route::Direct) };
-        let may_try = choice.has_many_tasks && !has_asked && !request.has_cap();
-        if let Some(scouts) = call.cap.as_ref().and_then(|cap| cap.scouts()).filter(|_| may_try)
+        let may_sample = choice.has_many_tasks && !has_asked && !request.has_cap();
+        if let Some(sample_calls) =
+            call.cap.as_ref().and_then(|cap| cap.sample_calls()).filter(|_| may_sample)
             && self.model(&request.model).await?.batch_discount.is_some()
         {
-            *turn = call.queue_for(scouts.take_turn()).await?;
+            *turn = call.queue_for(sample_calls.take_turn()).await?;
             if turn.is_some() {
                 return Ok(Route::Direct);
             }

@@ -29,7 +29,7 @@ const PAYLOAD_MEMORY: usize = 2 * MAX_BYTES;
 
 /// Why a step ended early.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Halt {
+pub(super) enum StepError {
     #[error(transparent)]
     Provider(#[from] Fault),
     #[error(transparent)]
@@ -121,13 +121,13 @@ impl Carrier {
         let Batch { id, age_seconds, waited_seconds, failing_seconds, .. } = self.batch;
         let (pause, problem, is_failing) = match next {
             Ok(Next::Done) => (None, None, false),
-            Ok(Next::Now) | Err(Halt::Changed) => (Some(Duration::ZERO), None, false),
+            Ok(Next::Now) | Err(StepError::Changed) => (Some(Duration::ZERO), None, false),
             Ok(Next::Poll) => (Some(poll_pause(age_seconds)), None, false),
             // Each try uploads the whole batch again.
             Ok(Next::Queue(words)) => (Some(retry_pause(waited_seconds)), Some(words), false),
-            Err(halt) => {
-                tracing::warn!(batch = %id, "a step of a batch failed, and will be retried: {halt}");
-                let problem = matches!(halt, Halt::Provider(_)).then(|| halt.to_string());
+            Err(error) => {
+                tracing::warn!(batch = %id, "a step of a batch failed, and will be retried: {error}");
+                let problem = matches!(error, StepError::Provider(_)).then(|| error.to_string());
                 (Some(retry_pause(failing_seconds)), problem.clone(), problem.is_some())
             }
         };
@@ -137,11 +137,11 @@ impl Carrier {
     }
 
     /// Stores the stage, with the batch's ids.
-    pub async fn advance(&mut self, stage: Stage, call_count: Option<usize>) -> Result<(), Halt> {
+    pub async fn advance(&mut self, stage: Stage, call_count: Option<usize>) -> Result<(), StepError> {
         self.batch.stage = stage;
         let is_stored =
             self.gateway.store.advance_batch(&self.batch, call_count.map(|count| count as i32)).await?;
-        is_stored.then_some(()).ok_or(Halt::Changed)
+        is_stored.then_some(()).ok_or(StepError::Changed)
     }
 
     /// Ends every call that is still open in the same way. If they `may_be_billed`, each is charged its reservation.
@@ -150,7 +150,7 @@ impl Carrier {
         outcome: Option<CallOutcome>,
         problem: &str,
         may_be_billed: bool,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), StepError> {
         let calls = self.gateway.store.open_batch_calls(&self.batch).await?;
         let results = calls.iter().map(|call| CallResult {
             id: call.id,

@@ -8,7 +8,7 @@ use telemetry::{ModelCall, Observation, observe};
 use wire::Api;
 use wire::classify::classify;
 
-use super::carrying::{Carrier, Halt, Next, PAGE};
+use super::carrying::{Carrier, Next, PAGE, StepError};
 use super::formats::{Fate, Item, Progress, RemoteBatch};
 use super::remote::{Fault, FaultKind};
 use crate::observed::usage_of;
@@ -17,9 +17,11 @@ use crate::settlement::{charge, discount, raw_response};
 const PAGE_BYTES: usize = 4 << 20;
 
 impl Carrier {
-    pub async fn poll(&mut self) -> Result<Next, Halt> {
+    pub async fn poll(&mut self) -> Result<Next, StepError> {
         match self.try_polling().await {
-            Err(Halt::Provider(fault)) if matches!(self.batch.stage, Stage::Running | Stage::Cancelling) => {
+            Err(StepError::Provider(fault))
+                if matches!(self.batch.stage, Stage::Running | Stage::Cancelling) =>
+            {
                 self.wait_or_give_up(fault).await
             }
             next => next,
@@ -27,7 +29,7 @@ impl Carrier {
     }
 
     /// A provider that is down still has the results. One that denies having them may be seeing another key.
-    pub async fn wait_or_give_up(&mut self, fault: Fault) -> Result<Next, Halt> {
+    pub async fn wait_or_give_up(&mut self, fault: Fault) -> Result<Next, StepError> {
         let is_gone = matches!(fault.kind, FaultKind::NotFound | FaultKind::Rejected);
         if is_gone && (self.batch.is_overdue || self.batch.is_inherited) {
             return self.give_up(&format!("its results are gone: {fault}")).await;
@@ -36,13 +38,13 @@ impl Carrier {
     }
 
     /// For a batch that may have run, and whose results will never be read.
-    pub async fn give_up(&mut self, problem: &str) -> Result<Next, Halt> {
+    pub async fn give_up(&mut self, problem: &str) -> Result<Next, StepError> {
         self.end_all(Some(CallOutcome::Lost), problem, true).await?;
         self.advance(Stage::Cleaning, None).await?;
         Ok(Next::Now)
     }
 
-    async fn try_polling(&mut self) -> Result<Next, Halt> {
+    async fn try_polling(&mut self) -> Result<Next, StepError> {
         let id = self.batch.remote_id.clone().unwrap_or_default();
         let remote = self.remote.get(&id).await?;
         match &remote.progress {
@@ -50,7 +52,7 @@ impl Carrier {
                 match self.remote.cancel(&id).await {
                     // It has just ended, or an earlier cancel has reached it.
                     Err(fault) if fault.kind != FaultKind::Rejected => {
-                        return Err(Fault { kind: FaultKind::Passing, ..fault }.into());
+                        return Err(Fault { kind: FaultKind::Transient, ..fault }.into());
                     }
                     _ => self.advance(Stage::Cancelling, None).await?,
                 }
@@ -76,7 +78,7 @@ impl Carrier {
     }
 
     /// The batch waits for our others. If there are none, it is too large for the account by itself.
-    async fn make_room(&mut self, words: String) -> Result<Next, Halt> {
+    async fn make_room(&mut self, words: String) -> Result<Next, StepError> {
         self.batch.remote_id = None;
         self.advance(Stage::Preparing, None).await?;
         if self.batch.has_others_out {
@@ -86,11 +88,11 @@ impl Carrier {
         } else if self.split_in_two().await? {
             Ok(Next::Now)
         } else {
-            Err(Fault { kind: FaultKind::Passing, words }.into())
+            Err(Fault { kind: FaultKind::Transient, words }.into())
         }
     }
 
-    async fn collect(&mut self, remote: &RemoteBatch) -> Result<Next, Halt> {
+    async fn collect(&mut self, remote: &RemoteBatch) -> Result<Next, StepError> {
         let sources = if self.remote.api == Api::Messages {
             std::slice::from_ref(&remote.id)
         } else {
@@ -151,10 +153,10 @@ impl Carrier {
     }
 
     /// A call that has ended already is passed over, so reading the results twice charges nothing twice.
-    pub async fn settle(&self, results: &[CallResult]) -> Result<(), Halt> {
+    pub async fn settle(&self, results: &[CallResult]) -> Result<(), StepError> {
         for page in results.chunks(PAGE) {
             let mut ended =
-                self.gateway.store.settle_batch_calls(&self.batch, page).await?.ok_or(Halt::Changed)?;
+                self.gateway.store.settle_batch_calls(&self.batch, page).await?.ok_or(StepError::Changed)?;
             for settlement in page.iter().filter_map(|result| result.settlement.as_ref()) {
                 if let Some(call) = ended.remove(&settlement.id) {
                     self.observe(settlement, call).await;
@@ -184,12 +186,12 @@ impl Carrier {
         }));
     }
 
-    pub async fn clean(&mut self) -> Result<Next, Halt> {
+    pub async fn clean(&mut self) -> Result<Next, StepError> {
         if self.batch.is_inherited {
             return Ok(Next::Done);
         }
         match self.delete_everything().await {
-            Err(fault) if matches!(fault.kind, FaultKind::Passing | FaultKind::Unsure) => {
+            Err(fault) if matches!(fault.kind, FaultKind::Transient | FaultKind::Unsure) => {
                 return Err(fault.into());
             }
             Err(fault) if fault.kind != FaultKind::NotFound => {

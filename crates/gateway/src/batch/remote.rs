@@ -23,7 +23,7 @@ const MAX_PAGES: usize = 200;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FaultKind {
     /// Nothing was done, and the same request may succeed later.
-    Passing,
+    Transient,
     /// The provider may have done what was asked.
     Unsure,
     NotFound,
@@ -77,7 +77,9 @@ impl Remote {
     async fn in_time<T>(&self, wait: impl Future<Output = reqwest::Result<T>>) -> Result<T, Fault> {
         match timeout(self.provider.silence_timeout(0), wait).await {
             Ok(Ok(done)) => Ok(done),
-            Ok(Err(error)) if error.is_connect() => Err(self.fault(FaultKind::Passing, "cannot be reached")),
+            Ok(Err(error)) if error.is_connect() => {
+                Err(self.fault(FaultKind::Transient, "cannot be reached"))
+            }
             Ok(Err(_)) => Err(self.fault(FaultKind::Unsure, "broke off its answer")),
             Err(_) => Err(self.fault(FaultKind::Unsure, "said nothing for its silence_timeout_seconds")),
         }
@@ -93,10 +95,10 @@ impl Remote {
         let error = classify(self.api, status, &text);
         let kind = match (status, error.class) {
             // Its own words may quote part of the key.
-            (_, Class::BadKey) => return Err(self.fault(FaultKind::Passing, "does not take its key")),
+            (_, Class::BadKey) => return Err(self.fault(FaultKind::Transient, "does not take its key")),
             (404 | 405 | 410 | 501, _) => FaultKind::NotFound,
             (413, _) => FaultKind::TooLarge,
-            (529, _) | (429 | 409, _) | (_, Class::NoCredit) => FaultKind::Passing,
+            (529, _) | (429 | 409, _) | (_, Class::NoCredit) => FaultKind::Transient,
             (408 | 500.., _) => FaultKind::Unsure,
             _ => FaultKind::Rejected,
         };

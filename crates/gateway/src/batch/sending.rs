@@ -4,7 +4,7 @@ use store::batch_apis::{CallOutcome, CallResult, Stage, StoredRequest};
 use uuid::Uuid;
 use wire::Api;
 
-use super::carrying::{Carrier, Halt, MAX_BYTES, Next, PAGE};
+use super::carrying::{Carrier, MAX_BYTES, Next, PAGE, StepError};
 use super::formats::{Payload, blames_one_request};
 use super::remote::{Fault, FaultKind, Found};
 use crate::refusal::{Refusal, RefusalKind};
@@ -13,9 +13,11 @@ use crate::refusal::{Refusal, RefusalKind};
 const LISTING_SECONDS: f64 = 5.0;
 
 impl Carrier {
-    pub async fn send(&mut self) -> Result<Next, Halt> {
+    pub async fn send(&mut self) -> Result<Next, StepError> {
         let sent = self.try_sending().await;
-        let (Err(Halt::Provider(fault)), Stage::Preparing) = (&sent, self.batch.stage) else { return sent };
+        let (Err(StepError::Provider(fault)), Stage::Preparing) = (&sent, self.batch.stage) else {
+            return sent;
+        };
         let problem = match fault.kind {
             FaultKind::TooLarge if self.split_in_two().await? => return Ok(Next::Now),
             FaultKind::Rejected if self.batch.call_count > 1 && blames_one_request(&fault.words) => {
@@ -33,18 +35,18 @@ impl Carrier {
 
     /// The provider has turned the batch down for one call. Its halves are sent apart until that call is alone, so no
     /// other fails with it, or is shown an error that may quote it.
-    pub async fn isolate_bad_call(&self) -> Result<Next, Halt> {
+    pub async fn isolate_bad_call(&self) -> Result<Next, StepError> {
         self.split_in_two().await.map(|_| Next::Now)
     }
 
     /// Fails the calls of a batch that will never run.
-    pub async fn reject(&mut self, problem: &str) -> Result<Next, Halt> {
+    pub async fn reject(&mut self, problem: &str) -> Result<Next, StepError> {
         self.end_all(Some(CallOutcome::Rejected), problem, false).await?;
         self.advance(Stage::Cleaning, None).await?;
         Ok(Next::Now)
     }
 
-    async fn try_sending(&mut self) -> Result<Next, Halt> {
+    async fn try_sending(&mut self) -> Result<Next, StepError> {
         let payload_memory = self.payload_memory.clone();
         let mut memory = payload_memory.acquire_many(MAX_BYTES as u32).await.expect("it is never closed");
         let payload = self.build_payload().await?;
@@ -83,14 +85,14 @@ impl Carrier {
         self.remote.delete_uploads().await
     }
 
-    async fn adopt(&mut self, remote_id: String) -> Result<Next, Halt> {
+    async fn adopt(&mut self, remote_id: String) -> Result<Next, StepError> {
         self.batch.remote_id = Some(remote_id);
         self.advance(Stage::Running, None).await?;
         Ok(Next::Poll)
     }
 
     /// Takes back the calls that nobody wants any more, and moves those that don't fit to another batch.
-    async fn build_payload(&self) -> Result<Payload, Halt> {
+    async fn build_payload(&self) -> Result<Payload, StepError> {
         let store = &self.gateway.store;
         let (wanted, unwanted): (Vec<_>, Vec<_>) =
             store.open_batch_calls(&self.batch).await?.into_iter().partition(|call| call.is_wanted);
@@ -116,12 +118,12 @@ impl Carrier {
     }
 
     /// `None` if the call has been failed, since one of its attachments can't be sent any more.
-    async fn with_attachments(&self, id: Uuid, request: StoredRequest) -> Result<Option<String>, Halt> {
+    async fn with_attachments(&self, id: Uuid, request: StoredRequest) -> Result<Option<String>, StepError> {
         let (api, model) = (self.remote.api, &self.batch.model);
         match self.gateway.expand_attachments(api, request.agent_id, model, request.body).await {
             Ok(body) => Ok(Some(body)),
             Err(Refusal { kind: RefusalKind::Unavailable, message }) => {
-                Err(Fault { kind: FaultKind::Passing, words: message }.into())
+                Err(Fault { kind: FaultKind::Transient, words: message }.into())
             }
             Err(Refusal { message, .. }) => {
                 let outcome = Some(CallOutcome::Rejected);
@@ -131,12 +133,12 @@ impl Carrier {
         }
     }
 
-    async fn keep_only(&self, calls: &[Uuid]) -> Result<(), Halt> {
-        self.gateway.store.split_batch(&self.batch, calls).await?.then_some(()).ok_or(Halt::Changed)
+    async fn keep_only(&self, calls: &[Uuid]) -> Result<(), StepError> {
+        self.gateway.store.split_batch(&self.batch, calls).await?.then_some(()).ok_or(StepError::Changed)
     }
 
     /// False if the batch has only one call.
-    pub async fn split_in_two(&self) -> Result<bool, Halt> {
+    pub async fn split_in_two(&self) -> Result<bool, StepError> {
         let calls = self.gateway.store.open_batch_calls(&self.batch).await?;
         let half: Vec<_> = calls[..calls.len() / 2].iter().map(|call| call.id).collect();
         if !half.is_empty() {
@@ -147,8 +149,8 @@ impl Carrier {
 
     /// The provider was asked to make the batch, and its answer was not stored. It is asked again only if its list
     /// shows that it made none.
-    pub async fn find(&mut self) -> Result<Next, Halt> {
-        let Some(search) = self.batch.search.take() else { return Err(Halt::Changed) };
+    pub async fn find(&mut self) -> Result<Next, StepError> {
+        let Some(search) = self.batch.search.take() else { return Err(StepError::Changed) };
         match self.remote.find(&self.batch, &search).await {
             Ok(Found::Batch(id)) => self.adopt(id).await,
             Ok(Found::Undecided) => Ok(Next::Poll),
@@ -164,7 +166,7 @@ impl Carrier {
             }
             Ok(Found::Nothing) => {
                 self.advance(Stage::Preparing, None).await?;
-                Err(Fault { kind: FaultKind::Passing, words: "the provider did not make the batch".into() }
+                Err(Fault { kind: FaultKind::Transient, words: "the provider did not make the batch".into() }
                     .into())
             }
             Err(fault) => self.wait_or_give_up(fault).await,

@@ -178,7 +178,7 @@ impl Conversation {
         self.tools_files = Some((results_end, files));
     }
 
-    /// A reply that names no model is from before there were fallbacks.
+    /// A reply that 0.1.0 stored names no model, and is by the agent's own.
     fn is_by_this_model(&self, reply: &Entry) -> bool {
         reply.detail.model.as_ref().map_or(!self.is_fallback, |model| *model == self.model)
     }
@@ -216,8 +216,8 @@ impl Conversation {
             self.has_native_calls = true;
             self.items.extend(items::reply(self.api, "", &entry.detail.calls));
         } else if is_native {
-            // Thinking is signed over all that came before it.
-            // A reply that names no model was to a task that was always sent as one block.
+            // Thinking is signed over all that came before it. So it is void in a reply that 0.1.0 stored, which
+            // names no model, if its task went as one block and now goes as two.
             let keeps_thinking = event.seq > self.summary_seq
                 && entry.detail.setup.as_ref() == Some(&self.setup)
                 && (entry.detail.model.is_some()

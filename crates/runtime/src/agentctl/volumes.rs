@@ -91,7 +91,8 @@ impl Volumes {
         let fetched: Fetched = link::receive(&mut self.channel, usize::MAX).await?;
         replica.folder.learn(fetched.map_err(io::Error::other)?);
         let mut applied = Ok(());
-        for _source in ["cache", "database"] {
+        // One list of changes comes from the worker's cache, and one from the database.
+        for _ in 0..2 {
             let changes = link::receive(&mut self.channel, usize::MAX).await?;
             applied = match applied {
                 Ok(()) => replica.folder.apply(changes, &mut self.channel).await,

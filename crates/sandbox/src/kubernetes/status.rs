@@ -36,13 +36,13 @@ pub fn state_of(pod: &Value) -> State {
     } else if status["phase"] == "Failed" && status["reason"].is_string() {
         return killed(format!("{}: {}", text(&status["reason"]), text(&status["message"])));
     }
-    let ends = [&sandbox["state"]["terminated"], &init["state"]["terminated"]];
+    let failed_init = init["state"].get("terminated").filter(|end| end["exitCode"] != 0);
     if let Some(end) =
-        ends.into_iter().enumerate().find(|(n, end)| end.is_object() && (*n == 0 || end["exitCode"] != 0))
+        [sandbox["state"].get("terminated"), failed_init].into_iter().flatten().find(|end| end.is_object())
     {
         let (code, ran_out_of_memory) =
-            (end.1["exitCode"].as_i64().unwrap_or(-1) as i32, end.1["reason"] == "OOMKilled");
-        return State::Exited(Termination { code, ran_out_of_memory, message: text(&end.1["message"]) });
+            (end["exitCode"].as_i64().unwrap_or(-1) as i32, end["reason"] == "OOMKilled");
+        return State::Exited(Termination { code, ran_out_of_memory, message: text(&end["message"]) });
     } else if sandbox["state"]["running"].is_object() {
         return State::Running;
     }

@@ -14,13 +14,13 @@ pub(crate) const LEAST_REPLIES: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub(crate) struct Scouts {
+pub(crate) struct SampleCalls {
     begun: AtomicUsize,
     ended: watch::Sender<usize>,
 }
 
 /// The right to make one direct call, which counts as ended when this is dropped.
-pub(crate) struct Turn(Arc<Scouts>);
+pub(crate) struct Turn(Arc<SampleCalls>);
 
 impl Drop for Turn {
     fn drop(&mut self) {
@@ -28,7 +28,7 @@ impl Drop for Turn {
     }
 }
 
-impl Scouts {
+impl SampleCalls {
     /// Once all turns are taken, this waits for their calls and returns `None`.
     pub async fn take_turn(self: Arc<Self>) -> Option<Turn> {
         if self.begun.fetch_add(1, Ordering::Relaxed) < LEAST_REPLIES {
