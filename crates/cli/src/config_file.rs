@@ -18,7 +18,7 @@ pub fn with_sources(command: clap::Command, file: &toml::Table) -> clap::Command
         flag.env(variable)
     });
     for (key, value) in file.iter().filter(|(key, _)| !TABLES.contains(&key.as_str())) {
-        command = command.mut_arg(key.replace('-', "_"), |flag| flag.default_values(texts(value)));
+        command = command.mut_arg(key, |flag| flag.default_values(texts(value)));
     }
     command
 }
@@ -30,6 +30,7 @@ fn texts(value: &toml::Value) -> impl Iterator<Item = String> {
 }
 
 /// Refuses a file with an unknown key or a bad value. The error never quotes the line, which may hold a secret.
+/// A key may be written with hyphens, as its flag is, and is returned with underscores.
 pub fn read_file(path: Option<&Path>) -> anyhow::Result<toml::Table> {
     let Some(path) = path else { return Ok(toml::Table::new()) };
     let text = std::fs::read_to_string(path).with_context(|| format!("could not read {}", path.display()))?;
@@ -51,7 +52,7 @@ pub fn read_file(path: Option<&Path>) -> anyhow::Result<toml::Table> {
         check_setting(key.get_ref(), value).map_err(|problem| at(key.span().start, &problem.to_string()))?;
     }
     toml::from_str::<Tables>(&text).map_err(|error| located(error, "is wrong"))?;
-    Ok(text.parse()?)
+    Ok(text.parse::<toml::Table>()?.into_iter().map(|(key, value)| (key.replace('-', "_"), value)).collect())
 }
 
 /// Parses the value as its flag would, so that both have the same rules.
