@@ -39,13 +39,9 @@ thread_local! {
     static CACHE: RefCell<VecDeque<Rc<Schema>>> = const { RefCell::new(VecDeque::new()) };
 }
 
-/// A third argument of true marks a new schema, which is also checked for likely mistakes. Stored schemas are not.
-/// This is not a separate function, since a session that was open during an upgrade keeps the old library.
+/// A new schema is also checked for likely mistakes. A stored one is not, so that it keeps working.
 #[pg_extern]
-#[allow(unsafe_code)]
-fn check_schema(what: &str, schema: &str, call: pgrx::pg_sys::FunctionCallInfo) {
-    // SAFETY: Postgres passed `call`, and the SQL declares a third argument only as a boolean.
-    let is_new = unsafe { (*call).nargs > 2 && pgrx::pg_getarg::<bool>(call, 2) == Some(true) };
+fn check_schema(what: &str, schema: &str, is_new: bool) {
     let schema = Schema::cached(what, schema).or_raise();
     let mut mistakes =
         schema.outline.nodes.iter().filter_map(|node| Some((&node.path, node.mistake.as_ref()?)));
