@@ -12,6 +12,11 @@ impl Secret {
         Secret(text.into())
     }
 
+    /// 128 bits, in hex.
+    pub fn random() -> Secret {
+        Secret(format!("{:032x}", rand::random::<u128>()))
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }

@@ -3,15 +3,13 @@
 use std::ops::Deref;
 
 use anyhow::{Context, anyhow};
-use pg::{Connection, params};
+use pg::{Connection, Params, params};
 use serde::de::DeserializeOwned;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
+use tokio_postgres::types::FromSqlOwned;
 use uuid::Uuid;
 
 use crate::rows::Outcome;
-
-pub type Params<'a> = [(&'a (dyn ToSql + Sync), Type)];
 
 pub struct Database(pub Connection);
 
@@ -51,7 +49,7 @@ impl Database {
     pub async fn rows<T: DeserializeOwned>(
         &self,
         sql: &str,
-        params: &Params<'_>,
+        params: Params<'_>,
     ) -> anyhow::Result<Vec<Row<T>>> {
         let sql = format!("SELECT pg_catalog.row_to_json(answer)::text FROM ({}) answer", for_all_users(sql));
         let parse = |row: tokio_postgres::Row| {
@@ -71,7 +69,7 @@ impl Database {
     pub async fn many_lookups<T: DeserializeOwned>(
         &self,
         sql: &str,
-        params: &Params<'_>,
+        params: Params<'_>,
     ) -> anyhow::Result<Vec<Row<T>>> {
         let begin = self.script("BEGIN; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off");
         // All three are sent at once, so a caller that stops waiting leaves no transaction open.
@@ -79,15 +77,15 @@ impl Database {
         begun.and(rows).and_then(|rows| ended.map(|()| rows))
     }
 
-    pub async fn row<T: DeserializeOwned>(&self, sql: &str, params: &Params<'_>) -> anyhow::Result<Row<T>> {
+    pub async fn row<T: DeserializeOwned>(&self, sql: &str, params: Params<'_>) -> anyhow::Result<Row<T>> {
         self.rows(sql, params).await?.pop().context("the agent was purged just now")
     }
 
-    pub async fn value<T: FromSqlOwned>(&self, sql: &str, params: &Params<'_>) -> anyhow::Result<T> {
+    pub async fn value<T: FromSqlOwned>(&self, sql: &str, params: Params<'_>) -> anyhow::Result<T> {
         Ok(self.0.query_typed_one(&for_all_users(sql), params).await.map_err(explain)?.try_get(0)?)
     }
 
-    pub async fn execute(&self, sql: &str, params: &Params<'_>) -> anyhow::Result<()> {
+    pub async fn execute(&self, sql: &str, params: Params<'_>) -> anyhow::Result<()> {
         self.0.query_typed(&for_all_users(sql), params).await.map(drop).map_err(explain)
     }
 

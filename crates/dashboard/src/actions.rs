@@ -6,9 +6,8 @@ use axum::Router;
 use axum::extract::Path;
 use axum::response::Redirect;
 use axum::routing::post;
-use client::database::Params;
 use client::format::parse_usd;
-use pg::params;
+use pg::{Params, params};
 use uuid::Uuid;
 
 use crate::error::PageError;
@@ -27,7 +26,7 @@ pub fn routes() -> Router<Arc<Dashboard>> {
 
 type Done = Result<Redirect, PageError>;
 
-async fn call(form: &PostedForm, function: &str, params: &Params<'_>) -> Result<(), PageError> {
+async fn call(form: &PostedForm, function: &str, params: Params<'_>) -> Result<(), PageError> {
     form.viewer.query::<bool>(&format!("SELECT true FROM agents.{function}"), params).await.map(drop)
 }
 

@@ -4,11 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use client::database::Params;
 use client::limit::ConnectionLimit;
 use parking_lot::Mutex;
 use pg::password::{self, RoleLookup};
-use pg::{Connection, DbError, Target};
+use pg::{Connection, DbError, Params, Target};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::types::FromSqlOwned;
 
@@ -74,7 +73,7 @@ impl Connections {
         &self,
         session: &Arc<Session>,
         sql: &str,
-        params: &Params<'_>,
+        params: Params<'_>,
     ) -> Result<Option<T>, Failure> {
         let _permit = self.limit.acquire(&session.role).await;
         let held = match self.take_idle(session) {

@@ -7,9 +7,8 @@ use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use client::database::Params;
 use maud::{Markup, html};
-use pg::DbError;
+use pg::{DbError, Params};
 use serde::de::DeserializeOwned;
 use tokio_postgres::types::{FromSqlOwned, Json};
 
@@ -58,7 +57,7 @@ impl Viewer {
     pub async fn query<T: FromSqlOwned>(
         &self,
         sql: &str,
-        params: &Params<'_>,
+        params: Params<'_>,
     ) -> Result<Option<T>, PageError> {
         match self.dashboard.connections.query(&self.session, sql, params).await {
             Ok(value) => Ok(value),
@@ -75,13 +74,13 @@ impl Viewer {
         &self,
         noun: &str,
         sql: &str,
-        params: &Params<'_>,
+        params: Params<'_>,
     ) -> Result<T, PageError> {
         self.query(sql, params).await?.map(|Json(value)| value).ok_or_else(|| PageError::not_found(noun))
     }
 
     /// The JSON of a query that always has a row.
-    pub async fn read<T: DeserializeOwned>(&self, sql: &str, params: &Params<'_>) -> Result<T, PageError> {
+    pub async fn read<T: DeserializeOwned>(&self, sql: &str, params: Params<'_>) -> Result<T, PageError> {
         self.find("page", sql, params).await
     }
 

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use client::database::Params;
 use client::limit::{ConnectionLimit, Permit};
 use pg::password::RoleLookup;
-use pg::{Connection, DbError, Pool, Target, params};
+use pg::{Connection, DbError, Params, Pool, Target, params};
 use tokio::time::{Instant, sleep};
 use tokio_postgres::types::FromSqlOwned;
 
@@ -60,7 +59,7 @@ impl Login {
     }
 
     /// The first column of the only row.
-    pub async fn call<T: FromSqlOwned>(&self, sql: &str, params: &Params<'_>) -> Result<T, DbError> {
+    pub async fn call<T: FromSqlOwned>(&self, sql: &str, params: Params<'_>) -> Result<T, DbError> {
         let (connection, _permit) = self.connect().await?;
         self.unless_silent(async { Ok(connection.query_typed_one(sql, params).await?.try_get(0)?) }).await
     }

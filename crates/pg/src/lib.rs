@@ -25,8 +25,3 @@ pub use login::Session;
 pub use params::typed;
 pub use pool::{Params, Pool};
 pub use target::Target;
-
-/// Connects to the database that `DATABASE_URL` or the `PG*` variables name.
-pub async fn connect_from_env() -> anyhow::Result<Connection> {
-    Target::parse(None)?.connect().await
-}

@@ -10,7 +10,7 @@ mod doctor;
 mod draft;
 mod eval;
 mod feed;
-mod follow;
+pub mod follow;
 mod init;
 mod installation;
 pub mod keyboard;

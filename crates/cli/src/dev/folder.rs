@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use client::terminal::Stream;
 
 /// Also marks the folder as ours.
 const LOCK: &str = "pg-agents-dev.lock";
@@ -59,7 +60,7 @@ impl Drop for Folder {
         if self.temporary
             && let Err(error) = fs::remove_dir_all(&self.path)
         {
-            super::shared::say(format_args!("Could not delete {}: {error}", self.path.display()));
+            Stream::Err.say(format!("Could not delete {}: {error}", self.path.display()));
         }
     }
 }

@@ -14,7 +14,6 @@ use super::children::Children;
 use super::folder::Folder;
 use super::models::LocalModel;
 use super::ports;
-use super::shared::random_secret;
 
 pub const PROVIDER: &str = "llama.cpp";
 
@@ -48,7 +47,7 @@ impl Server {
         folder: &Folder,
         children: &mut Children,
     ) -> anyhow::Result<Server> {
-        let (address, key) = (ports::free(ports::loopback(0))?, random_secret());
+        let (address, key) = (ports::free(ports::loopback(0))?, Secret::random());
         let mut command = Command::new(&model.llama_server);
         command.arg("--model").arg(&model.file).args([
             "--host",

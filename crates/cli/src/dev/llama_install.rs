@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use base::cache::short_hash;
+use client::terminal::Stream;
 
 use super::installer::Installer;
-use super::shared::say;
 
 const RELEASE: &str = "9222";
 /// The source of the Python package llama-cpp-python holds a pinned copy of llama.cpp's.
@@ -33,7 +33,8 @@ pub async fn install(installer: &mut Installer<'_>, slow_will_do: bool) -> anyho
 }
 
 async fn from_release(installer: &mut Installer<'_>, prefix: &Path) -> anyhow::Result<()> {
-    say(format_args!("Installing llama.cpp b{RELEASE} from its makers' release into {}", prefix.display()));
+    Stream::Err
+        .say(format!("Installing llama.cpp b{RELEASE} from its makers' release into {}", prefix.display()));
     let arch = if cfg!(target_arch = "aarch64") { "arm64" } else { "x64" };
     let name = format!("llama-b{RELEASE}-bin-ubuntu-{arch}.tar.gz");
     let sha256 = published_checksum(installer, prefix, &name).await?;
@@ -68,7 +69,7 @@ async fn published_checksum(
 }
 
 async fn from_conda(installer: &mut Installer<'_>, prefix: &Path) -> anyhow::Result<()> {
-    say(format_args!("Installing llama.cpp b{RELEASE} from conda-forge into {}", prefix.display()));
+    Stream::Err.say(format!("Installing llama.cpp b{RELEASE} from conda-forge into {}", prefix.display()));
     // micromamba refuses a folder that it did not make.
     fs::remove_dir(prefix)?;
     let flags = format!(
@@ -81,7 +82,7 @@ async fn from_conda(installer: &mut Installer<'_>, prefix: &Path) -> anyhow::Res
 }
 
 async fn from_source(installer: &mut Installer<'_>, prefix: &Path) -> anyhow::Result<()> {
-    say(format_args!(
+    Stream::Err.say(format!(
         "Compiling llama.cpp for this CPU into {}, which takes a few minutes, once",
         prefix.display()
     ));

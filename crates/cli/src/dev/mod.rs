@@ -9,7 +9,6 @@ mod models;
 mod ports;
 mod postgres;
 mod server_install;
-mod shared;
 mod worker;
 
 use std::ffi::OsString;
@@ -18,6 +17,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
+use client::terminal::Stream;
 use dashboard::Address;
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,7 +26,6 @@ use self::children::Children;
 use self::folder::Folder;
 use self::postgres::Postgres;
 use self::server_install::ServerInstall;
-use self::shared::say;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -121,17 +120,17 @@ async fn serve(args: &Args, folder: &Folder, children: &mut Children) -> anyhow:
     let gateway = worker::start(&postgres, local.as_ref(), config, args.listen, folder, children).await?;
 
     let kept = if args.data_dir.is_some() { "kept in" } else { "deleted on exit, in" };
-    say(format_args!("Model:    {}", postgres.default_model().await?));
-    say(format_args!("Gateway:  http://{gateway}"));
+    Stream::Err.say(format!("Model:    {}", postgres.default_model().await?));
+    Stream::Err.say(format!("Gateway:  http://{gateway}"));
     if let Some(address) = dashboard {
-        say(format_args!(
+        Stream::Err.say(format!(
             "Browse:   http://{address} (log in as postgres, with the connection string's password)"
         ));
     }
-    say(format_args!("Postgres: {}, {kept} {}", install.version, folder.path().display()));
+    Stream::Err.say(format!("Postgres: {}, {kept} {}", install.version, folder.path().display()));
 
     let Some((program, arguments)) = args.command.split_first() else {
-        say("Ready. Ctrl-C stops it all. Connect with psql to:");
+        Stream::Err.say("Ready. Ctrl-C stops it all. Connect with psql to:");
         writeln!(std::io::stdout(), "{}", postgres.url()).context("could not print the connection string")?;
         return Err(children.failure().await);
     };

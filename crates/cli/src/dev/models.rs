@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use base::cache::short_hash;
+use client::terminal::Stream;
 
 use super::children::Children;
 use super::folder::Folder;
 use super::installer::Installer;
 use super::llama_install;
-use super::shared::say;
 
 #[derive(Debug, PartialEq)]
 pub struct Published {
@@ -127,7 +127,7 @@ pub async fn obtain(
             Ok(path) => path,
             Err(error) => {
                 let (default, cause) = (DEFAULT.name, error.root_cause());
-                say(format_args!(
+                Stream::Err.say(format!(
                     "{default} could not be downloaded: {cause}. Using {} instead.",
                     FALLBACK.name
                 ));
@@ -149,7 +149,8 @@ impl Published {
         let hub = std::env::var("HF_ENDPOINT").ok().filter(|url| !url.is_empty());
         let hub = hub.as_deref().unwrap_or("https://huggingface.co");
         let make = async |installer: &mut Installer<'_>| {
-            say(format_args!("Downloading {repository} ({size}; Apache-2.0) into {}", models.display()));
+            Stream::Err
+                .say(format!("Downloading {repository} ({size}; Apache-2.0) into {}", models.display()));
             fs::create_dir_all(&parts)?;
             for (file, sha256) in self.files {
                 let url = format!("{hub}/{repository}/resolve/main/{file}");
@@ -174,7 +175,7 @@ async fn convert(
     llama: &Path,
     quantize: bool,
 ) -> anyhow::Result<&'static str> {
-    say("Converting it for llama.cpp");
+    Stream::Err.say("Converting it for llama.cpp");
     let name = format!("gguf-{}", short_hash(GGUF_PACKAGE));
     let venv =
         installer.tool(&name, async |installer, prefix| installer.venv(prefix, GGUF_PACKAGE).await).await?;

@@ -16,7 +16,6 @@ use super::children::Children;
 use super::folder::Folder;
 use super::ports;
 use super::server_install::ServerInstall;
-use super::shared::random_secret;
 
 pub struct Postgres {
     pub superuser: Client,
@@ -56,7 +55,7 @@ impl Postgres {
         tokio::spawn(connection);
 
         superuser.batch_execute(include_str!("setup.sql")).await.context("could not create the extension")?;
-        let worker_password = random_secret();
+        let worker_password = Secret::random();
         let verifier = postgres_protocol::password::scram_sha_256(worker_password.expose().as_bytes());
         superuser.batch_execute(&format!("ALTER ROLE worker PASSWORD '{verifier}'")).await?;
         Ok(Postgres { superuser, address, password, worker_password })
@@ -150,7 +149,7 @@ impl Server<'_> {
         }
         fs::create_dir_all(&home)?;
         self.hand_over(&home)?;
-        let password = random_secret();
+        let password = Secret::random();
         self.hand_over(&self.folder.write("password", password.expose())?)?;
         let mut initdb = self.command("initdb");
         initdb.args(["--username=postgres", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8"]);

@@ -7,6 +7,8 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Context;
+use client::database::Database;
+use client::terminal::Stream;
 use serde_json::Value;
 use tokio_postgres::types::Json;
 
@@ -41,19 +43,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let today = jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date();
     let (models, skipped) = convert::current_models(&providers, today);
     for (model, reason) in skipped {
-        eprintln!("Skipped {model}: {reason:#}. Use register_model to price it yourself.");
+        Stream::Err.say(format!("Skipped {model}: {reason:#}. Use register_model to price it yourself."));
     }
     anyhow::ensure!(!models.is_empty(), "{from} has no current OpenAI or Anthropic model");
 
     if print_sql {
         return Ok(std::io::stdout().write_all(install_script(&models).as_bytes())?);
     }
-    let client = pg::connect_from_env().await?;
+    let Database(client) = Database::open().await?;
     client
         .execute("SELECT agents.load_prices($1::jsonb)", &[&Json(&models)])
         .await
         .context("could not store the prices")?;
-    println!("Loaded the prices of {} models from genai-prices.", models.len());
+    Stream::Out.say(format!("Loaded the prices of {} models from genai-prices.", models.len()));
     Ok(())
 }
 

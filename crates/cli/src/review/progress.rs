@@ -11,6 +11,7 @@ use pg::params;
 use rust_decimal::Decimal;
 use uuid::Uuid;
 
+use crate::commands::follow::NO_WORKER;
 use crate::commands::{keyboard, run};
 
 pub const PAUSE: Duration = Duration::from_millis(500);
@@ -77,7 +78,7 @@ pub async fn start_and_follow(db: &Database, what: &str, parent: Uuid) -> anyhow
 
 pub async fn warn_if_no_worker(db: &Database) -> anyhow::Result<()> {
     if db.live_workers().await? == 0 {
-        Stream::Err.say("No worker is alive, so nothing runs until `pg-agents worker` does.");
+        Stream::Err.say(NO_WORKER);
     }
     Ok(())
 }

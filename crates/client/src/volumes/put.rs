@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
+use pg::params;
 use runtime::workspace::Usage;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
@@ -131,9 +132,7 @@ impl Listing {
     ) -> anyhow::Result<Uuid> {
         const CREATE: &str = "SELECT agents.create_shared_volume($1, '{}', $2, $3)";
         let max_mb = i32::from(self.max_mb);
-        let created = client
-            .query_typed_one(CREATE, &[(&mount_path, Type::TEXT), (&mode, Type::TEXT), (&max_mb, Type::INT4)])
-            .await?;
+        let created = client.query_typed_one(CREATE, params![mount_path, mode, max_mb]).await?;
         let (volume, mut batch, mut bytes) = (created.try_get(0)?, Vec::new(), 0);
         for file in self.files() {
             let mut file = file?;

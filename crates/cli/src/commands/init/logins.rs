@@ -103,7 +103,7 @@ pub async fn prepare_worker(
     db.script(&format!("GRANT agents_worker TO {role}")).await?;
     let (target, mut url) = (Target::parse(None)?, None);
     if is_new || args.new_password {
-        let password = Secret::new(format!("{:032x}", rand::random::<u128>()));
+        let password = Secret::random();
         target.learn_login_rules(&db.0).await?;
         // Hashed here where the server allows, and kept out of the statement, which `log_statement = ddl` would log.
         let stored = match target.login_rules().needs_plain_text {
