@@ -11,11 +11,12 @@ use uuid::Uuid;
 
 use super::draft::{Draft, DraftView};
 use super::follow::Follower;
-use super::keyboard::{self, INTERRUPTED, Keyboard};
+use super::interrupt::{self, INTERRUPTED};
+use super::keyboard::Keyboard;
 use super::lookup::{self, TREE};
 use super::outcome;
 use super::output::Output;
-use super::run::{self, Spawn, Task};
+use super::spawn::{Spawn, Task};
 use super::warnings::Warnings;
 
 /// How many earlier messages a terminal shows when a chat is continued.
@@ -83,7 +84,7 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<ExitCode> {
             agent
         }
     };
-    let mut interrupts = keyboard::interrupts()?;
+    let mut interrupts = interrupt::listen()?;
     let (keyboard, follower) = (Keyboard::new(), Follower::new(agent));
     if keyboard.is_terminal {
         let greeting = format!("Chat {}. Ctrl-D leaves; Ctrl-C also cancels its work.", short(agent));
@@ -103,7 +104,7 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<ExitCode> {
     };
     let was_interrupted = tokio::select! {
         ended = chat.converse() => { ended?; false }
-        _ = interrupts.recv() => { run::cancel(db, agent, &mut interrupts).await?; true }
+        _ = interrupts.recv() => { interrupt::cancel(db, agent, &mut interrupts).await?; true }
     };
     if was_interrupted && Stream::Err.is_terminal() {
         // What was said until the stop takes the draft's place.

@@ -17,9 +17,8 @@ use uuid::Uuid;
 
 use super::bar::Bar;
 use super::follow::Follower;
-use super::keyboard;
+use super::interrupt;
 use super::output::Output;
-use super::run::cancel;
 use super::warnings::Warnings;
 
 const EVALS: &str = "SELECT e.id, e.name, e.relation, (SELECT count(*) FROM agents.eval_examples x WHERE x.eval_id = e.id) AS examples
@@ -96,7 +95,7 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<ExitCode> {
 
     let runs = start(db, eval, &args, split.as_deref()).await?;
     if !commit_and_follow(db, &runs).await? {
-        return Ok(ExitCode::from(keyboard::INTERRUPTED));
+        return Ok(ExitCode::from(interrupt::INTERRUPTED));
     }
     let mut scores = db.rows::<Score>(EVAL_SCORES, params![eval]).await?;
     scores.retain(|score| split.as_ref().is_none_or(|split| *split == score.split));
@@ -140,13 +139,13 @@ async fn start(db: &Database, eval: Uuid, args: &Args, split: Option<&str>) -> a
 
 /// Returns false if Ctrl-C cancelled the runs.
 async fn commit_and_follow(db: &Database, runs: &[Row<Run>]) -> anyhow::Result<bool> {
-    let mut interrupts = keyboard::interrupts()?;
+    let mut interrupts = interrupt::listen()?;
     db.script("COMMIT").await?;
     tokio::select! {
         followed = follow(db, runs) => followed.map(|()| true),
         _ = interrupts.recv() => {
             for run in runs {
-                cancel(db, run.batch_id, &mut interrupts).await?;
+                interrupt::cancel(db, run.batch_id, &mut interrupts).await?;
             }
             Stream::Err.say("Cancelled. The results so far are kept, and the same command buys only the rest.");
             Ok(false)

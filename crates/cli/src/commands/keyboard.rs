@@ -1,4 +1,4 @@
-//! What the user types or pipes in, and Ctrl-C.
+//! What the user types or pipes in.
 
 use std::fs::File;
 use std::io::{IsTerminal, Read};
@@ -7,16 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use anyhow::{Context, ensure};
 use client::terminal::{Stream, Style};
 use nix::libc::O_NONBLOCK;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
-
-/// What a shell reports for a program that Ctrl-C ended.
-pub const INTERRUPTED: u8 = 130;
-
-/// From this call on, Ctrl-C no longer ends the program.
-pub fn interrupts() -> anyhow::Result<Signal> {
-    Ok(signal(SignalKind::interrupt())?)
-}
 
 /// An argument's text, or for `-` all of stdin.
 pub fn text_of(argument: String) -> anyhow::Result<String> {

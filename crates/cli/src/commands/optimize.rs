@@ -13,10 +13,9 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::follow::Follower;
-use super::keyboard;
+use super::interrupt;
 use super::outcome;
 use super::output::Output;
-use super::run::watch_or_cancel;
 
 const SEARCH: &str = "SELECT * FROM agents.optimizations s WHERE s.agent_id = $1";
 const DECIDED: &str = "SELECT * FROM agents.optimization_candidates c
@@ -136,7 +135,7 @@ impl Candidate {
 
 /// Shows a search's progress until it ends. Ctrl-C cancels it. This commits the transaction that started it.
 pub async fn follow(db: &Database, id: Uuid) -> anyhow::Result<(Row<Outcome>, ExitCode)> {
-    let mut interrupts = keyboard::interrupts()?;
+    let mut interrupts = interrupt::listen()?;
     db.script("COMMIT").await?;
     Style::Dim.eprint(format!("Agent {} searches. Ctrl-C cancels it.", format::short(id)));
     let watch = async {
@@ -158,7 +157,7 @@ pub async fn follow(db: &Database, id: Uuid) -> anyhow::Result<(Row<Outcome>, Ex
             follower.pause(db).await?;
         }
     };
-    watch_or_cancel(db, id, watch, &mut interrupts).await
+    interrupt::watch_or_cancel(db, id, watch, &mut interrupts).await
 }
 
 /// Points a name at a definition that has only a hash.

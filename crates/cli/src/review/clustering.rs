@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::snapshots::SPLITS;
 use super::{findings, progress};
-use crate::commands::keyboard;
+use crate::commands::interrupt;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -33,7 +33,7 @@ pub struct Args {
 pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {
     let Args { split, snapshot, definition, model, budget } = args;
     let start = "SELECT ARRAY(SELECT review.cluster_findings($1, $2, $3, $4, $5::numeric))";
-    let mut interrupts = keyboard::interrupts()?;
+    let mut interrupts = interrupt::listen()?;
     loop {
         let clusterers: Vec<Uuid> =
             db.value(start, params![split, snapshot, definition, model, budget]).await?;
@@ -46,7 +46,7 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {
             outcome = wait(db, &clusterers) => outcome?,
             _ = interrupts.recv() => {
                 for clusterer in &clusterers {
-                    db.cancel(*clusterer).await?;
+                    interrupt::cancel(db, *clusterer, &mut interrupts).await?;
                 }
                 bail!("cancelled. The clusters so far are kept.")
             }

@@ -12,7 +12,7 @@ use rust_decimal::Decimal;
 use uuid::Uuid;
 
 use crate::commands::follow::NO_WORKER;
-use crate::commands::{keyboard, run};
+use crate::commands::interrupt;
 
 pub const PAUSE: Duration = Duration::from_millis(500);
 
@@ -64,13 +64,13 @@ impl Critique {
 
 /// Commits the spawn, and returns how many were graded. From the commit on, Ctrl-C cancels the tree.
 pub async fn start_and_follow(db: &Database, what: &str, parent: Uuid) -> anyhow::Result<usize> {
-    let mut interrupts = keyboard::interrupts()?;
+    let mut interrupts = interrupt::listen()?;
     db.script("COMMIT").await?;
     Stream::Err.say(format!("Started the {what} {parent}. Ctrl-C cancels it."));
     tokio::select! {
         graded = follow(db, parent) => graded,
         _ = interrupts.recv() => {
-            run::cancel(db, parent, &mut interrupts).await?;
+            interrupt::cancel(db, parent, &mut interrupts).await?;
             bail!("cancelled. `pg-agents resume {parent}` continues from here.")
         }
     }
