@@ -1,4 +1,4 @@
-//! The ids of agents and runs, which must never be mixed up.
+//! The ids of agents, runs and workers, which must never be mixed up.
 
 use postgres_types::{FromSql, ToSql};
 use serde::{Deserialize, Serialize};

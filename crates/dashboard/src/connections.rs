@@ -20,7 +20,7 @@ const AT_ONCE_PER_ROLE: usize = 2;
 const MAX_AGE: Duration = Duration::from_secs(60);
 
 /// A little more than `statement_timeout`. A connection that has not answered by then has gone silent.
-pub const DEADLINE: Duration = Duration::from_secs(17);
+const DEADLINE: Duration = Duration::from_secs(17);
 
 const SETTINGS: [(&str, &str); 7] = [
     ("agents.all_users", "on"),

@@ -84,7 +84,7 @@ fn local_path(next: &str) -> &str {
 }
 
 pub async fn log_out(form: PostedForm) -> impl IntoResponse {
-    ([(SET_COOKIE, form.viewer.end())], Redirect::to("/login"))
+    ([(SET_COOKIE, form.viewer.log_out())], Redirect::to("/login"))
 }
 
 fn page(refused_role: Option<&str>, next: &str) -> Html<String> {

@@ -62,7 +62,7 @@ impl Viewer {
         match self.dashboard.connections.query(&self.session, sql, params).await {
             Ok(value) => Ok(value),
             Err(Failure::Login(DbError::Refused { .. })) => {
-                self.end();
+                self.log_out();
                 Err(PageError::LoggedOut { next: None })
             }
             Err(Failure::Login(error) | Failure::Query(error)) => Err(error.into()),
@@ -94,7 +94,7 @@ impl Viewer {
     }
 
     /// Returns the `Set-Cookie` header that logs the browser out.
-    pub fn end(&self) -> String {
+    pub fn log_out(&self) -> String {
         self.dashboard.connections.close_for(&self.session);
         self.dashboard.sessions.close(&self.session)
     }

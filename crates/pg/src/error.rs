@@ -1,4 +1,4 @@
-//! Why a call to Postgres failed, and whether to try it again.
+//! Why a call to Postgres failed, and whether to retry it.
 
 use std::error::Error;
 use std::io;

@@ -8,7 +8,7 @@ use pg::params;
 use serde::Deserialize;
 use uuid::Uuid;
 
-/// A shorter one is more likely a typo than an id.
+/// A shorter prefix is more likely a typo than an id.
 const SHORTEST_PREFIX: usize = 4;
 
 /// Opens a query with `tree`: the agent `$1`, and all that are under it. Run it with `many_lookups`.

@@ -1,4 +1,4 @@
-//! The commands that people run, as their own Postgres role. They call the public SQL API alone.
+//! The commands that people run, as their own Postgres role. All but `init` call the public SQL API alone.
 
 mod apply;
 mod attach;

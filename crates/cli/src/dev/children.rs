@@ -14,8 +14,8 @@ use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 
 /// Long enough to load a large model from a slow disk.
-const START_PATIENCE: Duration = Duration::from_secs(600);
-const STOP_PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(600);
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 const LOG_LINES_SHOWN: usize = 15;
 
 struct Child {
@@ -43,7 +43,7 @@ impl Child {
         // The id of a process that has been waited for may be another's by now.
         if self.process.id().is_some() {
             let _ = kill(self.target, self.stop_signal);
-            if timeout(STOP_PATIENCE, self.process.wait()).await.is_err() {
+            if timeout(STOP_TIMEOUT, self.process.wait()).await.is_err() {
                 let _ = kill(self.target, Signal::SIGKILL);
                 let _ = self.process.wait().await;
             }
@@ -143,7 +143,7 @@ impl Children {
         };
         let tried = tokio::select! {
             failure = self.failure() => return Err(failure),
-            tried = timeout(START_PATIENCE, trying) => tried,
+            tried = timeout(START_TIMEOUT, trying) => tried,
         };
         tried.map_err(|_| last_error.context(format!("{name} did not become ready")))
     }

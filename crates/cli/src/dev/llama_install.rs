@@ -15,13 +15,13 @@ const SOURCE: &str = "0.3.38";
 const SOURCE_SHA256: &str = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f";
 
 /// Returns the folder of llama.cpp's programs. conda-forge's build uses no vector instructions, so it serves only
-/// where `slow_will_do`.
-pub async fn install(installer: &mut Installer<'_>, slow_will_do: bool) -> anyhow::Result<PathBuf> {
+/// where `allows_slow_build`.
+pub async fn install(installer: &mut Installer<'_>, allows_slow_build: bool) -> anyhow::Result<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let prebuilt = format!("llama.cpp-{RELEASE}");
     if !std::env::split_paths(&path).any(|folder| folder.join("micromamba").is_file()) {
         installer.tool(&prebuilt, from_release).await
-    } else if slow_will_do {
+    } else if allows_slow_build {
         installer.tool(&prebuilt, from_conda).await
     } else {
         // Machines can share a cache, and this build runs only on a CPU like the one that made it.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use base::cache::short_hash;
 use client::terminal::Stream;
 
@@ -86,13 +86,13 @@ pub enum Choice {
 }
 
 impl Choice {
-    pub fn parse(text: &str) -> Result<Choice, String> {
+    pub fn parse(text: &str) -> anyhow::Result<Choice> {
         let all = [&DEFAULT, &FALLBACK, &TINY];
         match all.into_iter().find(|model| model.name == text) {
             Some(model) => Ok(Choice::Download(model)),
             None if Path::new(text).is_file() => Ok(Choice::File(text.into())),
             None => {
-                Err(format!("give {} or the path of a GGUF file", all.map(|model| model.name).join(", ")))
+                bail!("give {} or the path of a GGUF file", all.map(|model| model.name).join(", "))
             }
         }
     }

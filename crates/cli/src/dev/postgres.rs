@@ -114,7 +114,7 @@ impl Server<'_> {
         command
     }
 
-    fn hand_over(&self, path: &Path) -> anyhow::Result<()> {
+    fn chown(&self, path: &Path) -> anyhow::Result<()> {
         let Some(user) = &self.user else { return Ok(()) };
         Ok(nix::unistd::chown(path, Some(user.uid), Some(user.gid))?)
     }
@@ -148,9 +148,9 @@ impl Server<'_> {
             fs::remove_dir_all(home.join("new"))?;
         }
         fs::create_dir_all(&home)?;
-        self.hand_over(&home)?;
+        self.chown(&home)?;
         let password = Secret::random();
-        self.hand_over(&self.folder.write("password", password.expose())?)?;
+        self.chown(&self.folder.write("password", password.expose())?)?;
         let mut initdb = self.command("initdb");
         initdb.args(["--username=postgres", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8"]);
         initdb.args(["--locale=C.UTF-8", "postgres/new"]);

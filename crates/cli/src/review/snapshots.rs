@@ -16,7 +16,7 @@ pub const SPLITS: [&str; 3] = ["train", "valid", "test"];
 const MANIFEST: &str = "manifest.yaml";
 const BUILD: &str = "BUILD.bazel";
 /// The newer format gives this extension to the files that Bazel would take for its own.
-const DISGUISE: &str = "specimen";
+const ESCAPE_EXTENSION: &str = "specimen";
 
 pub struct Snapshot {
     pub split: String,
@@ -202,16 +202,16 @@ fn has_nul(value: &Value) -> bool {
 }
 
 /// Maps the name that critics see to the path under `code`.
-fn paths_by_name(code: &Path, has_disguises: bool) -> anyhow::Result<BTreeMap<PathBuf, PathBuf>> {
+fn paths_by_name(code: &Path, has_escaped_names: bool) -> anyhow::Result<BTreeMap<PathBuf, PathBuf>> {
     let mut paths = BTreeMap::new();
     for whole in walk(code)? {
         let path = whole.strip_prefix(code)?.to_owned();
-        let is_disguised = has_disguises
-            && path.extension().is_some_and(|it| it == DISGUISE)
+        let is_escaped = has_escaped_names
+            && path.extension().is_some_and(|it| it == ESCAPE_EXTENSION)
             && whole.symlink_metadata()?.is_file();
-        let name = if is_disguised { path.with_extension("") } else { path.clone() };
+        let name = if is_escaped { path.with_extension("") } else { path.clone() };
         ensure!(
-            !is_disguised || code.join(&name).symlink_metadata().is_err(),
+            !is_escaped || code.join(&name).symlink_metadata().is_err(),
             "{} would take the place of {}. Remove one.",
             whole.display(),
             name.display()

@@ -15,14 +15,14 @@ use uuid::Uuid;
 use crate::database::for_all_users;
 
 /// `id` is a volume's, or an agent's for its workspace. Files that are in `folder` already are replaced, and none is
-/// deleted. A path is skipped if `keeps` says so. Returns the symbolic links that could lead outside.
+/// deleted. A path is left alone if `skips` says so. Returns the symbolic links that could lead outside.
 ///
 /// It is one statement, so it sees one moment, and is part of the client's transaction if one is open.
 pub async fn get_folder(
     client: &Client,
     id: Uuid,
     folder: &Path,
-    mut keeps: impl FnMut(&Path) -> bool,
+    mut skips: impl FnMut(&Path) -> bool,
 ) -> anyhow::Result<Vec<String>> {
     const READ: &str = "SELECT path, content, executable, target FROM agents.read_files($1)";
     let mut rows = pin!(client.query_typed_raw(&for_all_users(READ), [(id, Type::UUID)]).await?);
@@ -32,7 +32,7 @@ pub async fn get_folder(
     let mut outward = Vec::new();
     while let Some(row) = next {
         let (path, target): (&str, Option<&str>) = (row.try_get("path")?, row.try_get("target")?);
-        if !keeps(Path::new(path)) {
+        if !skips(Path::new(path)) {
             if target.is_some_and(|target| !stays_inside(Path::new(path), Path::new(target))) {
                 outward.push(path.to_owned());
             }

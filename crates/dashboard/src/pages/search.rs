@@ -88,7 +88,7 @@ fn parse_cursor(cursor: &str) -> Result<(i64, Uuid), PageError> {
 
 impl Filter {
     /// Whether a page may take many chunks.
-    pub fn is_expensive(&self) -> bool {
+    fn is_expensive(&self) -> bool {
         [&self.q, &self.status, &self.definition].iter().any(|text| given(text).is_some())
     }
 

@@ -1,4 +1,4 @@
-//! `apply`: makes the database match YAML files, in all or in nothing.
+//! `apply`: makes the database match YAML files, in one transaction.
 
 mod automations;
 mod manifest;

@@ -1,4 +1,4 @@
-//! `volume diff`: which changes go in the patch.
+//! `volume diff`: chooses the changes that go in the patch, and prints it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

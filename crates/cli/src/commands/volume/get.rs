@@ -1,4 +1,4 @@
-//! `volume get`: what of a folder is not replaced.
+//! `volume get`: copies files out, without replacing the folder's own repositories and secrets.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,25 +17,25 @@ fn is_repository(path: &Path) -> bool {
     path.file_name().is_some_and(|name| is_gits_own(Path::new(name)))
 }
 
-/// The folder's own repositories and secrets stay. A volume's `.git` would take back the commits made since `put` and
+/// A volume's `.git` would take back the commits made since `put` and
 /// bring hooks that an agent wrote, and its `.env` was written by an agent that never saw the real one.
 pub async fn copy(db: &Database, source: Uuid, folder: &Path, included: &[PathBuf]) -> anyhow::Result<()> {
     // Whether each such path was there before anything was written to it.
     let mut was_there = BTreeMap::<PathBuf, bool>::new();
-    let keeps = |path: &Path| {
+    let skips = |path: &Path| {
         // The volume's configuration lacks the credentials, so not even `--include` replaces one.
-        let is_precious = |part: &&Path| {
+        let is_protected = |part: &&Path| {
             secrets::is_git_config(part)
                 || !is_included(included, path) && (is_repository(part) || secrets::is_secret(folder, part))
         };
-        let parts: Vec<_> = path.ancestors().filter(is_precious).collect();
+        let parts: Vec<_> = path.ancestors().filter(is_protected).collect();
         parts.into_iter().rev().any(|part| {
             *was_there.entry(part.to_owned()).or_insert_with(|| {
                 folder.join(part).symlink_metadata().is_ok_and(|it| is_repository(part) || !it.is_dir())
             })
         })
     };
-    let copied = get_folder(&db.0, source, folder, keeps).await;
+    let copied = get_folder(&db.0, source, folder, skips).await;
     for (path, is_kept) in &was_there {
         let name = path.display();
         if *is_kept && secrets::is_git_config(path) {
