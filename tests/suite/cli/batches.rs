@@ -4,7 +4,7 @@ use pg_agents_tests::{Postgres, Session, Worker};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::program::{Cli, has};
+use super::program::{Cli, each, has};
 use crate::dashboard::visitor::{Visitor, give_password, serve};
 
 /// A call that is answered costs 0.001 USD.
@@ -163,6 +163,23 @@ async fn an_old_version_of_a_definition_keeps_its_name() {
     alice.define("writer", json!({"instructions": "Be terse"})).await;
     let versions = "SELECT id FROM definition_versions WHERE name = 'writer' ORDER BY replaced_at";
     assert_eq!(alice.column(versions, &[]).await, json!([florid, terse]));
+}
+
+#[tokio::test]
+async fn a_calls_cost_stays_with_the_definition_that_made_it() {
+    let db = Postgres::start().await;
+    db.admin().await.execute(MODEL).await;
+    let _worker = Worker::on(&db).without_docker().start().await;
+    let (alice, cli) = (db.owner("alice").await, Cli::of(&db, "alice"));
+    alice.define("early", json!({"instructions": "Be terse"})).await;
+    alice.define("late", json!({"instructions": "Be florid"})).await;
+
+    cli.text(&["run", "--definition", "early", "--name", "mover", "a"]).await;
+    alice.execute("SELECT set_definition(id, 'late') FROM agents WHERE name = 'mover'").await;
+    cli.text(&["send", "--wait", "mover", "b"]).await;
+
+    let costs = cli.json(&["costs", "--by", "definition"]).await;
+    assert_eq!(each(&costs, "definition"), json!(["early", "late"]));
 }
 
 /// How many entries of the indexes on `owner` have been read. A session hands in its counts as it ends.

@@ -12,10 +12,11 @@ use uuid::Uuid;
 use super::lookup::{self, TREE};
 use super::output::Output;
 
-/// As `lookup::DEFINITION`, but it reads the names once, and not for each call in the ledger.
+/// The definition that the call `c` ran under, which its agent may have left since. The names are read once, and not
+/// for each call in the ledger.
 const DEFINITION_NAME: &str = "coalesce(
     (SELECT jsonb_object_agg(d.id, d.name) FROM (SELECT d.id, min(d.known_as) AS name FROM agents.agent_definitions d GROUP BY d.id) d)
-    ->> a.definition_id, left(a.definition_id, 8))";
+    ->> c.definition_id, left(c.definition_id, 8), 'unknown')";
 
 const CALLS_IN_TREE: &str =
     "tree, LATERAL (SELECT * FROM agents.llm_request_costs c WHERE c.agent_id = tree.id OFFSET 0) c";
@@ -61,14 +62,13 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {
         Some(agent) => (Some(lookup::agent(db, agent).await?), TREE, CALLS_IN_TREE),
         None => (None, "", "agents.llm_request_costs c"),
     };
-    let of_agent = |value: &str| format!("(SELECT {value} FROM agents.agents a WHERE a.id = c.agent_id)");
     let name = ", (SELECT a.name FROM agents.agents a WHERE a.id = s.key) AS name";
     let (title, key, name) = match args.by {
-        By::Model => ("model", "c.model".to_owned(), ""),
-        By::Definition => ("definition", of_agent(DEFINITION_NAME), ""),
-        By::Agent => ("agent", "c.agent_id".to_owned(), name),
-        By::Root => ("root", of_agent("a.root_id"), name),
-        By::Day => ("day", "(c.created_at AT TIME ZONE 'UTC')::date".to_owned(), ""),
+        By::Model => ("model", "c.model", ""),
+        By::Definition => ("definition", DEFINITION_NAME, ""),
+        By::Agent => ("agent", "c.agent_id", name),
+        By::Root => ("root", "(SELECT a.root_id FROM agents.agents a WHERE a.id = c.agent_id)", name),
+        By::Day => ("day", "(c.created_at AT TIME ZONE 'UTC')::date", ""),
     };
     let order = if matches!(args.by, By::Day) { "s.key" } else { "s.cost_usd DESC, s.key" };
     let sql = format!(
