@@ -168,6 +168,14 @@ pub async fn save_as(db: &Database, name: &str, definition: &str) -> anyhow::Res
     db.execute(save, params![name, definition]).await
 }
 
+/// Fails if `save_as` would refuse the name, so that a bad one is found before anything is spent.
+pub async fn check_name(db: &Database, name: Option<&str>) -> anyhow::Result<()> {
+    let Some(name) = name else { return Ok(()) };
+    db.script("BEGIN").await?;
+    save_as(db, name, "basic").await?;
+    db.script("ROLLBACK").await
+}
+
 async fn start(db: &Database, args: &Args) -> anyhow::Result<Uuid> {
     let Args { eval, definition, max_calls, model, seed, max_examples, advice, proposer_model, .. } = args;
     let options: Value = json!({"seed": seed, "max_examples": max_examples, "advice": advice, "proposer_model": proposer_model});
@@ -183,12 +191,7 @@ pub async fn run(db: &Database, args: Args) -> anyhow::Result<ExitCode> {
         args.output.print(json!({"agent_id": id}), id);
         return Ok(ExitCode::SUCCESS);
     }
-    if let Some(name) = &args.save_as {
-        // A bad name should fail before anything is spent.
-        db.script("BEGIN").await?;
-        save_as(db, name, "basic").await?;
-        db.script("ROLLBACK").await?;
-    }
+    check_name(db, args.save_as.as_deref()).await?;
     db.script("BEGIN").await?;
     let id = start(db, &args).await?;
     let (outcome, exit_code) = follow(db, id).await?;

@@ -146,6 +146,7 @@ pub async fn search(db: &Database, args: SearchArgs) -> anyhow::Result<()> {
         critic_model,
         graders,
     } = args;
+    searching::check_name(db, save_as.as_deref()).await?;
     graders.begin(db, None, None).await?;
     let start = "SELECT review.search($1, $2, $3::numeric, $4, $5, $6)";
     let id: Uuid = db.value(start, params![critic, max_calls, budget, model, critic_model, advice]).await?;
@@ -163,6 +164,7 @@ pub async fn optimize(db: &Database, args: OptimizeArgs) -> anyhow::Result<()> {
         optimizer,
         graders,
     } = args;
+    searching::check_name(db, save_as.as_deref()).await?;
     graders.begin(db, None, None).await?;
     let start = "SELECT review.optimize($1, $2::numeric, $3, $4, $5, $6, $7)";
     let id: Uuid =
