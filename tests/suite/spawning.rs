@@ -308,3 +308,14 @@ async fn rights_follow_current_user_and_members_of_an_owner_share_its_trees() {
         json!({"id": null, "run": null, "type": null, "end_user": null})
     );
 }
+
+#[tokio::test]
+async fn short_ids_tell_a_databases_agents_apart_and_name_none_of_anothers() {
+    let mut short_ids = std::collections::HashSet::new();
+    for db in [Postgres::start().await, Postgres::start().await] {
+        let spawn = "SELECT left(unnest(spawn_agents(array_fill('Hi'::text, '{20}')))::text, 8)";
+        let ids = db.owner("alice").await.column(spawn, &[]).await;
+        short_ids.extend(ids.as_array().unwrap().iter().map(ToString::to_string));
+    }
+    assert_eq!(short_ids.len(), 40);
+}
