@@ -87,7 +87,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET 
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     DELETE FROM workers w WHERE w.id = _id;
-    PERFORM recover(ARRAY(SELECT r.id FROM runs r WHERE r.ended_at IS NULL AND r.worker_id = _id)), sweep_runner_logins();
+    PERFORM recover(ARRAY(SELECT r.id FROM runs r WHERE r.ended_at IS NULL AND r.worker_id = _id)), sweep_roles(), sweep_runner_logins();
     RETURN true;
 END $$;
 

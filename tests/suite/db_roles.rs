@@ -99,11 +99,17 @@ async fn each_run_of_a_crowd_has_a_role_and_a_session_of_its_own_and_leaves_neit
     team.db.admin().await.rows("SELECT script_model('scripted', $1)", &[&script]).await;
     team.alice.execute("SELECT spawn_agent('Who are you?', 'member') FROM generate_series(1, 50)").await;
 
-    let _worker = team.worker().flag("--max-agent-connections", 4).start().await;
+    let mut worker = team.worker().flag("--max-agent-connections", 4).start().await;
 
     team.alice.until("SELECT count(*) = 50 FROM agent_results WHERE status = 'completed'", &[]).await;
     let seen = "SELECT count(DISTINCT result -> 0 -> 'role') AS roles, count(DISTINCT result -> 0 -> 'pid') AS sessions
                 FROM tool_calls WHERE result -> 0 ->> 'agent' = agent_id::text";
     assert_eq!(team.alice.row(seen, &[]).await, json!({"roles": 50, "sessions": 50}));
     team.until_nothing_is_held().await;
+
+    // The roles that wait to be dropped together go with the last worker.
+    team.alice.execute("SELECT spawn_agent('Who are you?', 'member') FROM generate_series(1, 50)").await;
+    team.alice.until("SELECT count(*) = 100 FROM agent_results WHERE status = 'completed'", &[]).await;
+    worker.stop().await;
+    assert_eq!(team.alice.value("SELECT count(*) FROM pg_roles WHERE rolname ~ '^agent_'", &[]).await, 0);
 }
