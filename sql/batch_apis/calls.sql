@@ -22,7 +22,9 @@ BEGIN
     END IF;
     FOR _model IN SELECT m.model, m.api, m.options FROM current_models m
                   WHERE m.model = ANY (_agent.model || texts(_definition.spec -> 'fallback_models')) LOOP
-        IF _model.api NOT IN ('responses', 'chat', 'messages') OR _model.options ? 'replies' THEN
+        -- A scripted model answers directly, so that a definition can be tested unchanged.
+        CONTINUE WHEN _model.options ? 'replies';
+        IF _model.api NOT IN ('responses', 'chat', 'messages') THEN
             PERFORM bad_input(format('the model "%s" cannot be called through a Batch API', _model.model), 'Leave batch_api out.');
         ELSIF NOT _model.options ? 'batch_discount' THEN
             PERFORM bad_input(format('batch_api needs a model with a Batch API, and "%s" has no batch_discount', _model.model),

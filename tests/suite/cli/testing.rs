@@ -35,6 +35,19 @@ async fn the_page_on_testing_runs_with_no_provider_and_its_checks_can_fail() {
 }
 
 #[tokio::test]
+async fn a_definition_with_batch_api_is_answered_at_once() {
+    let db = Postgres::start().await;
+    let _worker = Worker::on(&db).without_docker().start().await;
+    db.admin().await.rows(SCRIPT, &[&json!([{"text": "Hello"}])]).await;
+    let alice = db.owner("alice").await;
+    alice.define("overnight", json!({"model": "m", "batch_api": true})).await;
+
+    let agent = alice.spawn(json!({"prompt": "Hi", "definition": "overnight"})).await;
+
+    assert_eq!(alice.completed(agent).await["text"], "Hello");
+}
+
+#[tokio::test]
 async fn on_each_api_it_calls_tools_fails_and_is_billed_at_the_models_own_prices() {
     let db = Postgres::start().await;
     let _worker = Worker::on(&db).without_docker().env("HTTP_PROXY", "http://127.0.0.1:1").start().await;

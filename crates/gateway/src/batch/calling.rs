@@ -123,10 +123,14 @@ impl Gateway {
         }
 
         let Some(choice) = batching.choice else { return Ok(Route::Direct) };
+        let model = self.model(&request.model).await?;
+        if model.replies.is_some() {
+            return Ok(Route::Direct);
+        }
         let may_sample = choice.has_many_tasks && !has_asked && !request.has_cap();
         if let Some(sample_calls) =
             call.cap.as_ref().and_then(|cap| cap.sample_calls()).filter(|_| may_sample)
-            && self.model(&request.model).await?.batch_discount.is_some()
+            && model.batch_discount.is_some()
         {
             *turn = call.queue_for(sample_calls.take_turn()).await?;
             if turn.is_some() {
