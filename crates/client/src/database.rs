@@ -119,7 +119,7 @@ pub fn explain(error: tokio_postgres::Error) -> anyhow::Error {
             Some("Check that DATABASE_URL names the right database. `pg-agents init` sets one up.")
         }
         SqlState::INSUFFICIENT_PRIVILEGE => {
-            Some("Whoever installed pg_agents lets a role use it with `pg-agents init --user ROLE`.")
+            Some("Connect as your own role, and not the worker's. Whoever installed pg_agents lets a role use it with `pg-agents init --user ROLE`.")
         }
         _ => None,
     });

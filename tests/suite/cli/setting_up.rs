@@ -43,6 +43,7 @@ async fn following_the_doctors_advice_leads_from_a_bare_database_to_a_working_on
     let stale = root.text(&["init"]).await;
     has(&failures(&app).await, &["roles: ", "GRANT agents_user TO \"my app\""]);
     app.run(&["ls"]).await.exited(1).says(&["pg-agents init --user"]);
+    has(&failures(&Cli::of(&db, "agents_worker_login")).await, &["is a worker's login", "your own login"]);
     for _ in 0..2 {
         assert_eq!(root.text(&["init", "--user", "my app"]).await, "");
     }

@@ -35,6 +35,7 @@ struct Server {
     version: String,
     missing_groups: Vec<String>,
     is_member: bool,
+    is_worker: bool,
     worker_logins: Vec<String>,
     /// Those that are superusers, or own a plain install.
     superuser_workers: Vec<String>,
@@ -180,6 +181,9 @@ fn check_roles(server: &Server, is_plain: bool, report: &mut Report) {
     }
     if server.is_member {
         report.ok("roles", format!("{} may use agents", server.role));
+    } else if server.is_worker {
+        let remedy = "Set DATABASE_URL to your own login. The worker's needs agents_worker alone.";
+        report.fail("roles", format!("{} is a worker's login", server.role), remedy);
     } else {
         let remedy = format!(
             "Connect as a user of agents, or have the installer run: GRANT agents_user TO {};",

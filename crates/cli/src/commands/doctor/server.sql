@@ -10,4 +10,5 @@ SELECT current_database() AS database, quote_ident(current_user) AS role,
        ARRAY(SELECT name FROM groups WHERE role IS NULL) AS missing_groups,
        EXISTS (SELECT FROM groups WHERE name IN ('agents_user', 'agents_admin') AND pg_has_role(role, 'USAGE')) AS is_member,
        ARRAY(SELECT rolname FROM worker_logins) AS worker_logins,
+       current_user IN (SELECT rolname FROM worker_logins) AS is_worker,
        ARRAY(SELECT rolname FROM worker_logins WHERE rolsuper) AS superuser_workers
