@@ -2,9 +2,10 @@
 
 use anyhow::bail;
 use client::database::Database;
-use client::format::{count, short};
+use client::format::{count, parse_usd, short};
 use client::terminal::Stream;
 use pg::params;
+use rust_decimal::Decimal;
 use uuid::Uuid;
 
 use super::snapshots::SPLITS;
@@ -26,8 +27,8 @@ pub struct Args {
     #[arg(long)]
     model: Option<String>,
     /// For each clusterer, which takes up to 100 findings [default: its definition's, 1]
-    #[arg(long, value_name = "USD")]
-    budget: Option<f64>,
+    #[arg(long, value_name = "USD", value_parser = parse_usd)]
+    budget: Option<Decimal>,
 }
 
 pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {

@@ -2,8 +2,10 @@
 
 use anyhow::{bail, ensure};
 use client::database::Database;
+use client::format::parse_usd;
 use client::terminal::Stream;
 use pg::params;
+use rust_decimal::Decimal;
 use uuid::Uuid;
 
 use super::snapshots::SPLITS;
@@ -34,8 +36,8 @@ pub struct RunArgs {
     #[arg(long)]
     model: Option<String>,
     /// For all the critics together [default: 1 for each]
-    #[arg(long, value_name = "USD")]
-    budget: Option<f64>,
+    #[arg(long, value_name = "USD", value_parser = parse_usd)]
+    budget: Option<Decimal>,
     #[command(flatten)]
     graders: Graders,
 }
@@ -61,8 +63,8 @@ pub struct SearchArgs {
     #[arg(long, value_name = "COUNT", default_value_t = 100)]
     max_calls: i32,
     /// For the proposer and the critics together [default: 10]
-    #[arg(long, value_name = "USD")]
-    budget: Option<f64>,
+    #[arg(long, value_name = "USD", value_parser = parse_usd)]
+    budget: Option<Decimal>,
     /// The proposer's model [default: the critics']
     #[arg(long)]
     model: Option<String>,
@@ -78,8 +80,8 @@ pub struct OptimizeArgs {
     #[command(flatten)]
     goal: Goal,
     /// For the optimizer and its critics together [default: its definition's, 10]
-    #[arg(long, value_name = "USD")]
-    budget: Option<f64>,
+    #[arg(long, value_name = "USD", value_parser = parse_usd)]
+    budget: Option<Decimal>,
     /// The optimizer's model [default: its definition's]
     #[arg(long)]
     model: Option<String>,
@@ -106,8 +108,8 @@ struct Graders {
     #[arg(long, value_name = "MODEL")]
     grader_model: Option<String>,
     /// For each snapshot's grader, a day [default: 5]
-    #[arg(long, value_name = "USD")]
-    grader_budget: Option<f64>,
+    #[arg(long, value_name = "USD", value_parser = parse_usd)]
+    grader_budget: Option<Decimal>,
 }
 
 impl Graders {
