@@ -12,9 +12,9 @@ impl Secret {
         Secret(text.into())
     }
 
-    /// 128 bits, in hex.
+    /// 256 bits, in hex.
     pub fn random() -> Secret {
-        Secret(format!("{:032x}", rand::random::<u128>()))
+        Secret(format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()))
     }
 
     pub fn expose(&self) -> &str {
@@ -34,5 +34,13 @@ impl Secret {
 impl std::fmt::Debug for Secret {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         formatter.write_str("[secret]")
+    }
+}
+
+/// The error for `SETTING_env`, which should name a variable. A name with small letters may be the secret itself.
+pub fn unset_variable(setting: &str, name: &str) -> String {
+    match name.contains(char::is_lowercase) {
+        true => format!("{setting}_env names no variable that is set. The secret itself goes in {setting}"),
+        false => format!("{setting}_env names {name}, which is not set"),
     }
 }

@@ -27,16 +27,12 @@ pub struct Sessions {
     by_key_hash: Mutex<HashMap<[u8; 32], Arc<Session>>>,
 }
 
-fn random_secret() -> Secret {
-    Secret::new(format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()))
-}
-
 impl Session {
     pub fn new(role: &str, password: Secret) -> Arc<Session> {
         Arc::new(Session {
             role: role.to_owned(),
             password,
-            form_token: random_secret(),
+            form_token: Secret::random(),
             began: Instant::now(),
         })
     }
@@ -50,7 +46,7 @@ impl Sessions {
 
     /// Returns the `Set-Cookie` header.
     pub fn open(&self, session: Arc<Session>, request: &HeaderMap) -> String {
-        let (key, mut sessions) = (random_secret(), self.by_key_hash.lock());
+        let (key, mut sessions) = (Secret::random(), self.by_key_hash.lock());
         let mut others: Vec<_> = sessions
             .iter()
             .filter(|(_, it)| it.role == session.role)

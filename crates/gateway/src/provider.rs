@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use base::fair::{Line, Rank};
-use base::secret::Secret;
+use base::secret::{Secret, unset_variable};
 use bytes::Bytes;
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Method, RequestBuilder, Url};
@@ -161,14 +161,6 @@ fn checked_base_url<'de, D: serde::Deserializer<'de>>(file: D) -> Result<Option<
     base_url(&text).map(|_| Some(text)).map_err(serde::de::Error::custom)
 }
 
-/// A name with small letters is not quoted, since it may be the key itself.
-fn unset_variable(name: &str) -> String {
-    match name.contains(char::is_lowercase) {
-        true => "api_key_env names no variable that is set. A key itself goes in api_key".to_owned(),
-        false => format!("api_key_env names {name}, which is not set"),
-    }
-}
-
 fn usual_key_source(name: &str, key_in_file: &str) -> String {
     match WELL_KNOWN.iter().find(|(known, ..)| *known == name) {
         Some((_, prefix, _)) => format!("{prefix}_API_KEY"),
@@ -205,7 +197,7 @@ impl Provider {
         let (key, key_source) = match (settings.api_key, settings.api_key_env, settings.api_key_file) {
             (key, None, None) => (key.map(KeySource::Fixed), usual_key_source(name, "api_key_env under ")),
             (None, Some(name), None) => {
-                let key = variable(&name).with_context(|| unset_variable(&name))?;
+                let key = variable(&name).with_context(|| unset_variable("api_key", &name))?;
                 (Some(KeySource::Fixed(Secret::new(key))), name)
             }
             (None, None, Some(file)) => {

@@ -167,11 +167,14 @@ impl Redactor {
         RedactedStream { held: bytes.to_vec(), ..self.stream() }.finish()
     }
 
-    /// In its strings and its keys.
+    /// In its strings, its keys and its numbers.
     pub fn redact_json(&self, value: &mut Value) {
         match value {
             _ if self.is_empty() => {}
             Value::String(text) => *text = self.redact(text),
+            Value::Number(number) if self.redact(number.as_str()) != number.as_str() => {
+                *value = REDACTED.into()
+            }
             Value::Array(items) => items.iter_mut().for_each(|item| self.redact_json(item)),
             Value::Object(fields) => {
                 for (key, mut field) in std::mem::take(fields) {
@@ -280,6 +283,13 @@ mod tests {
                 assert!(clean.contains(REDACTED) && clean.len() <= REDACTED.len() + 16, "{clean}");
             }
         }
+    }
+
+    #[test]
+    fn a_secret_of_digits_is_found_in_a_json_number() {
+        let mut value = serde_json::json!({"pin": 120_034_005_600_u64, "count": 1200});
+        Redactor::new([&Secret::new("120034005600")]).redact_json(&mut value);
+        assert_eq!(value, serde_json::json!({"pin": REDACTED, "count": 1200}));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use base::secret::Secret;
+use base::secret::{Secret, unset_variable};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use reqwest::header::{HeaderName, HeaderValue};
@@ -132,9 +132,9 @@ impl BoundSecret {
     fn new(settings: SecretSettings) -> anyhow::Result<BoundSecret> {
         let value = match (settings.value, settings.value_env) {
             (Some(value), None) => value,
-            (None, Some(name)) => Secret::new(
-                std::env::var(&name).map_err(|_| anyhow!("value_env names {name}, which is not set"))?.trim(),
-            ),
+            (None, Some(name)) => {
+                Secret::new(std::env::var(&name).map_err(|_| anyhow!(unset_variable("value", &name)))?.trim())
+            }
             _ => bail!("give either value or value_env"),
         };
         ensure!(value.expose().len() >= MIN_BYTES, "its value is shorter than {MIN_BYTES} bytes");

@@ -24,7 +24,6 @@ mod role_batch;
 mod roles;
 pub mod runs;
 mod screens;
-mod secrets;
 pub mod servers;
 mod status;
 mod store;

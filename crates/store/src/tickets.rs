@@ -11,7 +11,6 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use crate::callbacks::OwnersFunction;
-use crate::secrets::random_secret;
 use crate::triggers::Trigger;
 
 #[derive(Deserialize)]
@@ -80,7 +79,7 @@ pub struct Keys {
 impl Keys {
     /// For a run without a sandbox, whose keys never leave the worker.
     pub fn random() -> Keys {
-        Keys { key: random_secret(), recorder: random_secret() }
+        Keys { key: Secret::random(), recorder: Secret::random() }
     }
 
     pub fn password(&self) -> Secret {

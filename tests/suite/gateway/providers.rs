@@ -58,11 +58,15 @@ async fn a_worker_refuses_a_provider_that_is_set_up_wrongly() {
 }
 
 #[tokio::test]
-async fn a_key_that_is_pasted_into_api_key_env_stays_out_of_the_log() {
+async fn a_key_that_is_given_as_a_variables_name_stays_out_of_the_log() {
     let db = Postgres::start().await;
-    let config = "[providers.local]\nbase_url = 'http://127.0.0.1:9'\napi_key_env = 'sk-pasted-here'";
-    let log = Worker::on(&db).config(config).refused().await;
-    assert!(log.contains("api_key_env") && !log.contains("sk-pasted-here"), "{log}");
+    for (table, setting) in [
+        ("[providers.local]\nbase_url = 'http://127.0.0.1:9'", "api_key_env"),
+        ("[secrets.token]\nexpose = true\nowners = ['alice']", "value_env"),
+    ] {
+        let log = Worker::on(&db).config(&format!("{table}\n{setting} = 'sk-pasted-here'")).refused().await;
+        assert!(log.contains(&format!("{setting} names")) && !log.contains("sk-pasted-here"), "{log}");
+    }
 }
 
 /// Spawns `count` agents at once on a provider that takes `at_once` calls, and waits for them all.

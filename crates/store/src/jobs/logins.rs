@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base::ids::WorkerId;
+use base::secret::Secret;
 use parking_lot::Mutex;
 use pg::{DbError, Pool, Target, params, report};
 use serde::Serialize;
@@ -14,8 +15,6 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Json;
-
-use crate::secrets::random_secret;
 
 const CONNECTIONS: usize = 12;
 const CONNECTIONS_PER_OWNER: usize = 6;
@@ -88,7 +87,7 @@ impl Logins {
         if let Some(role) = current.as_ref().filter(is_good) {
             return Ok(role.clone());
         }
-        let password = random_secret();
+        let password = Secret::random();
         let stored = self.target.login_rules().password_to_store(&password);
         let sql = "SELECT agents_worker.make_runner_login(_worker_id => $1, _owner => $2, _password => $3, \
                    _connections => $4)";
