@@ -51,7 +51,8 @@ GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, defau
                           cause_of_event, count_steps, first_message_of, has_shown_task, is_above_end_user, last_activity, result_of_call,
                           state_of_task, status_of, status_of_active_task, task_type, wait_reason_of,
                           batch_totals, expanded_text, failed_tasks, has_children, has_earlier_sharer, latest_task, stopped_draft, stopped_reply,
-                          reads_as_agent, without_env_and_headers, triggers_of_role, version_of_trigger, unindexed(bigint)
+                          reads_as_agent, without_env_and_headers, triggers_of_role, version_of_trigger, unindexed(bigint),
+                          is_end_users_session, latest_task_id
 TO agents_user, agents_admin, agents_agent;
 
 GRANT USAGE ON SCHEMA agents_worker TO agents_worker;

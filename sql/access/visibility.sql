@@ -80,6 +80,12 @@ BEGIN
                  WHERE m.hook_id IS NOT NULL AND (_sees_all OR m.owner = ANY (_owners));
 END $$;
 
+-- Whether agents.user_id gives this session its end user. An agent's or a runner's login gets its own from its agent.
+-- It calls none of our functions, since inlining those too made a chat's view take a quarter longer to plan.
+CREATE FUNCTION is_end_users_session() RETURNS boolean
+LANGUAGE sql STABLE PARALLEL SAFE
+RETURN current_setting('agents.user_id', true) <> '' AND session_user !~ '^agent(_|s_runner_)[0-9a-f]{32}$';
+
 CREATE FUNCTION my_owner() RETURNS text
 LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SECURITY DEFINER SET search_path = agents_private, pg_temp AS $$
 DECLARE
@@ -97,6 +103,9 @@ DECLARE
     _all_users CONSTANT text := '(SELECT agents.current_end_user() IS NULL AND asks_for_all_users())';
     _of_end_user CONSTANT text := format('(%s OR user_id IS NOT DISTINCT FROM (SELECT agents.current_end_user()))', _all_users);
     _in_trees CONSTANT text := format('%s AND %s', _owned, _of_end_user);
+    -- The same rows, in a form that can use an index on (owner, user_id). See "An end user's rows" in sql/README.md.
+    _in_indexed_trees CONSTANT text := _in_trees || ' AND (owner >= CASE WHEN is_end_users_session() THEN NULL ELSE '''' END'
+        ' OR user_id BETWEEN (SELECT agents.current_end_user()) AND (SELECT agents.current_end_user()))';
     -- For a table with no user_id.
     _of_visible_agent CONSTANT text := format('(%s OR (SELECT true FROM agents a WHERE a.id = %%s))', _all_users);
     _readable CONSTANT text := ' = ANY ((SELECT readable_agents())::uuid[])';
@@ -109,32 +118,32 @@ BEGIN
 
     -- A table that is not listed is read by no role.
     FOR _policy IN SELECT * FROM (VALUES
-        ('agents', _in_trees, 'id' || _readable),
+        ('agents', _in_indexed_trees, 'id' || _readable),
         ('accounts', _in_trees, 'id' || _readable),
-        ('tasks', _in_trees, 'agent_id' || _readable),
-        ('runs', _in_trees, 'agent_id' || _readable),
+        ('tasks', _in_indexed_trees, 'agent_id' || _readable),
+        ('runs', _in_indexed_trees, 'agent_id' || _readable),
         ('waits', _in_trees, 'agent_id' || _readable),
         ('events', _in_trees, 'agent_id' || _readable),
-        ('drafts', _in_trees, 'agent_id' || _readable),
-        ('ledger', _in_trees, 'agent_id' || _readable),
-        ('warnings', _in_trees, 'agent_id' || _readable),
+        ('drafts', _in_indexed_trees, 'agent_id' || _readable),
+        ('ledger', _in_indexed_trees, 'agent_id' || _readable),
+        ('warnings', _in_indexed_trees, 'agent_id' || _readable),
         ('forks', 'EXISTS (SELECT FROM agents a WHERE a.id = forks.agent_id)', 'agent_id' || _readable),
         ('items', _in_trees, 'agent_id' || _readable
             || ' OR is_shared_item(id) AND agent_id = ANY ((SELECT readable_item_holders())::uuid[])'
             || ' OR EXISTS (SELECT FROM forks f WHERE f.source_id = items.agent_id AND items.id <= f.last_item_id)'),
-        ('messages', format('%s OR id = ANY ((SELECT foreign_messages(%s))::uuid[])', _in_trees, _owners),
+        ('messages', format('%s OR id = ANY ((SELECT foreign_messages(%s))::uuid[])', _in_indexed_trees, _owners),
             'created_by_agent_id' || _readable || ' OR id = ANY ((SELECT received_messages())::uuid[])'),
-        ('media', format('%s OR id = ANY ((SELECT foreign_media(%s))::uuid[])', _in_trees, _owners), 'id = ANY ((SELECT readable_media())::uuid[])'),
+        ('media', format('%s OR id = ANY ((SELECT foreign_media(%s))::uuid[])', _in_indexed_trees, _owners), 'id = ANY ((SELECT readable_media())::uuid[])'),
         ('media_contents', _has_visible_media, _has_visible_media),
         -- An end user's agent may be stopped with the batch above it.
         ('stop_requests', format('%s AND (%s OR user_id IS NULL AND is_above_end_user(owner, agent_id))', _owned, _of_end_user),
             'agent_id = ANY ((SELECT readable_lineage())::uuid[])'),
-        ('resources', _in_trees, 'id = ANY ((SELECT usable_resources())::uuid[])'),
+        ('resources', _in_indexed_trees, 'id = ANY ((SELECT usable_resources())::uuid[])'),
         ('grants', _in_trees, 'false'),
         ('tokens', _in_trees, 'false'),
         ('audit_log', _in_trees, 'actor_agent_id = (SELECT agents.current_agent_id())'),
         ('callbacks', _in_trees, 'false'),
-        ('asks', _in_trees, 'agent_id' || _readable),
+        ('asks', _in_indexed_trees, 'agent_id' || _readable),
         ('automations', _in_trees, 'false'),
         ('automation_states', _in_trees, 'false'),
         ('automation_errors', _in_trees, 'false'),

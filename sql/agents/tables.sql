@@ -58,6 +58,8 @@ CREATE INDEX ON agents (parent_id, created_at, id) WHERE parent_id IS NOT NULL;
 CREATE INDEX ON agents (created_at) WHERE parent_id IS NULL;
 -- A view's name has a leak barrier, and so can use only this index's condition.
 CREATE INDEX ON agents (owner) WHERE name IS NOT NULL;
+-- For is_schema_in_use. An agent has an entry only if its results have a registered schema.
+CREATE INDEX ON agents (output_schema_type) WHERE output_schema_type NOT IN ('plaintext', 'json', 'task');
 CREATE INDEX ON agents (origin_id, tick) WHERE origin_id IS NOT NULL;
 CREATE UNIQUE INDEX ON agents (owner, idempotency_key, user_id, spawner_id, (seal_id = id)) NULLS NOT DISTINCT
     WHERE idempotency_key IS NOT NULL;

@@ -18,10 +18,12 @@ FROM ledger l LEFT JOIN runs r ON r.id = l.run_id LEFT JOIN definitions d ON d.r
 COMMENT ON VIEW agents.llm_request_costs IS 'The tokens and the cost of each call, at the price of its day.';
 
 CREATE VIEW agents.llm_run_costs WITH (security_invoker) AS
-SELECT l.run_id AS agent_run_id, l.agent_id, count(*) AS request_count, sum(l.input_tokens) AS input_tokens,
+SELECT r.id AS agent_run_id, l.agent_id, count(*) AS request_count, sum(l.input_tokens) AS input_tokens,
        sum(l.cached_input_tokens) AS cached_input_tokens, sum(l.cache_write_tokens) AS cache_write_tokens,
        sum(l.output_tokens) AS output_tokens, trim_scale(sum(l.input_usd + l.output_usd)) AS cost_usd
-FROM ledger l GROUP BY l.run_id, l.agent_id;
+-- The ledger has no index by run, so a run's calls are found among its agent's. With a plain "=", a filter on agent_id
+-- would reach both tables, and each run of a long chat could read all of that chat's calls.
+FROM ledger l JOIN runs r ON r.id = l.run_id AND l.agent_id = ANY (ARRAY[r.agent_id]) GROUP BY r.id, l.agent_id;
 COMMENT ON VIEW agents.llm_run_costs IS 'The tokens and the cost of each run that called a model.';
 
 CREATE VIEW agents.agent_costs WITH (security_invoker) AS

@@ -4,9 +4,12 @@ CREATE FUNCTION set_baseline(_caller caller, _id uuid) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _volume resources := resource_for(_caller, _id, 'volume', 'administer_grants');
+    _previous bigint;
 BEGIN
-    PERFORM FROM volumes v WHERE v.id = _volume.id FOR UPDATE;
-    UPDATE volume_files f SET original = NULL WHERE f.volume_id = _volume.id AND f.original IS NOT NULL;
+    SELECT v.baseline INTO _previous FROM volumes v WHERE v.id = _volume.id FOR UPDATE;
+    -- Only a path that has changed since then has an original.
+    UPDATE volume_files f SET original = NULL
+    WHERE uuid_send(f.volume_id) = uuid_send(_volume.id) AND f.version > _previous AND f.original IS NOT NULL;
     IF FOUND THEN
         PERFORM mark_untidy(_volume.id);
     END IF;

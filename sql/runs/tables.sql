@@ -79,6 +79,7 @@ CREATE TABLE runs (
 CREATE UNIQUE INDEX ON runs (agent_id) WHERE ended_at IS NULL;
 CREATE INDEX ON runs (agent_id, started_at);
 CREATE INDEX ON runs (owner, started_at);
+CREATE INDEX ON runs (owner, user_id) WHERE user_id IS NOT NULL;
 
 -- The hashes of a live run's secrets. Nobody reads them but the functions that check them.
 CREATE TABLE run_keys (

@@ -37,19 +37,22 @@ RETURNS TABLE (cursor text, event text, agent_id uuid, chat_id uuid, user_id tex
 LANGUAGE sql STABLE SET enable_bitmapscan = off SET jit = off
 BEGIN ATOMIC
     -- With both bounds, the planner expects few rows, and reads them by transaction. With stale statistics, a bitmap scan
-    -- would read all of the owner's index too. Only a chat's whole history is read by chat.
+    -- would read all of the owner's index too. Only a whole history is read by its chat, or else by its end user.
     WITH given AS MATERIALIZED (
         SELECT c.*, pg_snapshot_xmin(c.seen) AS first, '18446744073709551615'::xid8 AS last, pg_current_snapshot() AS present,
-               chat IS NOT NULL AND pg_snapshot_xmin(c.seen) = '1' AS is_by_chat
+               CASE WHEN pg_snapshot_xmin(c.seen) <> '1' THEN 'xact' WHEN chat IS NOT NULL THEN 'chat'
+                    WHEN is_end_users_session() AND row_security_active('tasks'::regclass) THEN 'user' ELSE 'xact' END AS read_by
         FROM read_cursor(since, max_rows) c
     ), happened AS (
         SELECT e.*, t.id::text AS key, t.agent_id, coalesce(t.chat_id, t.agent_id) AS chat_id, t.user_id, t.message_id AS id
         FROM (SELECT t.* FROM tasks t
-              WHERE (SELECT NOT g.is_by_chat FROM given g) AND t.changed_xact BETWEEN (SELECT g.first FROM given g) AND (SELECT g.last FROM given g)
+              WHERE (SELECT g.read_by = 'xact' FROM given g) AND t.changed_xact BETWEEN (SELECT g.first FROM given g) AND (SELECT g.last FROM given g)
               UNION ALL
-              SELECT t.* FROM tasks t WHERE (SELECT g.is_by_chat FROM given g) AND t.chat_id = chat
+              SELECT t.* FROM tasks t WHERE (SELECT g.read_by = 'user' FROM given g) AND t.user_id = (SELECT agents.current_end_user())
               UNION ALL
-              SELECT t.* FROM tasks t WHERE (SELECT g.is_by_chat FROM given g) AND t.agent_id = chat AND t.chat_id IS NULL) t
+              SELECT t.* FROM tasks t WHERE (SELECT g.read_by = 'chat' FROM given g) AND t.chat_id = chat
+              UNION ALL
+              SELECT t.* FROM tasks t WHERE (SELECT g.read_by = 'chat' FROM given g) AND t.agent_id = chat AND t.chat_id IS NULL) t
         CROSS JOIN LATERAL (VALUES
             (CASE WHEN NOT t.is_wake THEN t.xact END, 0, 'task.created', t.created_at, t.message_id, NULL),
             (CASE WHEN t.outcome IS NOT NULL THEN t.changed_xact END, 1,
@@ -59,9 +62,11 @@ BEGIN ATOMIC
         UNION ALL
         SELECT e.*, k.id::text, k.agent_id, k.chat_id, k.user_id, k.id
         FROM (SELECT k.* FROM asks k
-              WHERE (SELECT NOT g.is_by_chat FROM given g) AND k.changed_xact BETWEEN (SELECT g.first FROM given g) AND (SELECT g.last FROM given g)
+              WHERE (SELECT g.read_by = 'xact' FROM given g) AND k.changed_xact BETWEEN (SELECT g.first FROM given g) AND (SELECT g.last FROM given g)
               UNION ALL
-              SELECT k.* FROM asks k WHERE (SELECT g.is_by_chat FROM given g) AND k.chat_id = chat) k
+              SELECT k.* FROM asks k WHERE (SELECT g.read_by = 'user' FROM given g) AND k.user_id = (SELECT agents.current_end_user())
+              UNION ALL
+              SELECT k.* FROM asks k WHERE (SELECT g.read_by = 'chat' FROM given g) AND k.chat_id = chat) k
         CROSS JOIN LATERAL (VALUES
             (k.xact, 0, k.kind::text || '.created', k.created_at, NULL::uuid,
              CASE k.kind WHEN 'question' THEN jsonb_build_object('text', k.text)

@@ -48,6 +48,18 @@ END $$;
 CREATE FUNCTION schema_type_of(_given jsonb) RETURNS text
 LANGUAGE sql IMMUTABLE RETURN CASE WHEN jsonb_typeof(_given) = 'string' THEN _given #>> '{}' ELSE 'json' END;
 
+-- Each lookup repeats its partial index's condition, and hides the owner from the indexes that begin with it.
+CREATE FUNCTION is_schema_in_use(_owner text, _name text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN _name IN ('plaintext', 'json', 'task')
+        OR EXISTS (SELECT FROM messages m
+                   WHERE m.schema_type = _name AND m.schema_type NOT IN ('plaintext', 'json', 'task') AND unindexed(m.owner) = _owner)
+        OR EXISTS (SELECT FROM agents a
+                   WHERE a.output_schema_type = _name AND a.output_schema_type NOT IN ('plaintext', 'json', 'task')
+                     AND unindexed(a.owner) = _owner);
+END $$;
+
 CREATE FUNCTION register_message_schema(_caller caller, _name text, _schema jsonb, _description text)
 RETURNS void
 LANGUAGE plpgsql AS $$
@@ -60,11 +72,7 @@ BEGIN
     WHERE s.owner IN (_caller.owners[1], '') AND s.name = _name ORDER BY s.owner DESC LIMIT 1;
     _schema := accept_schema('json_schema', _schema, _old);
     PERFORM check_schema('json_schema', _schema::text);
-    IF (_old <> _schema) IS TRUE AND (
-        _name IN ('plaintext', 'json', 'task')
-        OR EXISTS (SELECT FROM messages m WHERE m.owner = _caller.owners[1] AND m.schema_type = _name)
-        OR EXISTS (SELECT FROM agents a WHERE a.owner = _caller.owners[1] AND a.output_schema_type = _name))
-    THEN
+    IF (_old <> _schema) IS TRUE AND is_schema_in_use(_caller.owners[1], _name) THEN
         PERFORM wrong_state(format('message schema "%s" is in use, and cannot change', _name),
             format('Register the new form under another name, such as "%s_v2".', _name));
     END IF;

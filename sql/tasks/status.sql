@@ -116,6 +116,14 @@ BEGIN ATOMIC
            (SELECT CASE m.schema_type WHEN 'task' THEN m.content -> 'input' ELSE m.content END FROM messages m WHERE m.id = _input_message_id);
 END;
 
+-- A lookup function (sql/README.md). Under an end user's policy, latest_task would sort all of a chat's tasks.
+CREATE FUNCTION latest_task_id(_agent_id uuid) RETURNS bigint
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT t.id FROM latest_task(_agent_id) t);
+END $$;
+
 CREATE VIEW results WITH (security_invoker) AS
 SELECT a.id AS agent_id, s.status,
        (SELECT m.content FROM messages m WHERE m.id = t.reply_id) AS final_result,
@@ -123,7 +131,8 @@ SELECT a.id AS agent_id, s.status,
 FROM agents a
 CROSS JOIN LATERAL (SELECT s.status FROM agent_states s WHERE s.id = a.id OFFSET 0) s
 CROSS JOIN LATERAL result_details(a.id, a.input_message_id) d
-LEFT JOIN LATERAL latest_task(a.id) t ON s.status NOT IN ('pending', 'running', 'waiting');
+LEFT JOIN LATERAL (SELECT * FROM tasks t WHERE t.id = (SELECT latest_task_id(a.id)) OFFSET 0) t
+    ON s.status NOT IN ('pending', 'running', 'waiting');
 
 CREATE FUNCTION result_of(_agent_id uuid) RETURNS agents.agent_result
 LANGUAGE plpgsql STABLE AS $$

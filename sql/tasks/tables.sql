@@ -21,6 +21,8 @@ CREATE TABLE messages (
     attachments uuid[]
 );
 CREATE INDEX ON messages (owner, user_id);
+-- For is_schema_in_use. These three schemas never change, so their messages need no entry.
+CREATE INDEX ON messages (schema_type) WHERE schema_type NOT IN ('plaintext', 'json', 'task');
 CREATE INDEX ON messages (created_by_agent_id) WHERE created_by_agent_id IS NOT NULL;
 
 -- Once a task is committed, only workers and end_external_run change it.

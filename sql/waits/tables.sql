@@ -53,4 +53,5 @@ CREATE INDEX ON asks (chat_id);
 CREATE INDEX ON asks (origin_id);
 CREATE INDEX ON asks (owner, user_id, outcome);
 CREATE INDEX ON asks (changed_xact);
+CREATE INDEX ON asks (created_at, id) WHERE outcome IS NULL;
 CREATE INDEX ON asks USING gin (path) WITH (fastupdate = off) WHERE outcome IS NULL;

@@ -23,6 +23,25 @@ const ADD_EVENTS: &str = "
     INSERT INTO agents_private.events (agent_id, seq, owner, event_type, item_ranges, detail)
     SELECT a.id, n, a.owner, 'assistant', '', '{}' FROM agents_private.agents a, generate_series(0, 3) n WHERE a.labels ? 'crowd'";
 
+/// Gives each of the batch's children a run, a model call and an open question, and a chat as many turns.
+const ADD_WORK: &str = "
+    SET search_path = agents_private;
+    INSERT INTO runs (id, owner, agent_id, path, definition_ref, task_ids, tick, status, ended_at)
+    SELECT a.id, a.owner, a.id, a.path, a.definition_ref, '{}', a.tick, 'waiting', now() FROM agents a WHERE a.labels ? 'crowd';
+    INSERT INTO ledger (id, owner, agent_id, run_id, model, request, input_usd, output_usd, estimated, created_at)
+    SELECT a.id, a.owner, a.id, a.id, a.model, '', 0, 0, false, now() FROM agents a WHERE a.labels ? 'crowd';
+    WITH shown AS (UPDATE tasks t SET is_shown = true FROM agents a WHERE a.id = t.agent_id AND a.labels ? 'crowd' RETURNING t.*)
+    INSERT INTO asks (id, kind, owner, agent_id, chat_id, origin_id, is_for_end_user)
+    SELECT t.agent_id, 'question', t.owner, t.agent_id, t.agent_id, t.origin_id, true FROM shown t;
+    WITH turns AS (
+        INSERT INTO tasks (owner, user_id, agent_id, path, message_id, origin_id, outcome, closed_at)
+        SELECT a.owner, a.user_id, a.id, a.path, gen_random_uuid(), a.id, 'completed', clock_timestamp()
+        FROM agents a, generate_series(1, 6000) WHERE a.name = 'chat' RETURNING *)
+    INSERT INTO events (agent_id, seq, owner, user_id, event_type, item_ranges, detail)
+    SELECT t.agent_id, row_number() OVER () - 1, t.owner, t.user_id, 'message', '', '{}' FROM turns t;
+    RESET search_path;
+    ANALYZE";
+
 const FORGET_STATISTICS: &str = "
     WITH ours AS (UPDATE pg_class SET relpages = 0, reltuples = -1
                   WHERE relnamespace = 'agents_private'::regnamespace AND relkind IN ('r', 'i') RETURNING oid)
@@ -35,6 +54,8 @@ struct Crowd {
     stepper: Uuid,
     /// It has a few children.
     batch: Uuid,
+    /// The end user bea's.
+    chat: Uuid,
 }
 
 fn read(name: &str) -> String {
@@ -61,8 +82,9 @@ impl Crowd {
         superuser.execute("ANALYZE").await;
         alice.execute(&read("growth.sql")).await;
         let batch = uuid(&alice.value("SELECT id FROM agents WHERE name = 'batch'", &[]).await);
+        let chat = uuid(&superuser.value("SELECT id FROM agents WHERE name = 'chat'", &[]).await);
         superuser.execute(ADD_EVENTS).await;
-        Self { db, superuser, stepper, batch }
+        Self { db, superuser, stepper, batch, chat }
     }
 
     /// A session hands in its counts as it ends, so this waits until no other is left.
@@ -91,7 +113,8 @@ impl Crowd {
             self.perform(
                 &operation
                     .replace("$stepper", &self.stepper.to_string())
-                    .replace("$batch", &self.batch.to_string()),
+                    .replace("$batch", &self.batch.to_string())
+                    .replace("$chat", &self.chat.to_string()),
             )
             .await;
             let read = self.rows_read().await - before;
@@ -121,6 +144,35 @@ async fn operations_on_a_few_agents_read_no_crowd_and_views_start_no_compiler() 
         let cost = plan[0]["Plan"]["Total Cost"].as_f64().unwrap();
         println!("{cost}: {query}");
         assert!(cost < 100_000.0, "{query} is estimated at {cost}");
+    }
+    drop(alice);
+
+    crowd.superuser.execute(ADD_WORK).await;
+    assert_eq!(crowd.too_many_reads(&lines("busy ")).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_plan_that_was_cached_for_one_end_user_shows_each_later_session_its_own_rows() {
+    let db = Postgres::start().await;
+    let alice = db.owner("alice").await;
+    alice
+        .execute(
+            "SELECT spawn_agent(name => 'own');
+             SET agents.user_id = 'bea'; SELECT spawn_agent(name => 'of bea');
+             SET agents.user_id = 'ann'; SELECT spawn_agent(name => 'of ann');
+             SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off;
+             PREPARE names AS SELECT name FROM agents ORDER BY name",
+        )
+        .await;
+
+    for (setting, names) in [
+        ("user_id = 'ann'", json!(["of ann"])),
+        ("user_id = 'bea'", json!(["of bea"])),
+        ("user_id = ''", json!(["own"])),
+        ("all_users = on", json!(["of ann", "of bea", "own"])),
+    ] {
+        alice.execute(&format!("SET agents.{setting}")).await;
+        assert_eq!(alice.column("EXECUTE names", &[]).await, names, "{setting}");
     }
 }
 

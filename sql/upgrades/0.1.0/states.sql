@@ -5,6 +5,7 @@ ALTER TABLE stop_requests DROP CONSTRAINT stop_requests_kind_check, ALTER kind T
 ALTER TABLE waits ALTER waiting_for TYPE wait_reason USING waiting_for::wait_reason;
 ALTER TABLE asks DROP CONSTRAINT asks_kind_check, ALTER kind TYPE ask_kind USING kind::ask_kind,
     DROP CONSTRAINT asks_outcome_check, ALTER outcome TYPE ask_outcome USING outcome::ask_outcome;
+CREATE INDEX ON asks (created_at, id) WHERE outcome IS NULL;
 CREATE INDEX ON asks USING gin (path) WITH (fastupdate = off) WHERE outcome IS NULL;
 ALTER TABLE events ALTER event_type TYPE event_type USING event_type::event_type;
 
