@@ -31,6 +31,10 @@ BEGIN
         _agent.output_schema := _was.output_schema;
         _agent.output_schema_type := _was.output_schema_type;
     END IF;
+    -- A fork, or an agent's helper from its own definition, was made without that definition's on_complete.
+    IF _old.spec ? 'on_complete' AND _was.on_complete IS NULL THEN
+        _agent.on_complete := NULL;
+    END IF;
     UPDATE agents a
     SET definition_ref = _new.ref, definition_kind = _new.kind, model = _agent.model, input_schema = _agent.input_schema,
         output_schema = _agent.output_schema, output_schema_type = _agent.output_schema_type,
