@@ -204,7 +204,8 @@ DECLARE
     _token tokens;
 BEGIN
     SELECT * INTO _token FROM tokens t WHERE t.hash = token_hash(_secret);
-    IF (_token.creator_agent_id = _caller.agent_id) IS NOT TRUE THEN
+    -- A resource whose creator was terminated is gone, although its tokens stay until a worker deletes it.
+    IF (_token.creator_agent_id = _caller.agent_id) IS NOT TRUE OR (find_target(_token.target_agent_id)).id IS NULL THEN
         PERFORM target_for(_caller, _token.target_agent_id, 'administer_grants', true);
     END IF;
     PERFORM end_token(_caller, _token);

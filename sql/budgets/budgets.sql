@@ -25,7 +25,7 @@ BEGIN
         'daily_budget_usd', _usd, 'user_daily_budget_usd', _usd, 'max_running', _count, 'max_depth', _count,
         'max_descendants', _count, 'require_user_id', '{"type": "boolean"}'::jsonb), _limits);
     _key := coalesce(registered_key(role_oid(_owner)), register_owner(role_oid(_owner)));
-    _new := jsonb_populate_record(limits_of(_key), _limits);
+    _new := jsonb_populate_record(limits_of(_key), with_trimmed_numbers(_limits));
     _new.owner := _key;
     INSERT INTO owner_limits SELECT _new.*
     ON CONFLICT (owner) DO UPDATE

@@ -260,11 +260,7 @@ BEGIN
     _spec := normalize_spec(_spec, (SELECT d.spec FROM definition_names n JOIN definitions d ON d.ref = n.ref
                                     WHERE (n.owner, n.name) = (_owner, _name) AND _caller.agent_id IS NULL));
     PERFORM check_spec(_caller, _owner, _spec);
-    _spec := with_needed_sandbox(_owner, _spec);
-    -- JSON Schema takes 5.0 for an integer.
-    SELECT coalesce(jsonb_object_agg(e.key, CASE jsonb_typeof(e.value)
-               WHEN 'number' THEN to_jsonb(trim_scale(e.value::numeric)) ELSE e.value END), '{}')
-    INTO _spec FROM jsonb_each(_spec) e;
+    _spec := with_trimmed_numbers(with_needed_sandbox(_owner, _spec));
 
     IF _caller.agent_id IS NOT NULL THEN
         _spec := narrow_spec(_caller, _own, _spec);

@@ -15,9 +15,7 @@ BEGIN
     IF _spec ? 'command' THEN
         _plain := _plain || jsonb_build_object('type', 'stdio', 'command', '[]' || (_spec -> 'command') || coalesce(_spec -> 'args', '[]'));
     END IF;
-    -- JSON Schema takes 5.0 for an integer.
-    RETURN (SELECT jsonb_object_agg(e.key, CASE jsonb_typeof(e.value) WHEN 'number' THEN to_jsonb(trim_scale(e.value::numeric))
-                                           ELSE e.value END) FROM jsonb_each(_plain) e);
+    RETURN with_trimmed_numbers(_plain);
 END $$;
 
 CREATE FUNCTION check_server_spec(_spec jsonb) RETURNS void

@@ -25,7 +25,7 @@ BEGIN
     IF _problem IS NOT NULL THEN
         PERFORM past_limit(_problem, 'An admin can raise it with set_owner_limits.');
     ELSIF (limits_of(_agent.owner)).max_running = 0 THEN
-        PERFORM past_limit(format('owner "%s" is paused', _agent.owner), 'An admin raises max_running with set_owner_limits.');
+        PERFORM past_limit(format('owner "%s" is paused', owner_name(_agent.owner)), 'An admin raises max_running with set_owner_limits.');
     END IF;
     -- The last run may have been stopped or timed out while no worker was there to end it.
     PERFORM end_run(r.id, 'timed_out', NULL, 'the run passed its timeout_seconds') FROM runs r

@@ -82,6 +82,15 @@ BEGIN
     PERFORM check_fits(_what, jsonb_build_object('properties', _properties), _value);
 END $$;
 
+-- JSON Schema takes 5.0 for an integer, which neither a column nor the worker does. It changes an object's own values only.
+CREATE FUNCTION with_trimmed_numbers(_object jsonb) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (SELECT coalesce(jsonb_object_agg(e.key, CASE jsonb_typeof(e.value)
+                       WHEN 'number' THEN to_jsonb(trim_scale(e.value::numeric)) ELSE e.value END), '{}')
+            FROM jsonb_each(_object) e);
+END $$;
+
 CREATE FUNCTION texts(_array jsonb) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
