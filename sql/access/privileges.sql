@@ -38,7 +38,7 @@ GRANT EXECUTE ON FUNCTION add_runner, call_by_name, is_function_tool, look_up_fu
 TO agents_user, agents_admin, agents_agent;
 
 -- What the views and policies use, with their reader's rights. Nobody can name these.
-GRANT SELECT ON active_tasks, chat_lines, example_totals TO agents_user, agents_admin, agents_agent;
+GRANT SELECT ON active_tasks, chat_lines, example_totals, live_workers TO agents_user, agents_admin, agents_agent;
 GRANT SELECT ON agent_states, all_grants, current_models, live_grants, live_resources, model_faults, open_asks, open_tasks, results, task_states
 TO agents_user, agents_admin, agents_agent;
 GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, default_model, definition_hash, definition_type, expand,

@@ -70,7 +70,7 @@ DECLARE
 BEGIN
     SELECT * INTO _to FROM check_url(_url, '{}');
     -- With no worker alive there is no list to go by. Each delivery is checked again.
-    IF NOT (SELECT bool_or(lists_host(w.allowed_hosts, _url)) FROM workers w WHERE w.last_seen_at + w.lease > now()) THEN
+    IF NOT (SELECT bool_or(lists_host(w.allowed_hosts, _url)) FROM live_workers w) THEN
         PERFORM bad_input(format('no worker may reach the host %s', _to.host),
             format('The operator allows it with --allow-host %s:%s.', _to.host, _to.port));
     END IF;

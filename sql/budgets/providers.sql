@@ -15,6 +15,10 @@ BEGIN
     RETURN extract(epoch FROM _until - _length - clock_timestamp());
 END $$;
 
+-- A worker whose lease has run out keeps its row until another deletes it.
+CREATE VIEW live_workers WITH (security_invoker) AS
+SELECT w.* FROM workers w WHERE w.last_seen_at + w.lease > clock_timestamp();
+
 -- A row of provider_pauses as workers send and get it, with times in seconds from now.
 CREATE TYPE shared_pause AS (
     provider text,
@@ -58,7 +62,7 @@ BEGIN
                                   extract(epoch FROM p.failed_at - now()), extract(epoch FROM p.probe_at - now()))::shared_pause), '[]')
         FROM provider_pauses p
         WHERE p.worker_id <> _worker_id AND p.failed_at IS NOT NULL AND p.fault <> 'bad_key'
-          AND (SELECT w.last_seen_at + w.lease > now() FROM workers w WHERE w.id = p.worker_id));
+          AND (SELECT true FROM live_workers w WHERE w.id = p.worker_id));
 END $$;
 
 -- The models that some live worker can't call. One is paused if none can. With no worker alive, none is.
@@ -66,7 +70,7 @@ CREATE VIEW model_faults WITH (security_invoker) AS
 WITH live AS MATERIALIZED (
     -- A worker that has yet to list its providers may have any.
     SELECT w.id, w.started_at, (SELECT p.providers FROM worker_providers p WHERE p.worker_id = w.id)
-    FROM workers w WHERE w.last_seen_at + w.lease > clock_timestamp()
+    FROM live_workers w
 ), served AS MATERIALIZED (
     SELECT m.model, m.provider, (SELECT count(*) FROM live l WHERE coalesce(m.provider = ANY (l.providers), true)) AS workers
     FROM (SELECT m.model, m.options ->> 'provider' AS provider FROM current_models m) m)

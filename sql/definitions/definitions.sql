@@ -5,11 +5,14 @@ LANGUAGE sql IMMUTABLE
 RETURN '{"timeout_seconds": 300, "max_steps": 100, "memory_mb": 1024, "cpus": 1, "disk_mb": 1024,
          "image": "pg-agents/agent"}'::jsonb;
 
+-- Whether a spec runs a program or an external process, and not the built-in loop.
+CREATE FUNCTION is_program(_spec jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN _spec ? 'command' OR _spec @> '{"loop": "image"}' OR _spec @> '{"sandbox": "external"}';
+
 -- One step of the built-in loop may think for 32,000 tokens, which takes a slow model 18 minutes.
 CREATE FUNCTION defaults_for(_spec jsonb) RETURNS jsonb
 LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN _spec ?| '{command,tool}' OR _spec @> '{"sandbox": "external"}' OR _spec @> '{"loop": "image"}'
-            THEN spec_defaults() ELSE spec_defaults() || '{"timeout_seconds": 3600}' END;
+RETURN CASE WHEN is_program(_spec) OR _spec ? 'tool' THEN spec_defaults() ELSE spec_defaults() || '{"timeout_seconds": 3600}' END;
 
 CREATE FUNCTION hash_of(_spec jsonb) RETURNS text
 LANGUAGE sql STABLE RETURN encode(sha256(convert_to(_spec::text, 'UTF8')), 'hex');
@@ -86,7 +89,7 @@ BEGIN
                  WHERE k IN ('model', 'input', 'messages', 'instructions', 'system', 'tools', 'stream') LOOP
         PERFORM bad_input(format('model_params may not set %s', _name), 'The built-in loop sets it. Leave it out.');
     END LOOP;
-    IF _spec ? 'command' OR _spec ->> 'loop' = 'image' OR _spec ->> 'sandbox' = 'external' THEN
+    IF is_program(_spec) THEN
         PERFORM bad_input('fallback_models is for the built-in loop, and a custom program chooses its own model',
             'List the models in extra_models, and have the program call them.')
         WHERE _spec -> 'fallback_models' <> '[]';
@@ -108,7 +111,7 @@ END $$;
 CREATE FUNCTION with_needed_sandbox(_owner text, _spec jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF _spec ? 'command' OR _spec ->> 'loop' = 'image' OR _spec ->> 'sandbox' <> 'auto' OR _spec -> 'tools' ? 'exec'
+    IF is_program(_spec) OR _spec ->> 'sandbox' <> 'auto' OR _spec -> 'tools' ? 'exec'
        OR NOT _spec @> '{"agents_md": true}' AND file_tools_among(_owner, texts(_spec -> 'tools')) = '{}' THEN
         RETURN _spec;
     END IF;

@@ -14,7 +14,7 @@ BEGIN
     END IF;
     _credential := create_resource(_caller, 'credential', _secret, '{}');
     -- With no worker alive there is no list to go by. Each use is checked again.
-    IF NOT (SELECT bool_or(w.secrets #> ARRAY[_credential.owner, _secret] IS NOT NULL) FROM workers w WHERE w.last_seen_at + w.lease > now()) THEN
+    IF NOT (SELECT bool_or(w.secrets #> ARRAY[_credential.owner, _secret] IS NOT NULL) FROM live_workers w) THEN
         PERFORM not_allowed(format('no worker has a secret of that name for "%s"', _credential.owner),
             'Pass a secret''s name, not its value. The operator lists its owners and hosts under [secrets.NAME] in the worker''s config file.');
     END IF;

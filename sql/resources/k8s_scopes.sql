@@ -63,7 +63,7 @@ BEGIN
     -- With no worker alive there are no bounds to go by. Each call is checked again.
     IF NOT (SELECT bool_or(w.k8s_scopes @> jsonb_build_object(_scope.owner,
                        jsonb_build_object('namespaces', ARRAY[_namespace], 'permissions', _permissions)))
-            FROM workers w WHERE w.last_seen_at + w.lease > now()) THEN
+            FROM live_workers w) THEN
         PERFORM not_allowed(format('no worker lets "%s" have these permissions in the namespace %s', _scope.owner, _namespace),
             format('The operator lists them under [k8s_scopes.%s] in the worker''s config file.', _scope.owner));
     END IF;

@@ -74,7 +74,7 @@ CREATE FUNCTION check_server_rights(_caller caller, _spec jsonb) RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _own definitions := definition_of_run(_caller.run_id);
-    _runs_commands boolean := _own.kind IN ('program', 'external') OR _own.spec -> 'tools' ?| '{exec,spawn_mcp_server}';
+    _runs_commands boolean := runs_commands(_own) OR _own.spec -> 'tools' ? 'spawn_mcp_server';
     _key text;
 BEGIN
     -- It may copy one of its own, unless the copy's tools would escape an approval by their new name.

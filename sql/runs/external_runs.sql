@@ -86,7 +86,7 @@ BEGIN
     -- Callbacks and sleepers may be waiting for this.
     PERFORM pg_notify('agents_stop', '');
     RETURN (SELECT e.run_id FROM exited_runs e
-            WHERE e.run_id = _run.id AND EXISTS (SELECT FROM workers w WHERE w.last_seen_at + w.lease > clock_timestamp()));
+            WHERE e.run_id = _run.id AND EXISTS (SELECT FROM live_workers));
 END $$;
 
 CREATE FUNCTION agents.close_external_run(agent_id uuid, exit_code int) RETURNS uuid

@@ -23,7 +23,7 @@ BEGIN
                 SELECT coalesce(nullif(q.model, ''), (SELECT default_model())) FROM queue q WHERE q.model = ANY (_paused)))),
         'due', (SELECT count(*) FROM queue q WHERE q.not_before IS NULL),
         'scheduled', (SELECT count(*) FROM queue q WHERE q.not_before IS NOT NULL),
-        'workers', (SELECT count(*) FROM workers w WHERE w.last_seen_at + w.lease > clock_timestamp()));
+        'workers', (SELECT count(*) FROM live_workers));
 END $$;
 
 -- Where each run's spans belong. Its parent is the run that sent its task, or else the root's first run.

@@ -141,8 +141,7 @@ CREATE FUNCTION approval_problem(_owner text, _spec jsonb) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _needs_approval text[] := texts(_spec -> 'require_approval');
-    _runs_commands boolean := _spec ? 'command' OR _spec @> '{"loop": "image"}' OR _spec @> '{"sandbox": "external"}'
-                              OR _spec @> '{"tools": ["exec"]}';
+    _runs_commands boolean := is_program(_spec) OR _spec @> '{"tools": ["exec"]}';
     _tool text;
     _own tools;
     _role text;

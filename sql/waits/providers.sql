@@ -18,7 +18,7 @@ FROM (SELECT f.provider, f.model, f.is_paused, f.since, f.reason, w.agents
       FROM faults f LEFT JOIN waiting w ON w.model = f.model WHERE NOT f.is_missing OR w.agents > 0
       UNION ALL
       SELECT unnest(p.providers), NULL, NULL, NULL, NULL, NULL
-      FROM worker_providers p JOIN workers w ON w.id = p.worker_id WHERE w.last_seen_at + w.lease > clock_timestamp()) p
+      FROM worker_providers p JOIN live_workers w ON w.id = p.worker_id) p
 GROUP BY p.provider;
 COMMENT ON VIEW agents.provider_status IS
     'Whether each provider takes calls, which of its models do not and why, and how many of your agents wait for them.';

@@ -35,7 +35,7 @@ END $$;
 CREATE FUNCTION warn_if_no_worker() RETURNS void
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF NOT EXISTS (SELECT FROM workers w WHERE w.last_seen_at + w.lease > clock_timestamp()) THEN
+    IF NOT EXISTS (SELECT FROM live_workers) THEN
         RAISE NOTICE 'no worker is alive, so no agent starts until one is' USING HINT = 'Start one with: pg-agents worker';
     END IF;
 END $$;

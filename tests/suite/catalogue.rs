@@ -19,6 +19,7 @@ const SHARED: &[&str] = &[
     "agents_private.copied_owners",
     "agents_private.current_models",
     "agents_private.default_models",
+    "agents_private.live_workers",
     "agents_private.model_changes",
     "agents_private.model_faults",
     "agents_private.models",
