@@ -111,9 +111,9 @@ COMMENT ON FUNCTION review.run_critic IS
 CREATE FUNCTION review.wait_until_graded(critique_ids uuid[] = NULL) RETURNS jsonb
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = review_private, review, pg_temp AS $$
 DECLARE
-    _optimizer optimizers := calling_optimizer();
     _scores critique_scores[] := ARRAY(SELECT c FROM optimizers_scores() c WHERE coalesce(c.critique_id = ANY (critique_ids), critique_ids IS NULL));
 BEGIN
+    PERFORM calling_optimizer();
     PERFORM not_allowed(format('you started no critique %s', id), 'Pass ids that run_critic gave you, or none to wait for all.')
     FROM unnest(critique_ids) id WHERE NOT EXISTS (SELECT FROM unnest(_scores) c WHERE c.critique_id = id);
     IF EXISTS (SELECT FROM unnest(_scores) c

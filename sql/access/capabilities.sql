@@ -84,6 +84,7 @@ RETURN CASE WHEN (_target).kind = 'agent' THEN all_capabilities()
             WHEN (_target).is_writable THEN ARRAY['use', 'write', 'administer_grants']
             ELSE ARRAY['use', 'administer_grants'] END;
 
+-- Whether the caller owns an agent or a resource, or holds the capability on it. With _or_admin, an admin passes too.
 CREATE FUNCTION may(_caller caller, _id uuid, _owner text, _user_id text, _capability text, _or_admin boolean)
 RETURNS boolean
 LANGUAGE sql STABLE

@@ -117,6 +117,7 @@ BEGIN
     RETURN _ids;
 END $$;
 
+-- A JSON list of ids as an array, with NULL for a malformed one. NULL if the list is empty.
 CREATE FUNCTION ids_in(_list jsonb) RETURNS uuid[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN

@@ -92,7 +92,7 @@ BEGIN ATOMIC
     SELECT c.ctid FROM accounts c WHERE c.id BETWEEN _id AND _id ORDER BY c.id DESC LIMIT 1;
 END;
 
--- The accounts that have a limit, with what is left of it before reservations.
+-- The accounts that have a limit, with what is left of it before reservations. place is the ctid, as account_ctid gives it.
 CREATE VIEW budgets WITH (security_invoker) AS
 SELECT c.id, c.reserved_usd, c.refused_usd, b.limit_usd, b.limit_usd - spent_in(c, b.period) AS left_usd,
        b.kind, c.owner, c.user_id, c.ctid AS place, c.batched_usd

@@ -55,7 +55,7 @@ BEGIN
             WHERE d.ref = _ref AND _automation.options ? 'write' AND is_builtin_loop(d.kind) AND is_embedding_model(m.model));
 END $$;
 
--- The names of the fields of a row's input that are embedded, in order.
+-- The columns that are embedded, in order.
 CREATE FUNCTION embedded_columns(_plan trigger_plan) RETURNS trigger_column[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -65,7 +65,7 @@ BEGIN
           AND (vector_type(a.atttypid, a.atttypmod)).name IS NULL ORDER BY a.attnum) END;
 END $$;
 
--- A row's error is only the message, so each message has its own way out.
+-- A row's error has the message without its hint, so each message must be enough to act on.
 CREATE FUNCTION check_embedding_trigger(_plan trigger_plan, _definition definitions) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

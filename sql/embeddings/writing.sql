@@ -57,7 +57,7 @@ CREATE FUNCTION read_group(_plan trigger_plan, _job vectors_job, _ids bigint[], 
 LANGUAGE plpgsql AS $$
 BEGIN
     IF _ids = '{}' THEN
-        RETURN finish_group(_plan, _job);
+        RETURN finish_group(_job);
     END IF;
     RETURN reading_step(_plan, lookup_query(_plan, false, _locks),
                         (SELECT jsonb_agg(key_fields(r.key) || jsonb_build_object('id', r.id)) FROM row_states r WHERE r.id = ANY (_ids)),
@@ -74,7 +74,7 @@ DECLARE
                     WHERE f.hash = r.agent_hash AND f.is_locked IS NOT TRUE AND (_overwrites OR r.ours @> f.targets));
 BEGIN
     IF _rows IS NULL THEN
-        RETURN finish_group(_plan, _job);
+        RETURN finish_group(_job);
     END IF;
     RETURN owner_query(vector_update_query(_plan), (_plan.automation).schemas, (_job.run).agent_id, _rows::text, vectors_state(_plan, 'update', _job),
                        _catches => true, _lock_timeout => '20 ms', _if_locked => 'locked',
@@ -116,7 +116,7 @@ BEGIN
 END $$;
 
 -- Hands the vectors that were not written to their rows. A row that has none when its agent is done runs again.
-CREATE FUNCTION finish_group(_plan trigger_plan, _job vectors_job) RETURNS job_step
+CREATE FUNCTION finish_group(_job vectors_job) RETURNS job_step
 LANGUAGE plpgsql AS $$
 DECLARE
     _agent_id uuid := (_job.run).agent_id;
@@ -184,7 +184,7 @@ BEGIN
     _job := (_run, _args @> '{"is_done": true}', 0, '{}');
     IF _automation.id IS NULL THEN
         PERFORM record_warning(_run.agent_id, 'its result is not written: the trigger has been dropped');
-        RETURN finish_group(_plan, _job);
+        RETURN finish_group(_job);
     END IF;
 
     PERFORM take_notes_before_writing(_plan), fail_refused_members(_automation, _run);
@@ -210,5 +210,5 @@ BEGIN
         RETURN CASE _state ->> 'step' WHEN 'lock' THEN update_group(_plan, _job, facts_in(_answer))
                                       ELSE read_group(_plan, _job, texts(_answer::jsonb)::bigint[], false) END;
     END IF;
-    RETURN finish_group(_plan, _job);
+    RETURN finish_group(_job);
 END $$;

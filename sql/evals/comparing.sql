@@ -65,11 +65,12 @@ BEGIN
            coalesce(a.feedback, a.error), coalesce(b.feedback, b.error), a.agent_id, b.agent_id
     FROM paired_scores(_caller, _name, _a, _b, _split, _model_a, _model_b) p,
          LATERAL (SELECT * FROM eval_examples x WHERE x.id = p.example_id OFFSET 0) x,
-         telling_trial(p.example_id, p.a, p.score_b - p.score_a) a, telling_trial(p.example_id, p.b, p.score_a - p.score_b) b
+         trial_to_show(p.example_id, p.a, p.score_b - p.score_a) a, trial_to_show(p.example_id, p.b, p.score_a - p.score_b) b
     WHERE p.score_a <> p.score_b ORDER BY abs(p.score_b - p.score_a) DESC, x.place;
 END $$;
 
-CREATE FUNCTION telling_trial(_example_id uuid, _contender contender, _behind_by numeric) RETURNS SETOF eval_trials
+-- A contender's worst run on an example if it is behind there, and otherwise its best.
+CREATE FUNCTION trial_to_show(_example_id uuid, _contender contender, _behind_by numeric) RETURNS SETOF eval_trials
 LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT * FROM eval_trials t

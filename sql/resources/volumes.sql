@@ -39,7 +39,7 @@ BEGIN
     RETURN escaped_name(_plain);
 END $$;
 
-CREATE FUNCTION new_entry(_content jsonb, _is_executable boolean) RETURNS jsonb
+CREATE FUNCTION new_file_entry(_content jsonb, _is_executable boolean) RETURNS jsonb
 LANGUAGE sql STABLE
 RETURN jsonb_build_object('content', _content, 'mtime', ARRAY[floor(extract(epoch FROM statement_timestamp()))::bigint, 0],
                           -- 755 and 644, in octal.
@@ -73,7 +73,7 @@ BEGIN
                 'Use another path, or call remove_file first. No path leads through a symbolic link.');
         ELSIF _was_folder IS NOT TRUE THEN
             PERFORM check_volume_size(_volume,
-                put_entry(_volume.id, _path, CASE WHEN _is_folder THEN new_entry('"folder"', true) ELSE _entry END));
+                put_entry(_volume.id, _path, CASE WHEN _is_folder THEN new_file_entry('"folder"', true) ELSE _entry END));
         END IF;
     END LOOP;
 END $$;
@@ -91,7 +91,7 @@ BEGIN
     FOR _at IN 1..length(_content) BY _chunk_bytes LOOP
         _hashes := _hashes || store_volume_chunk(_volume, substr(_content, _at, _chunk_bytes));
     END LOOP;
-    PERFORM place_entry(_volume, _key, new_entry(
+    PERFORM place_entry(_volume, _key, new_file_entry(
         jsonb_build_object('file', jsonb_build_object('size', length(_content), 'chunks', _hashes)), _is_executable));
 END $$;
 
@@ -163,7 +163,7 @@ BEGIN
     IF _target IS NULL OR octet_length(_target) NOT BETWEEN 1 AND 4095 THEN
         PERFORM bad_input('target is missing or too long', 'Give a path of 1 to 4,095 bytes.');
     END IF;
-    PERFORM place_entry(_volume, file_key(_path), new_entry(jsonb_build_object('symlink', escaped_name(_target)), true));
+    PERFORM place_entry(_volume, file_key(_path), new_file_entry(jsonb_build_object('symlink', escaped_name(_target)), true));
 END $$;
 
 CREATE FUNCTION agents.write_symlink(volume uuid, path text, target text) RETURNS void
@@ -173,7 +173,7 @@ COMMENT ON FUNCTION agents.write_symlink IS 'Adds a symbolic link to a volume. I
 CREATE FUNCTION write_folder(_caller caller, _id uuid, _path text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM place_entry(volume_to_write(_caller, _id), file_key(_path), new_entry('"folder"', true));
+    PERFORM place_entry(volume_to_write(_caller, _id), file_key(_path), new_file_entry('"folder"', true));
 END $$;
 
 CREATE FUNCTION agents.write_folder(volume uuid, path text) RETURNS void

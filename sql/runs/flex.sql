@@ -1,7 +1,7 @@
--- Waiting for capacity at the tier flex. A run that it turns away ends as waiting, with an error, and its agent stays in
+-- Waiting for capacity at the tier flex. A run that it refuses ends as waiting, with an error, and its agent stays in
 -- the queue for longer each time. The model is not paused, since its other calls are still served.
 
--- How many of an agent's runs have been turned away since its latest step or failure.
+-- How many of an agent's runs have been refused since its latest step or failure.
 CREATE FUNCTION count_flex_refusals(_agent_id uuid) RETURNS int
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -24,7 +24,7 @@ BEGIN
            >= provider_wait_seconds((definition_of_run(_run.id)).spec);
 END $$;
 
--- Warns of the wait, and returns when to try again. Rows that were turned away together come back apart.
+-- Warns of the wait, and returns when to try again. The pause has jitter, so that a batch's rows don't all retry at once.
 CREATE FUNCTION begin_flex_wait(_run runs, _reason text) RETURNS timestamptz
 LANGUAGE plpgsql AS $$
 BEGIN

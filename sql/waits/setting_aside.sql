@@ -24,7 +24,7 @@ BEGIN
         || '{"hint": "Do not make it again. You will get its result later. Answer the next message meanwhile."}';
 END $$;
 
--- The calls that a reply had left when one was set aside. An answer is left out, since it was written blind.
+-- The calls that a reply had left when one was set aside. An answer is left out, since it was written without that call's result.
 CREATE FUNCTION calls_set_aside(_agent_id uuid, _seq int) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

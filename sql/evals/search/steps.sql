@@ -32,7 +32,7 @@ BEGIN
     END IF;
 END $$;
 
--- Reading the table again can take every example away. Each race would then be a tie, and no example a failure.
+-- The split that has lost all of the search's examples since the table was read again, or NULL. Every race would then tie.
 CREATE FUNCTION emptied_split(_search searches) RETURNS text
 LANGUAGE sql STABLE
 RETURN CASE WHEN NOT EXISTS (SELECT FROM search_examples(_search, 'train', (_search).train_order)) THEN 'train'

@@ -36,19 +36,19 @@ BEGIN
     RETURN ARRAY(
         WITH pool AS (
             SELECT w.id, w.answer, length(w.text) AS size, array_position(_old, w.id) AS old_place,
-                   w.id = ANY (_candidate.failure_ids) AS is_failure, shuffle_key(_seed, w.input) AS luck
+                   w.id = ANY (_candidate.failure_ids) AS is_failure, shuffle_key(_seed, w.input) AS shuffled
             FROM worked_examples(_search, _pool) w
         ), ranked AS (
-            SELECT p.*, row_number() OVER (PARTITION BY p.answer ORDER BY p.old_place, p.is_failure DESC, p.luck) AS nth_of_answer FROM pool p
+            SELECT p.*, row_number() OVER (PARTITION BY p.answer ORDER BY p.old_place, p.is_failure DESC, p.shuffled) AS nth_of_answer FROM pool p
         ), chosen AS (
             SELECT * FROM ranked r WHERE r.old_place IS NOT NULL
             UNION ALL
-            (SELECT * FROM ranked r WHERE r.old_place IS NULL ORDER BY r.is_failure DESC, r.nth_of_answer, r.luck
+            (SELECT * FROM ranked r WHERE r.old_place IS NULL ORDER BY r.is_failure DESC, r.nth_of_answer, r.shuffled
              LIMIT least(CASE WHEN _old = '{}' THEN 16 ELSE 8 END, _most))
         ), measured AS (
             SELECT c.*, count(*) OVER newest_first AS count, sum(c.size) OVER newest_first AS total_size FROM chosen c
-            WINDOW newest_first AS (ORDER BY c.old_place DESC, c.is_failure DESC, c.nth_of_answer, c.luck))
-        SELECT m.id FROM measured m WHERE m.count <= _most AND m.total_size <= 16000 ORDER BY m.old_place, m.luck);
+            WINDOW newest_first AS (ORDER BY c.old_place DESC, c.is_failure DESC, c.nth_of_answer, c.shuffled))
+        SELECT m.id FROM measured m WHERE m.count <= _most AND m.total_size <= 16000 ORDER BY m.old_place, m.shuffled);
 END $$;
 
 CREATE FUNCTION with_worked_examples(_search searches, _instructions text, _ids uuid[]) RETURNS text
