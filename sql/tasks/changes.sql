@@ -41,14 +41,16 @@ BEGIN ATOMIC
     WITH given AS MATERIALIZED (
         SELECT c.*, pg_snapshot_xmin(c.seen) AS first, '18446744073709551615'::xid8 AS last, pg_current_snapshot() AS present,
                CASE WHEN pg_snapshot_xmin(c.seen) <> '1' THEN 'xact' WHEN chat IS NOT NULL THEN 'chat'
-                    WHEN is_end_users_session() AND row_security_active('tasks'::regclass) THEN 'user' ELSE 'xact' END AS read_by
+                    WHEN is_end_users_session() AND row_security_active('tasks'::regclass) THEN 'user' ELSE 'xact' END AS read_by,
+               agents.current_end_user() AS user_id
         FROM read_cursor(since, max_rows) c
     ), happened AS (
         SELECT e.*, t.id::text AS key, t.agent_id, coalesce(t.chat_id, t.agent_id) AS chat_id, t.user_id, t.message_id AS id
         FROM (SELECT t.* FROM tasks t
               WHERE (SELECT g.read_by = 'xact' FROM given g) AND t.changed_xact BETWEEN (SELECT g.first FROM given g) AND (SELECT g.last FROM given g)
               UNION ALL
-              SELECT t.* FROM tasks t WHERE (SELECT g.read_by = 'user' FROM given g) AND t.user_id = (SELECT agents.current_end_user())
+              SELECT t.* FROM tasks t
+              WHERE (SELECT g.read_by = 'user' FROM given g) AND t.user_id BETWEEN (SELECT g.user_id FROM given g) AND (SELECT g.user_id FROM given g)
               UNION ALL
               SELECT t.* FROM tasks t WHERE (SELECT g.read_by = 'chat' FROM given g) AND t.chat_id = chat
               UNION ALL
@@ -64,7 +66,8 @@ BEGIN ATOMIC
         FROM (SELECT k.* FROM asks k
               WHERE (SELECT g.read_by = 'xact' FROM given g) AND k.changed_xact BETWEEN (SELECT g.first FROM given g) AND (SELECT g.last FROM given g)
               UNION ALL
-              SELECT k.* FROM asks k WHERE (SELECT g.read_by = 'user' FROM given g) AND k.user_id = (SELECT agents.current_end_user())
+              SELECT k.* FROM asks k
+              WHERE (SELECT g.read_by = 'user' FROM given g) AND k.user_id BETWEEN (SELECT g.user_id FROM given g) AND (SELECT g.user_id FROM given g)
               UNION ALL
               SELECT k.* FROM asks k WHERE (SELECT g.read_by = 'chat' FROM given g) AND k.chat_id = chat) k
         CROSS JOIN LATERAL (VALUES
