@@ -27,6 +27,7 @@ typed! {
     INT8, INT8_ARRAY: i64;
     FLOAT4, FLOAT4_ARRAY: f32;
     FLOAT8, FLOAT8_ARRAY: f64;
+    NUMERIC, NUMERIC_ARRAY: rust_decimal::Decimal;
     TEXT, TEXT_ARRAY: &str, String;
     UUID, UUID_ARRAY: Uuid, AgentId, RunId, WorkerId;
     JSONB, JSONB_ARRAY: Value;

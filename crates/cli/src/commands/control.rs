@@ -81,7 +81,7 @@ pub async fn resume(db: &Database, args: ResumeArgs) -> anyhow::Result<()> {
     let agent = lookup::agent(db, &args.agent).await?;
     db.script("BEGIN").await?;
     if let Some(budget) = args.budget {
-        db.execute("SELECT agents.set_budget($1, $2::numeric)", params![agent, budget.to_string()]).await?;
+        db.execute("SELECT agents.set_budget($1, $2)", params![agent, budget]).await?;
     }
     let reopened: i64 = db.value("SELECT agents.resume_agent($1)", params![agent]).await?;
     db.script("COMMIT").await?;

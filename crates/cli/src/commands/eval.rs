@@ -124,13 +124,13 @@ async fn start(db: &Database, eval: Uuid, args: &Args, split: Option<&str>) -> a
     if models.is_empty() {
         models.push(None);
     }
-    let (mut runs, budget) = (Vec::new(), args.budget.map(|budget| budget.to_string()));
+    let mut runs = Vec::new();
     db.script("BEGIN").await?;
     for definition in &args.definitions {
         for model in &models {
-            let start = "SELECT agents.run_eval($1::text, $2, $3, $4, $5, $6::numeric)";
+            let start = "SELECT agents.run_eval($1::text, $2, $3, $4, $5, $6)";
             let batch: Uuid =
-                db.value(start, params![eval, *definition, *model, split, args.repeats, budget]).await?;
+                db.value(start, params![eval, *definition, *model, split, args.repeats, args.budget]).await?;
             runs.push(db.row("SELECT * FROM agents.eval_runs WHERE batch_id = $1", params![batch]).await?);
         }
     }

@@ -179,10 +179,8 @@ pub async fn check_name(db: &Database, name: Option<&str>) -> anyhow::Result<()>
 async fn start(db: &Database, args: &Args) -> anyhow::Result<Uuid> {
     let Args { eval, definition, max_calls, model, seed, max_examples, advice, proposer_model, .. } = args;
     let options: Value = json!({"seed": seed, "max_examples": max_examples, "advice": advice, "proposer_model": proposer_model});
-    let budget = args.budget.map(|usd| usd.to_string());
-    let sql =
-        "SELECT agents.optimize_definition($1, $2, $3, $4::numeric, $5, pg_catalog.jsonb_strip_nulls($6))";
-    db.value(sql, params![*eval, *definition, *max_calls, budget, *model, options]).await
+    let sql = "SELECT agents.optimize_definition($1, $2, $3, $4, $5, pg_catalog.jsonb_strip_nulls($6))";
+    db.value(sql, params![*eval, *definition, *max_calls, args.budget, *model, options]).await
 }
 
 pub async fn run(db: &Database, args: Args) -> anyhow::Result<ExitCode> {

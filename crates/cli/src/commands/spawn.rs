@@ -59,17 +59,15 @@ impl Spawn {
         let upload =
             Upload { max_mb: self.mount_max_mb, included: &self.mount_include, flag_prefix: "--mount-" };
         let volumes = mount::upload(db, &self.mount, upload).await?;
-        let sql =
-            "SELECT agents.spawn_agent($1, $2, $3::jsonb, $4, $5::jsonb, $6::numeric, $7, $8, options => $9)";
+        let sql = "SELECT agents.spawn_agent($1, $2, $3::jsonb, $4, $5::jsonb, $6, $7, $8, options => $9)";
         let Task { prompt, input, output_schema, attach } = task;
         let mut options = json!({"resources": volumes, "attachments": attach.upload(db).await?});
-        let budget = self.budget.map(|usd| usd.to_string());
         if self.stream {
             options["stream"] = true.into();
         }
         let Spawn { model, timeout, name, .. } = self;
         let params =
-            params![prompt, definition, input, *model, output_schema, budget, *timeout, *name, options];
+            params![prompt, definition, input, *model, output_schema, self.budget, *timeout, *name, options];
         db.value(sql, params).await
     }
 }

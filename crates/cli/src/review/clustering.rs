@@ -33,7 +33,7 @@ pub struct Args {
 
 pub async fn run(db: &Database, args: Args) -> anyhow::Result<()> {
     let Args { split, snapshot, definition, model, budget } = args;
-    let start = "SELECT ARRAY(SELECT review.cluster_findings($1, $2, $3, $4, $5::numeric))";
+    let start = "SELECT ARRAY(SELECT review.cluster_findings($1, $2, $3, $4, $5))";
     let mut interrupts = interrupt::listen()?;
     loop {
         let clusterers: Vec<Uuid> =

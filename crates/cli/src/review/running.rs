@@ -116,7 +116,7 @@ impl Graders {
     /// Opens the transaction in which the rest is started, so that a mistake in a flag starts nothing.
     async fn begin(&self, db: &Database, split: Option<&str>, snapshot: Option<&str>) -> anyhow::Result<()> {
         db.script("BEGIN").await?;
-        let start = "SELECT review.start_graders($1, $2, $3, $4, $5::numeric)";
+        let start = "SELECT review.start_graders($1, $2, $3, $4, $5)";
         let Graders { grader, grader_model, grader_budget } = self;
         db.execute(start, params![split, snapshot, *grader, *grader_model, *grader_budget]).await
     }
@@ -127,10 +127,10 @@ pub async fn evaluate(db: &Database, args: RunArgs) -> anyhow::Result<()> {
     graders.begin(db, split.as_deref(), snapshot.as_deref()).await?;
     let files = (!files.is_empty()).then(|| files.iter().map(String::as_str).collect::<Vec<_>>());
     let batch: Uuid = if scopes {
-        let start = "SELECT review.evaluate_scopes($1, $2, $3, $4, $5, $6::numeric)";
+        let start = "SELECT review.evaluate_scopes($1, $2, $3, $4, $5, $6)";
         db.value(start, params![definition, split, snapshot, repeats, model, budget]).await?
     } else {
-        let start = "SELECT review.evaluate($1, $2, $3, $4, $5, $6, $7::numeric)";
+        let start = "SELECT review.evaluate($1, $2, $3, $4, $5, $6, $7)";
         db.value(start, params![definition, split, snapshot, files, repeats, model, budget]).await?
     };
     let graded = progress::start_and_follow(db, "batch", batch).await?;
@@ -150,7 +150,7 @@ pub async fn search(db: &Database, args: SearchArgs) -> anyhow::Result<()> {
     } = args;
     searching::check_name(db, save_as.as_deref()).await?;
     graders.begin(db, None, None).await?;
-    let start = "SELECT review.search($1, $2, $3::numeric, $4, $5, $6)";
+    let start = "SELECT review.search($1, $2, $3, $4, $5, $6)";
     let id: Uuid = db.value(start, params![critic, max_calls, budget, model, critic_model, advice]).await?;
     searching::follow(db, id).await?;
     finish(db, "search", id, save_as.as_deref()).await
@@ -168,7 +168,7 @@ pub async fn optimize(db: &Database, args: OptimizeArgs) -> anyhow::Result<()> {
     } = args;
     searching::check_name(db, save_as.as_deref()).await?;
     graders.begin(db, None, None).await?;
-    let start = "SELECT review.optimize($1, $2::numeric, $3, $4, $5, $6, $7)";
+    let start = "SELECT review.optimize($1, $2, $3, $4, $5, $6, $7)";
     let id: Uuid =
         db.value(start, params![critic, budget, model, critic_model, advice, valid_runs, optimizer]).await?;
     progress::start_and_follow(db, "optimizer", id).await?;
