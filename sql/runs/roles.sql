@@ -26,6 +26,20 @@ BEGIN
     RETURN (SELECT count(*) FROM pg_roles a WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g');
 END $$;
 
+-- A database that is dropped leaves its runs' roles behind, but takes their search_path with it.
+CREATE FUNCTION drop_roles_of_dropped_databases() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM drop_logins(array_agg(left_behind.role)) FROM (
+        SELECT a.rolname::text AS role FROM pg_roles a
+        WHERE a.rolname > 'agent_' AND a.rolname < 'agent_g' AND run_of_role(a.rolname::text) IS NOT NULL
+          AND EXISTS (SELECT FROM pg_auth_members m WHERE m.member = a.oid AND m.roleid = 'agents_agent'::regrole)
+          AND a.oid NOT IN (SELECT s.setrole FROM pg_db_role_setting s, unnest(s.setconfig) setting WHERE starts_with(setting, 'search_path='))
+        -- Each role takes a lock.
+        LIMIT 1000) left_behind
+    HAVING count(*) > 0;
+END $$;
+
 -- A worker gets the error of a server that is out of connections, and so waits.
 CREATE FUNCTION require_room_for_roles(_runs runs[]) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -33,7 +47,7 @@ BEGIN
     IF count_run_roles() + cardinality(_runs) <= max_run_roles() THEN
         RETURN;
     END IF;
-    PERFORM sweep_roles();
+    PERFORM sweep_roles(), drop_roles_of_dropped_databases();
     IF count_run_roles() + cardinality(_runs) > max_run_roles() THEN
         RAISE USING ERRCODE = CASE WHEN (_runs[1]).worker_id IS NULL THEN '54000' ELSE '53300' END,
             MESSAGE = format('%s runs have a role already (max_run_roles)', max_run_roles()),
@@ -58,7 +72,7 @@ BEGIN
     LOOP
         PERFORM create_login(_login.role, _login.password, _login.lent || 'agents_agent'::text);
         -- The owner's own tables come first, since one of them may well be called tasks or messages.
-        EXECUTE format('ALTER ROLE %I SET search_path = public, agents', _login.role);
+        EXECUTE format('ALTER ROLE %I IN DATABASE %I SET search_path = public, agents', _login.role, current_database());
         IF is_extension() THEN
             PERFORM guard_role(_login.role);
             IF _login.is_sealed THEN

@@ -206,6 +206,28 @@ async fn a_sandboxs_key_is_not_the_password_of_its_role() {
 }
 
 #[tokio::test]
+async fn at_the_cap_a_dropped_databases_roles_make_room_and_a_live_ones_do_not() {
+    let db = Postgres::start().await;
+    db.init(&["--worker", "worker", "--max-run-roles", "1"]);
+    db.owner("alice").await.define("outside", json!({"sandbox": "external"})).await;
+    let cluster = db.login_to("postgres", "postgres").await;
+    cluster.until("SELECT count(*) = 0 FROM pg_stat_activity WHERE datname = 'app'", &[]).await;
+    cluster.execute("CREATE DATABASE trial TEMPLATE app").await;
+    db.login_to("trial", "postgres").await.execute("SELECT activate_database()").await;
+    let start_in = async |database| {
+        let alice = db.login_to(database, "alice").await;
+        let agent = alice.spawn(json!({"definition": "outside", "prompt": "Go"})).await;
+        alice.try_rows("CALL start_external_run($1)", &[&agent]).await
+    };
+
+    start_in("trial").await.unwrap();
+    start_in("app").await.unwrap_err().is("54000");
+    cluster.execute("DROP DATABASE trial WITH (FORCE)").await;
+
+    start_in("app").await.unwrap();
+}
+
+#[tokio::test]
 async fn past_the_cap_on_roles_a_workers_run_waits_and_an_external_one_is_refused() {
     let db = Postgres::start().await;
     db.init(&["--worker", "worker", "--max-run-roles", "1"]);
