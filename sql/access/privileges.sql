@@ -52,7 +52,7 @@ GRANT EXECUTE ON FUNCTION all_capabilities, answer_id, as_json, chat_text, defau
                           state_of_task, status_of, status_of_active_task, task_type, wait_reason_of,
                           batch_totals, expanded_text, failed_tasks, has_children, has_earlier_sharer, latest_task, stopped_draft, stopped_reply,
                           reads_as_agent, without_env_and_headers, triggers_of_role, version_of_trigger, unindexed(bigint),
-                          is_end_users_session, latest_task_id
+                          is_end_users_session, latest_task_id, was_cut_short
 TO agents_user, agents_admin, agents_agent;
 
 GRANT USAGE ON SCHEMA agents_worker TO agents_worker;

@@ -151,13 +151,22 @@ BEGIN
     ORDER BY later.seq LIMIT 1;
 END $$;
 
+-- Whether an agent's last task failed, timed out or was cancelled. A lookup function (sql/README.md).
+CREATE FUNCTION was_cut_short(_agent_id uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE PARALLEL SAFE SECURITY DEFINER SET search_path = agents_private, pg_temp
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT t.outcome <> 'completed' FROM latest_task(_agent_id) t);
+END $$;
+
 CREATE VIEW agents.tool_calls WITH (security_invoker) AS
 SELECT e.agent_id, c.call ->> 'id' AS call_id, c.call ->> 'name' AS tool_name, c.call -> 'arguments' AS args,
        CASE WHEN r.is_pending THEN 'waiting' WHEN r.is_error THEN 'failed' WHEN NOT r.is_error THEN 'success'
             WHEN (SELECT w.until > now() FROM waits w WHERE (w.agent_id, w.call_id) = (e.agent_id, c.call ->> 'id')) THEN 'waiting'
-            ELSE 'running' END AS status,
+            WHEN was_cut_short(e.agent_id) THEN 'failed' ELSE 'running' END AS status,
        CASE WHEN NOT r.is_error THEN as_json(r.content) END AS result,
-       CASE WHEN r.is_error AND r.is_pending IS NULL THEN r.content END AS error,
+       CASE WHEN r.is_error AND r.is_pending IS NULL THEN r.content
+            WHEN r.is_error IS NULL AND was_cut_short(e.agent_id) THEN 'the agent stopped before this call had a result' END AS error,
        -- Keeps the calls of one reply in their order.
        e.created_at + (c.place - 1) * interval '1 microsecond' AS created_at, e.user_id,
        (cause_of_event(e.agent_id, e.created_at)).chat_id, (cause_of_event(e.agent_id, e.created_at)).origin_id AS trigger_message_id,

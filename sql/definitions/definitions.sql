@@ -269,6 +269,10 @@ BEGIN
         _spec := narrow_spec(_caller, _own, _spec);
     ELSE
         PERFORM require_no_end_user(_caller, 'define an agent');
+        IF _spec @> '{"tools": ["sql"]}' AND NOT (is_extension() OR allows_agent_sql()) THEN
+            RAISE WARNING 'these agents will not get the tool "sql", since this database has no session guard'
+                USING HINT = 'Use function tools. Or an admin can allow it with: pg-agents init --allow-agent-sql';
+        END IF;
         PERFORM check_name('the definition''s name', _name), check_db_roles(_owner, texts(_spec -> 'db_roles'));
         FOREACH _child IN ARRAY array_remove(texts(_spec -> 'can_spawn'), _name) LOOP
             PERFORM definition_for(_caller, _owner, _child);

@@ -300,6 +300,7 @@ const CALLED_BY_VIEWS: &[&str] = &[
     "wait_reason_of",
     "waits_for_budget",
     "waits_for_provider",
+    "was_cut_short",
     "without_env_and_headers",
 ];
 

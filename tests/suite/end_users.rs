@@ -53,7 +53,10 @@ async fn an_end_user_stamps_a_tree_and_narrows_what_the_application_sees() {
 async fn an_admin_can_require_an_end_user_on_every_tree() {
     let db = Postgres::start().await;
     let app = db.owner("shop").await;
-    db.admin().await.rows("SELECT set_owner_limits('shop', $1)", &[&json!({"require_user_id": true})]).await;
+    db.admin()
+        .await
+        .rows("SELECT set_owner_limits('shop', $1)", &[&json!({"require_user_id": true, "max_depth": 5.0})])
+        .await;
 
     app.refused_spawn(json!({})).await.mentions("agents.user_id");
 

@@ -86,6 +86,7 @@ async fn by_default_no_agent_sends_sql_and_all_else_works() {
         .await;
 
     team.define("clerk", json!({"tools": ["sql", "one"]})).await;
+    assert_says(team.db.log(), "will not get the tool");
     let clerk = team.hire("clerk", "clerk").await;
     assert_eq!(clerk.uses("one", json!({})).await, 1);
     clerk.begins("sql", json!({"query": "INSERT INTO notes VALUES ('a')"})).await;

@@ -273,3 +273,12 @@ async fn the_demo_fills_its_table() {
         "2 of 3 rows got a valid result",
     ]);
 }
+
+#[tokio::test]
+async fn agents_that_have_one_prompt_are_listed_by_their_inputs() {
+    let db = Postgres::start().await;
+    let spawn = r#"SELECT spawn_agents('{Sort,Sort}', inputs => ARRAY['"kettle"', '"desk"']::jsonb[])"#;
+    db.owner("alice").await.execute(spawn).await;
+
+    has(&Cli::of(&db, "alice").text(&["ls"]).await, &["kettle", "desk"]);
+}

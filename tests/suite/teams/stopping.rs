@@ -143,6 +143,27 @@ async fn an_owner_moves_an_agent_to_a_new_definition_and_it_keeps_its_transcript
 }
 
 #[tokio::test]
+async fn a_fork_that_is_moved_gains_no_on_complete() {
+    let team = Team::scripted(Api::Chat, |_| Reply::text("Done")).await;
+    let (_worker, alice) = (team.worker().start().await, &team.alice);
+    alice
+        .execute("CREATE FUNCTION keep(r agent_result) RETURNS void LANGUAGE sql AS 'INSERT INTO notes VALUES (r.status)'")
+        .await;
+    alice.define("kept", json!({"on_complete": "keep"})).await;
+    let source = team.spawn("kept", "Go").await;
+    alice.completed(source).await;
+    let fork = pg_agents_tests::uuid(&alice.value("SELECT (fork_agent($1, '{Again}'))[1]", &[&source]).await);
+    alice.completed(fork).await;
+
+    alice.define("kept", json!({"on_complete": "keep", "instructions": "Be terse"})).await;
+    alice.rows("SELECT set_definition($1, 'kept')", &[&fork]).await;
+    team.tell(fork, "Once more").await;
+
+    alice.completed(fork).await;
+    assert_eq!(team.notes().await, json!(["completed"]));
+}
+
+#[tokio::test]
 async fn limits_on_depth_descendants_and_steps_stop_a_runaway_on_a_free_model() {
     let team = Team::scripted(Api::Chat, |call| match call.first_user_text() {
         task if task.starts_with("Delegate") => Reply::tool("run_subagent", json!({"prompt": "Delegate"})),

@@ -197,3 +197,16 @@ async fn any_effect_commits_with_its_result_and_only_a_read_is_recorded_apart() 
         .await;
     assert_eq!(is_apart("sql", read, json!([{"n": 1}])).await, false);
 }
+
+#[tokio::test]
+async fn a_call_that_its_agents_end_cut_short_shows_as_failed() {
+    let team = Team::new(Api::Chat).await;
+    let _worker = team.worker().start().await;
+    let sleeper = team.hire("member", "sleeper").await;
+    sleeper.begins("sql", json!({"query": "SELECT pg_sleep(600)"})).await;
+    team.alice.until("SELECT status = 'running' AND error IS NULL FROM tool_calls", &[]).await;
+
+    team.alice.rows("SELECT terminate_agent($1)", &[&sleeper.id]).await;
+
+    team.alice.until("SELECT status = 'failed' AND error IS NOT NULL FROM tool_calls", &[]).await;
+}

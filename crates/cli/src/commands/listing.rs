@@ -43,6 +43,8 @@ struct Agent {
     cost_usd: Decimal,
     /// The start of its first task.
     task: Option<String>,
+    /// The start of its input, which tells apart agents that have one prompt.
+    input: Option<String>,
     age_seconds: f64,
 }
 
@@ -52,7 +54,7 @@ fn describe(source: &str, order: &str) -> String {
         "SELECT a.id, a.name, a.parent_id, a.owner, a.user_id, {DEFINITION} AS definition, a.model, a.status,
                 a.waiting_for, r.error_code, a.step_count, r.cost_usd, a.budget_usd, a.labels, a.created_at,
                 (SELECT left(coalesce(m.content ->> 'text', m.content::text), 200) FROM agents.messages m
-                 WHERE m.id = a.first_message_id) AS task,
+                 WHERE m.id = a.first_message_id) AS task, left(r.input::text, 200) AS input,
                 round(extract(epoch FROM now() - a.created_at)) AS age_seconds
          FROM {source}, LATERAL (SELECT * FROM agents.agents a WHERE a.id = {source}.id OFFSET 0) a,
               LATERAL (SELECT * FROM agents.agent_results r WHERE r.agent_id = a.id OFFSET 0) r
@@ -120,7 +122,7 @@ fn print<'a>(agents: impl Iterator<Item = (String, &'a Row<Agent>)>) {
 
 fn cells(branch: &str, agent: &Agent) -> [Span; 7] {
     let task = agent.task.as_ref().map(|task| format!("\"{}\"", format::excerpt(task, 40)));
-    let title = agent.name.clone().or(task);
+    let title = agent.name.clone().or(agent.input.as_ref().map(|input| format::excerpt(input, 40))).or(task);
     [
         Style::Dim.of(format::short(agent.id)),
         format::status(agent.status, agent.waiting_for.as_deref().or(agent.error_code.as_deref())),
