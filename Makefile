@@ -90,7 +90,9 @@ test-full: test test-kubernetes test-podman ## Also the slow tests, Kubernetes, 
 	@tested=$$(scripts/build postgres-major) && for major in 15 16 17 18; do \
 		[ $$major = $$tested ] || $(MAKE) --no-print-directory check PG_CONFIG= PG_MAJOR=$$major || exit; done
 	@for major in 15 18; do $(MAKE) --no-print-directory check-plain PG_CONFIG= PG_MAJOR=$$major || exit; done
-	@for service in rds supabase neon; do PG_AGENTS_TEST_SERVICE=$$service $(MAKE) --no-print-directory check-plain || exit; done
+	@# Each managed service is imitated on another version.
+	@for pair in supabase:15 rds:16 neon:17; do \
+		PG_AGENTS_TEST_SERVICE=$${pair%:*} $(MAKE) --no-print-directory check-plain PG_CONFIG= PG_MAJOR=$${pair#*:} || exit; done
 	@$(MAKE) --no-print-directory build
 	@$(WITH_DOCKER) scripts/check-dev processes
 	@$(WITH_DOCKER) scripts/check-dev demo
