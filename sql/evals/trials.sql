@@ -157,11 +157,6 @@ BEGIN
     RETURN _run.id;
 END $$;
 
--- Whether a task of this agent was ended by a budget that is not its own.
-CREATE FUNCTION is_starved(_agent_id uuid, _error_code error_code, _error text) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN (_error_code = 'budget_exceeded' AND strpos(_error, _agent_id::text) = 0) IS TRUE;
-
 -- A run that failed scores 0. One that was stopped from outside, by a cancel or by a budget not its own, has no score.
 CREATE FUNCTION record_trial(_trial eval_trials, _task task_states) RETURNS void
 LANGUAGE plpgsql AS $$

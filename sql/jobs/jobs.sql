@@ -45,7 +45,7 @@ BEGIN
 END $$;
 
 -- Keeps the private part of a step, and returns the rest for run_jobs.
-CREATE FUNCTION hand_over(_kind text, _step job_step) RETURNS jsonb
+CREATE FUNCTION step_for_runner(_kind text, _step job_step) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
     _ticket uuid;
@@ -70,7 +70,7 @@ BEGIN
     IF FOUND THEN
         PERFORM not_allowed('a job cannot begin inside another', 'Call your function yourself.');
     END IF;
-    RETURN hand_over(_kind, first_step(_kind, _owner, _args));
+    RETURN step_for_runner(_kind, first_step(_kind, _owner, _args));
 END $$;
 
 CREATE FUNCTION agents.begin_job(kind text, args jsonb) RETURNS jsonb
@@ -88,7 +88,7 @@ BEGIN
     IF NOT FOUND THEN
         PERFORM not_allowed('that is not the ticket of this transaction''s job', 'A job goes on when its query returns.');
     END IF;
-    RETURN hand_over(_job.kind, next_step(_job.kind, _job.state, answer, error));
+    RETURN step_for_runner(_job.kind, next_step(_job.kind, _job.state, answer, error));
 END $$;
 COMMENT ON FUNCTION agents.continue_job IS 'For run_jobs: takes a query''s answer, and returns the next query or the outcome.';
 

@@ -28,6 +28,11 @@ BEGIN
     RETURN _run;
 END $$;
 
+-- Whether a task of this agent was ended by a budget that is not its own.
+CREATE FUNCTION is_starved(_agent_id uuid, _error_code error_code, _error text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (_error_code = 'budget_exceeded' AND strpos(_error, _agent_id::text) = 0) IS TRUE;
+
 -- Schedules a check of the waits for any of these agents.
 CREATE FUNCTION recheck_waiters(_path uuid[]) RETURNS void
 LANGUAGE plpgsql AS $$

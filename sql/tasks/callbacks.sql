@@ -81,9 +81,9 @@ END $$;
 CREATE FUNCTION backoff(_failures int) RETURNS interval
 LANGUAGE sql IMMUTABLE RETURN least(2 ^ least(_failures, 12), 3600) * interval '1 second';
 
--- A passing fault, such as a locked row, is retried within 5 seconds. It counts as failing only from the tenth attempt,
+-- A transient fault, such as a locked row, is retried within 5 seconds. It counts as failing only from the tenth attempt,
 -- so until then waits go on, and the agent's later calls keep their order.
-CREATE FUNCTION agents_worker.postpone_callback(_task_id bigint, _error text, _is_passing boolean) RETURNS boolean
+CREATE FUNCTION agents_worker.postpone_callback(_task_id bigint, _error text, _is_transient boolean) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = agents_private, pg_temp SET lock_timeout = '2s'
 SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -91,8 +91,8 @@ DECLARE
 BEGIN
     UPDATE callbacks c
     SET attempts = c.attempts + 1,
-        last_error = CASE WHEN _is_passing AND c.attempts + 1 < 10 THEN c.last_error ELSE left(_error, 10000) END,
-        next_attempt_at = now() + CASE WHEN _is_passing THEN least(backoff(c.attempts) / 10, '5 s') ELSE backoff(c.attempts) END
+        last_error = CASE WHEN _is_transient AND c.attempts + 1 < 10 THEN c.last_error ELSE left(_error, 10000) END,
+        next_attempt_at = now() + CASE WHEN _is_transient THEN least(backoff(c.attempts) / 10, '5 s') ELSE backoff(c.attempts) END
     WHERE c.task_id = _task_id RETURNING * INTO _callback;
     RETURN _callback.task_id IS NOT NULL;
 END $$;

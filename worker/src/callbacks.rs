@@ -81,7 +81,11 @@ impl Callbacks {
         if let (Ok(true), Some(trigger)) = (&checked, &trigger) {
             checked = write_answers(&self.store, trigger, run_id, None).await.map(|()| true);
         }
-        if checked.as_ref().map_or_else(|error| !error.is_transient(), |is_checked| *is_checked) {
+        let is_decided = match &checked {
+            Ok(is_checked) => *is_checked,
+            Err(error) => !error.is_transient(),
+        };
+        if is_decided {
             report("ending an external run", self.store.end_exited_run(run_id, checked.err().as_ref()).await);
         }
         self.begun_runs.lock().remove(&run_id);

@@ -94,7 +94,7 @@ impl Client {
         self.was_used.store(true, Ordering::Relaxed);
     }
 
-    pub(crate) fn was_used(&self) -> bool {
+    pub(crate) fn take_was_used(&self) -> bool {
         self.was_used.swap(false, Ordering::Relaxed)
     }
 }

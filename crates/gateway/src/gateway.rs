@@ -77,7 +77,7 @@ impl Gateway {
 
     /// Forgets the external runs that have made no call since the last time.
     pub fn forget_idle_clients(&self) {
-        self.clients.lock().retain(|_, client| client.was_used() || Arc::strong_count(client) > 1);
+        self.clients.lock().retain(|_, client| client.take_was_used() || Arc::strong_count(client) > 1);
     }
 
     pub(crate) async fn client_for(&self, key: &Secret) -> Result<Arc<Client>, Refusal> {

@@ -71,24 +71,19 @@ impl Gateway {
         let headers = passed_headers(api, &head.headers);
         let unwanted = CancellationToken::new();
         let _hung_up = unwanted.clone().drop_guard();
-        Ok(self
-            .call_for(
-                output,
-                Call {
-                    items: client.items.clone(),
-                    client,
-                    api,
-                    body,
-                    headers,
-                    reply_to_event: None,
-                    cap: None,
-                    shared_prefix: None,
-                    watcher: None,
-                    unwanted,
-                },
-                permit,
-            )
-            .await)
+        let call = Call {
+            items: client.items.clone(),
+            client,
+            api,
+            body,
+            headers,
+            reply_to_event: None,
+            cap: None,
+            shared_prefix: None,
+            watcher: None,
+            unwanted,
+        };
+        Ok(self.call_for(output, call, permit).await)
     }
 
     async fn forward_count(&self, api: Api, path: &str, request: Request) -> Result<String, Answer> {

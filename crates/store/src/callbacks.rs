@@ -57,7 +57,7 @@ impl Store {
     }
 
     pub async fn postpone_callback(&self, task: i64, error: &DbError) -> Result<bool, DbError> {
-        let sql = "SELECT agents_worker.postpone_callback(_task_id => $1, _error => $2, _is_passing => $3)";
+        let sql = "SELECT agents_worker.postpone_callback(_task_id => $1, _error => $2, _is_transient => $3)";
         self.pool.call_retrying(sql, params![task, error.to_string(), error.is_transient()]).await
     }
 

@@ -31,7 +31,7 @@ CREATE FUNCTION noted_row(_plan trigger_plan, _row row_states, _note trigger_not
 LANGUAGE plpgsql AS $$
 BEGIN
     IF _note.kind = 'delete' THEN
-        _row := bury_row(_plan, _row);
+        _row := mark_row_gone(_plan, _row);
         _row.changed_at := _note.created_at;
         _row.wish_tick := _note.id;
         RETURN _row;
@@ -136,7 +136,7 @@ BEGIN
     ELSIF _note.kind = 'truncate' THEN
         _running := ARRAY(SELECT DISTINCT ON (r.agent_id) r FROM row_states r WHERE r.trigger_id = _automation.id AND r.stage = 'running');
         DELETE FROM row_states r WHERE r.trigger_id = _automation.id;
-        PERFORM bury_row(_plan, r) FROM unnest(_running) r;
+        PERFORM mark_row_gone(_plan, r) FROM unnest(_running) r;
     ELSIF _plan.writes THEN
         PERFORM apply_row_note(_plan, _note, coalesce(_cause.depth + 1, 0), _is_adopting);
     ELSE

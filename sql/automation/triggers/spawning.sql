@@ -166,7 +166,7 @@ DECLARE
 BEGIN
     IF _plan.writes THEN
         IF _facts.hash IS NULL THEN
-            RETURN without_spawn(CASE WHEN _plan.is_secured THEN fail_row(_row, hidden_row_error(_plan)) ELSE bury_row(_plan, _row) END);
+            RETURN without_spawn(CASE WHEN _plan.is_secured THEN fail_row(_row, hidden_row_error(_plan)) ELSE mark_row_gone(_plan, _row) END);
         END IF;
         _row := settle_row(_plan, _row, _facts);
         IF _row.is_sample AND _row.stage IN ('running', 'starved') AND _row.agent_version <> _plan.version
@@ -279,7 +279,7 @@ BEGIN
     END IF;
     UPDATE row_states r SET stage = 'starved', error = _note.error, needs_usd = NULL
     WHERE r.agent_id = ANY (_note.keys::uuid[]) AND r.owner = _automation.owner AND r.stage = 'running'
-      AND (SELECT a.budget_usd IS NULL OR strpos(_note.error, a.id::text) = 0 FROM agents a WHERE a.id = r.agent_id);
+      AND (SELECT a.budget_usd IS NULL OR is_starved(a.id, 'budget_exceeded', _note.error) FROM agents a WHERE a.id = r.agent_id);
     UPDATE row_states r
     SET needs_usd = _byte_usd * coalesce(r.input_bytes, 1),
         error = format('one call for this row may cost %s USD, which is more than a whole budget of %s USD. It runs once that is raised.',
@@ -318,7 +318,7 @@ BEGIN
 END $$;
 
 -- The rows that ran out of a budget which has room again. One that has changed is looked at first, or its old input is paid for.
-CREATE FUNCTION fed_rows(_automation automations, _limit int) RETURNS SETOF row_states
+CREATE FUNCTION rows_with_budget_again(_automation automations, _limit int) RETURNS SETOF row_states
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF _automation.options @> '{"paused": true}'
@@ -336,7 +336,7 @@ END $$;
 CREATE FUNCTION resume_fed_rows(_automation automations) RETURNS int
 LANGUAGE plpgsql AS $$
 DECLARE
-    _rows row_states[] := ARRAY(SELECT r FROM fed_rows(_automation, 200) r);
+    _rows row_states[] := ARRAY(SELECT r FROM rows_with_budget_again(_automation, 200) r);
 BEGIN
     IF cardinality(_rows) > 0 THEN
         UPDATE row_states r SET stage = 'running', error = NULL

@@ -136,7 +136,7 @@ BEGIN
 END $$;
 
 -- A deleted row's state lasts until the notes of its transaction are read, since the row may have moved.
-CREATE FUNCTION bury_row(_plan trigger_plan, _row row_states) RETURNS row_states
+CREATE FUNCTION mark_row_gone(_plan trigger_plan, _row row_states) RETURNS row_states
 LANGUAGE plpgsql AS $$
 BEGIN
     _row := abandon_run(_row, format('%s has no row with the key %s', (_plan.automation).relation, shown_key((_plan.automation).binding, _row.key)));

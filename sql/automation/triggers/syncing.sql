@@ -73,7 +73,7 @@ BEGIN
     END IF;
     FOR _automation IN SELECT * FROM automations m WHERE m.hook_id IS NOT NULL LOOP
         CONTINUE WHEN NOT has_trigger_work(_automation, clock_timestamp()) AND NOT _is_thorough;
-        IF is_activated(_automation.owner) AND (has_trigger_work(_automation, clock_timestamp()) OR EXISTS (SELECT FROM fed_rows(_automation, 1))
+        IF is_activated(_automation.owner) AND (has_trigger_work(_automation, clock_timestamp()) OR EXISTS (SELECT FROM rows_with_budget_again(_automation, 1))
                                                 OR has_outdated_hook(_automation)) THEN
             _due := _due || json_build_object('id', _automation.id, 'owner', _automation.owner);
         END IF;

@@ -114,7 +114,7 @@ BEGIN
     ELSIF _facts.is_locked AND NOT _plan.is_secured THEN
         RETURN with_verdict(_write, 'locked');
     END IF;
-    _row := CASE WHEN _facts.hash IS NULL THEN bury_row(_plan, _stored) ELSE settle_row(_plan, _stored, _facts) END;
+    _row := CASE WHEN _facts.hash IS NULL THEN mark_row_gone(_plan, _stored) ELSE settle_row(_plan, _stored, _facts) END;
     IF _row IS DISTINCT FROM _stored THEN
         PERFORM save_row(_row);
     END IF;
