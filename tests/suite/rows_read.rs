@@ -160,6 +160,8 @@ async fn hot_functions_read_few_rows_in_a_crowd_with_and_without_an_old_snapshot
     holder.execute(HOLD_SNAPSHOT).await;
     measured.superuser.execute("CALL measured.add_crowd()").await;
     measured.until_at_rest().await;
+    // The crowd's drafts are written together, up to a tick after its runs have ended.
+    measured.team.alice.until("SELECT count(*) = 200 FROM reply_drafts WHERE tool = 'sleep'", &[]).await;
 
     let under_snapshot = measured.too_many_reads(true).await;
     holder.execute("COMMIT").await;
