@@ -35,8 +35,8 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION agents.sql_tool_run IS 'For the worker: runs the statement of an agent''s sql tool, with the caller''s rights.';
 
--- A new session takes 3 ms to load and plan sql_tool_record. So a statement that had no effect only returns its result,
--- for the worker's own connections to record. A notification and a write to a foreign table take no transaction id.
+-- A new session takes 3 ms to load and plan sql_tool_record. So if its first statement had no effect, that only returns its
+-- result, for the worker's own connections to record. A notification and a write to a foreign table take no transaction id.
 -- A function that is declared stable may be called again, whatever it does. NULL and long results need record_returned.
 CREATE FUNCTION agents.sql_tool_only_read(result text, is_stable boolean) RETURNS boolean
 LANGUAGE sql

@@ -160,7 +160,8 @@ BEGIN
            EXISTS (SELECT FROM webhooks h WHERE h.owner = _run.owner),
            (SELECT count(*) FROM attachments t WHERE t.agent_id = _run.agent_id)
     INTO _ask_id, _has_webhooks, _server_count;
-    IF NOT _slot @> '{"skips_inbox": true}' THEN
+    -- A new session takes 1.5 ms to plan this look at the inbox, which the worker's own connections do for far less.
+    IF NOT _slot @> '{"is_new_session": true}' THEN
         SELECT i.task_id INTO _quiet_task_id FROM inbox_of(_run.agent_id, _run.id) i WHERE i.work IS NULL;
     END IF;
     IF _ask_id IS NOT NULL THEN

@@ -152,7 +152,7 @@ async fn spawn_tool_makes_a_task_of_one_call_with_no_model() {
 }
 
 #[tokio::test]
-async fn any_effect_commits_with_its_result_and_only_a_read_is_recorded_apart() {
+async fn any_effect_commits_with_its_result_and_only_a_first_read_is_recorded_apart() {
     let team = Team::new(Api::Chat).await;
     let _worker = team.worker().start().await;
     let superuser = team.db.superuser().await;
@@ -175,8 +175,10 @@ async fn any_effect_commits_with_its_result_and_only_a_read_is_recorded_apart() 
         )
         .await;
     team.define("scribe", json!({"tools": ["sql", "ring", "count_notes", "sly_jot"]})).await;
-    let scribe = team.hire("scribe", "scribe").await;
+    let scribes = std::cell::Cell::new(0);
     let is_apart = async |tool: &str, arguments, expected| {
+        scribes.update(|count| count + 1);
+        let scribe = team.hire("scribe", &format!("scribe{}", scribes.get())).await;
         assert_eq!(scribe.uses(tool, arguments).await, expected);
         superuser.value("SELECT login = 'worker' FROM recorders ORDER BY id DESC LIMIT 1", &[]).await
     };

@@ -30,8 +30,7 @@ pub enum Statement<'a> {
 struct LoginSlot<'a> {
     #[serde(flatten)]
     slot: &'a ResultSlot,
-    /// A new session takes 1.5 ms to plan a look at the inbox, which the worker's own connections do for far less.
-    skips_inbox: bool,
+    is_new_session: bool,
 }
 
 impl Run {
@@ -54,7 +53,7 @@ impl Run {
         loop {
             let parked =
                 self.services.logins.unpark(self.id()).filter(|(connection, _)| !connection.is_closed());
-            let slot = LoginSlot { slot, skips_inbox: parked.is_none() };
+            let slot = LoginSlot { slot, is_new_session: parked.is_none() };
             let (connection, permit) = match parked {
                 Some(parked) => parked,
                 None => self.log_in().await?,
@@ -103,13 +102,17 @@ impl Run {
             }
             Statement::Function { query, is_stable } => (query, "", false, is_stable),
         };
-        // The fences make Postgres call each function once, and in this order.
-        let sql = format!(
-            "SELECT CASE WHEN only_read THEN result END, \
-                    CASE WHEN NOT only_read THEN agents.sql_tool_record($1, $2, result) END \
-             FROM (SELECT result, agents.sql_tool_only_read(result, $3) AS only_read \
-                   FROM (SELECT ({call}) AS result OFFSET 0) called OFFSET 0) checked"
-        );
+        // See `sql_tool_only_read`. The fences make Postgres call each function once, and in this order.
+        // They and a second call cost 0.4 ms, which only a new session gains back.
+        let sql = match slot.is_new_session {
+            true => format!(
+                "SELECT CASE WHEN only_read THEN result END, \
+                        CASE WHEN NOT only_read THEN agents.sql_tool_record($1, $2, result) END \
+                 FROM (SELECT result, agents.sql_tool_only_read(result, $3) AS only_read \
+                       FROM (SELECT ({call}) AS result OFFSET 0) called OFFSET 0) checked"
+            ),
+            false => format!("SELECT NULL::pg_catalog.text, agents.sql_tool_record($1, $2, ({call}))"),
+        };
         let row = connection
             .query_typed_one(&sql, params![recorder, Json(slot), is_stable, query, returns_rows])
             .await?;
