@@ -1,4 +1,5 @@
 -- Has a trigger label the first :rows rows of the CSV on psql's stdin, whose columns are text, category and split.
+-- It is meant for PolyAI's Banking77 (Casanueva and others, 2020; CC BY 4.0).
 
 CREATE TEMP TABLE examples (text text, category text, split text, id int GENERATED ALWAYS AS IDENTITY);
 \copy examples (text, category, split) FROM pstdin CSV HEADER

@@ -1,4 +1,4 @@
--- The tables and questions that prompts are tuned on. An answer is right if it matches its pattern.
+-- The tables and questions that prompts are tuned on. An answer is right if it matches its pattern. A model wrote them.
 
 CREATE TYPE genre AS ENUM ('crime', 'science', 'poetry');
 CREATE TABLE authors (id int PRIMARY KEY, name text, born int);

@@ -1,4 +1,4 @@
--- The tables and questions that the docs report on. No prompt is tuned on these.
+-- The tables and questions that no prompt is tuned on. A model wrote them.
 
 CREATE TYPE order_status AS ENUM ('open', 'shipped', 'cancelled');
 CREATE TABLE customers (id int PRIMARY KEY, name text, city text);

@@ -333,7 +333,7 @@ BEGIN
 END $$;
 
 -- Their agents go on from where they stopped, unless the batch has been cancelled since. Returns how many there were.
-CREATE FUNCTION resume_fed_rows(_automation automations) RETURNS int
+CREATE FUNCTION resume_starved_rows(_automation automations) RETURNS int
 LANGUAGE plpgsql AS $$
 DECLARE
     _rows row_states[] := ARRAY(SELECT r FROM rows_with_budget_again(_automation, 200) r);

@@ -112,7 +112,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _id uuid := (_plan.automation).id;
 BEGIN
-    _has_more := resume_fed_rows(_plan.automation) > 0 OR _has_more;
+    _has_more := resume_starved_rows(_plan.automation) > 0 OR _has_more;
     PERFORM recheck_waiters(ARRAY[_id]) WHERE NOT has_trigger_work(_plan.automation, 'infinity');
     RETURN job_done(jsonb_build_object('has_more', _has_more, 'has_ready', has_ready_rows(_id, clock_timestamp())));
 END $$;
