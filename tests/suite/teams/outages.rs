@@ -146,6 +146,34 @@ async fn connections_that_go_silent_are_replaced_and_cost_neither_the_lease_nor_
 }
 
 #[tokio::test]
+async fn a_silent_connection_does_not_use_up_a_statements_last_attempt() {
+    let team = Team::new(Api::Chat).await;
+    let proxy = Proxy::before(&team.db);
+    let _worker = team.worker().env("DATABASE_URL", proxy.worker_url()).start().await;
+    team.alice
+        .execute(
+            "CREATE SEQUENCE attempts;
+             CREATE FUNCTION unlucky() RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER AS $$ BEGIN
+                 IF nextval('public.attempts') < 5 THEN RAISE deadlock_detected; END IF;
+                 PERFORM pg_advisory_xact_lock(1);
+                 RETURN currval('public.attempts');
+             END $$;
+             SELECT pg_advisory_lock(1)",
+        )
+        .await;
+    let clerk = team.hire("member", "clerk").await;
+    clerk.begins("sql", json!({"query": "SELECT unlucky()"})).await;
+    team.alice
+        .until("SELECT count(*) = 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted", &[])
+        .await;
+
+    proxy.silence();
+    team.alice.execute("SELECT pg_advisory_unlock(1)").await;
+
+    assert!(clerk.outcome().await[0]["unlucky"].as_u64() >= Some(5));
+}
+
+#[tokio::test]
 async fn a_refused_settlement_is_retried_and_a_program_whose_end_is_refused_runs_once() {
     let team = Team::new(Api::Chat).await;
     let (superuser, worker) = (team.db.superuser().await, team.worker().start().await);

@@ -20,6 +20,8 @@ const STORAGE_TIMEOUT: Duration = Duration::from_secs(3600);
 #[derive(Default)]
 pub struct Retries {
     failures: u32,
+    /// Counted apart, since a connection that goes silent says nothing of the statement.
+    silences: u32,
     paused: Duration,
 }
 
@@ -27,11 +29,12 @@ impl Retries {
     /// How long to wait before the next attempt, or `None` to give up.
     fn pause(&mut self, error: &DbError, took: Duration) -> Option<Duration> {
         let is_servers_fault = error.is_about_storage() && took < QUICK && self.paused < STORAGE_TIMEOUT;
-        self.failures += u32::from(!is_servers_fault);
+        let count = if error.is_silence() { &mut self.silences } else { &mut self.failures };
+        *count += u32::from(!is_servers_fault);
         let may_succeed = error.is_transient() || error.is_cancelled() && took < QUICK;
         let pause = self.paused.clamp(MIN_PAUSE, MAX_PAUSE);
         self.paused += pause;
-        (may_succeed && self.failures < ATTEMPTS).then_some(pause)
+        (may_succeed && *count < ATTEMPTS).then_some(pause)
     }
 
     /// Waits, with the run's clock stopped, until another attempt is worth making. Otherwise returns the error.
