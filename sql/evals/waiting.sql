@@ -16,6 +16,20 @@ BEGIN
        AND (SELECT true FROM callbacks c WHERE c.agent_id = _run_id AND c.last_error IS NOT NULL AND c.attempts >= 3 LIMIT 1) IS NULL;
 END $$;
 
+-- A run's warnings are written by a job that follows its last trial's, so a wait covers that job too.
+CREATE FUNCTION is_eval_run_busy(_run_id uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _is_unfinished boolean;
+BEGIN
+    SELECT r.finished_at IS NULL INTO _is_unfinished FROM eval_runs r WHERE r.id = _run_id;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    RETURN has_trials_to_score(_run_id)
+        OR _is_unfinished AND (SELECT true FROM callbacks c WHERE c.agent_id = _run_id AND c.last_error IS NULL LIMIT 1) IS NOT NULL;
+END $$;
+
 -- Why some of a run's trials have no score.
 CREATE FUNCTION problems_of_eval_run(_run_id uuid) RETURNS SETOF text
 LANGUAGE plpgsql STABLE AS $$

@@ -157,7 +157,7 @@ END;
 CREATE FUNCTION is_at_rest(_agent_id uuid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN NOT EXISTS (SELECT FROM awaited_tasks(_agent_id)) AND NOT has_rows_to_run(_agent_id) AND NOT has_trials_to_score(_agent_id)
+    RETURN NOT EXISTS (SELECT FROM awaited_tasks(_agent_id)) AND NOT has_rows_to_run(_agent_id) AND NOT is_eval_run_busy(_agent_id)
        AND NOT EXISTS (SELECT FROM runs r WHERE r.agent_id = _agent_id AND r.ended_at IS NULL)
        AND (EXISTS (SELECT FROM tasks t WHERE t.agent_id = _agent_id)
             OR NOT EXISTS (SELECT FROM runs r WHERE r.ended_at IS NULL AND _agent_id = ANY (r.path)));

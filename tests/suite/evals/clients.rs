@@ -87,3 +87,24 @@ async fn the_manuals_examples_run() {
         .exited(0)
         .says(&["should be bugs", "on cheap: 4 new runs"]);
 }
+
+#[tokio::test]
+async fn a_run_is_not_over_until_its_warnings_are_written() {
+    let desk = Desk::open().await;
+    let superuser = desk.db.superuser().await;
+    let hold_back_its_end = "
+        CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE lock_not_available; END';
+        CREATE TRIGGER hold BEFORE UPDATE ON agents_private.eval_runs
+        FOR EACH ROW WHEN (NEW.finished_at IS NOT NULL) EXECUTE FUNCTION hold()";
+    superuser.execute(hold_back_its_end).await;
+
+    let batch = desk.start("run_eval('topics', 'knows_3', budget_usd => 0)").await;
+    desk.alice.until("SELECT count(*) = 10 FROM eval_results WHERE state = 'stopped'", &[]).await;
+
+    let awaited = desk.alice.value("SELECT error_code FROM await_completion($1, 0)", &[&batch]).await;
+    assert_eq!(awaited, "await_timeout");
+    superuser.execute("DROP FUNCTION hold CASCADE").await;
+    desk.wait(batch).await;
+    let warned = "SELECT count(*) FROM warnings WHERE agent_id = $1 AND text LIKE '%stopped early%'";
+    assert_eq!(desk.alice.value(warned, &[&batch]).await, 1);
+}
