@@ -2,8 +2,10 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use backon::{ConstantBuilder, Retryable};
 use bollard::Docker;
 use bollard::errors::Error;
 use serde_json::Value;
@@ -42,6 +44,13 @@ fn context_socket() -> anyhow::Result<Option<String>> {
 
 pub fn has_status(error: &Error, status: u16) -> bool {
     matches!(error, Error::DockerResponseServerError { status_code, .. } if *status_code == status)
+}
+
+/// For a call that returns containers' states. Podman passes through some that Docker's API lacks and bollard can't
+/// parse, such as `stopped` between a container's exit and its clean-up.
+pub async fn read_states<T, F: Future<Output = Result<T, Error>>>(call: impl Fn() -> F) -> anyhow::Result<T> {
+    let backoff = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(100);
+    call.retry(backoff).when(|error| matches!(error, Error::JsonDataError { .. })).await.map_err(explain)
 }
 
 pub fn explain(error: Error) -> anyhow::Error {

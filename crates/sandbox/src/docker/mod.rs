@@ -18,7 +18,7 @@ use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, RemoveContainerOptions, RenameContainerOptions,
 };
 use bytes::Bytes;
-use client::{UNREACHABLE, explain, has_status};
+use client::{UNREACHABLE, explain, has_status, read_states};
 use container::Template;
 use tokio::sync::{OnceCell, mpsc};
 use tokio::time::timeout;
@@ -177,7 +177,7 @@ impl Docker {
         let filters = [("label", ours), ("name", words.to_owned())];
         let filters = Some(HashMap::from(filters.map(|(kind, value)| (kind.to_owned(), vec![value]))));
         let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        self.client.list_containers(Some(options)).await.map_err(explain)
+        read_states(|| self.client.list_containers(Some(options.clone()))).await
     }
 
     /// Docker's id for the sandbox's container.
@@ -237,7 +237,7 @@ impl Backend for Docker {
 
     async fn termination(&self, run: RunId) -> anyhow::Result<Option<Termination>> {
         let container = self.find(SandboxId::Run(run)).await?.context("its container has been removed")?;
-        let container = self.client.inspect_container(&container, None).await.map_err(explain)?;
+        let container = read_states(|| self.client.inspect_container(&container, None)).await?;
         Ok(container.state.filter(|state| state.running == Some(false)).map(|state| Termination {
             code: state.exit_code.unwrap_or(-1) as i32,
             ran_out_of_memory: state.oom_killed == Some(true),
