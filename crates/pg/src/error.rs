@@ -125,6 +125,11 @@ impl DbError {
         }
     }
 
+    /// Whether both are refusals, or both are outages with one cause.
+    pub fn is_like(&self, other: &DbError) -> bool {
+        self.cause() == other.cause()
+    }
+
     pub fn is_transient(&self) -> bool {
         self.cause().is_some()
     }

@@ -8,8 +8,9 @@ use tokio_postgres::error::SqlState;
 
 use super::state::Run;
 
-/// For errors that the statement itself may have caused, such as a deadlock or the end of its session.
-const ATTEMPTS: u32 = 5;
+/// For errors that the statement itself may have caused, such as a deadlock or the end of its session. Each kind is
+/// counted apart, so that a restart after four time-outs is not blamed on the statement.
+const ATTEMPTS: usize = 5;
 const MIN_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 /// A statement that took longer may itself have filled the disk, or reached its `statement_timeout`.
@@ -19,9 +20,7 @@ const STORAGE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct Retries {
-    failures: u32,
-    /// Counted apart, since a connection that goes silent says nothing of the statement.
-    silences: u32,
+    failures: Vec<DbError>,
     paused: Duration,
 }
 
@@ -29,12 +28,14 @@ impl Retries {
     /// How long to wait before the next attempt, or `None` to give up.
     fn pause(&mut self, error: &DbError, took: Duration) -> Option<Duration> {
         let is_servers_fault = error.is_about_storage() && took < QUICK && self.paused < STORAGE_TIMEOUT;
-        let count = if error.is_silence() { &mut self.silences } else { &mut self.failures };
-        *count += u32::from(!is_servers_fault);
+        if !is_servers_fault {
+            self.failures.push(error.clone());
+        }
+        let alike = self.failures.iter().filter(|earlier| earlier.is_like(error)).count();
         let may_succeed = error.is_transient() || error.is_cancelled() && took < QUICK;
         let pause = self.paused.clamp(MIN_PAUSE, MAX_PAUSE);
         self.paused += pause;
-        (may_succeed && *count < ATTEMPTS).then_some(pause)
+        (may_succeed && alike < ATTEMPTS).then_some(pause)
     }
 
     /// Waits, with the run's clock stopped, until another attempt is worth making. Otherwise returns the error.
@@ -68,6 +69,24 @@ impl Run {
                 Err(error) => retries.wait(self, error, began).await?,
                 outcome => return outcome,
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_failure_has_five_attempts_of_its_own() {
+        let timed_out = DbError::refused(&SqlState::QUERY_CANCELED, "statement timeout");
+        let kinds = [timed_out, DbError::unavailable("connection closed"), DbError::silence()];
+        let mut retries = Retries::default();
+        for error in kinds.iter().cycle().take(4 * kinds.len()) {
+            assert!(retries.pause(error, Duration::ZERO).is_some(), "{error}");
+        }
+        for error in &kinds {
+            assert_eq!(retries.pause(error, Duration::ZERO), None, "{error}");
         }
     }
 }
