@@ -108,9 +108,11 @@ impl Work {
         let results = call.tool_results();
         let results: Vec<Value> =
             results.iter().map(|r| serde_json::from_str(&r.text).expect("JSON")).collect();
-        // A model's own statement may meet a statement_timeout. No other fault may show.
-        let timed_out =
-            |result: &&Value| result["error"].as_str().is_some_and(|it| it.contains("statement timeout"));
+        // A model's own statement may meet a statement_timeout, which Postgres sometimes words as a user's cancel.
+        // No other fault may show: a cancel of the worker's own call would say that the database is unavailable.
+        let timed_out = |result: &&Value| {
+            result["error"].as_str().is_some_and(|it| it.starts_with("canceling statement"))
+        };
         if let Some(failure) = results.iter().find(|result| result["error"].is_string() && !timed_out(result))
         {
             return Reply::tool("report_failure", json!({"message": format!("a tool failed: {failure}")}));
