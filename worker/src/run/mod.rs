@@ -24,6 +24,7 @@ mod setups;
 mod sql_tools;
 mod state;
 mod streaming;
+mod tool_output;
 mod tools;
 mod vectors;
 

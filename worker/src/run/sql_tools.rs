@@ -12,7 +12,7 @@ use tokio_postgres::types::Json;
 use super::logins::Slot;
 use super::retries::Retries;
 use super::state::Run;
-use super::tools::Output;
+use super::tool_output::Output;
 
 /// How often a statement that has not answered is looked for on the server.
 const CHECK_INTERVAL: Duration = Duration::from_secs(3);

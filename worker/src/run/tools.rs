@@ -14,14 +14,9 @@ use super::loop_state::{ENDED, LoopState, stopped};
 use super::server_tools::ServerTool;
 use super::sql_tools::Statement;
 use super::state::Run;
+use super::tool_output::Output;
 use crate::scopes::{ScopeCall, ScopeError};
 use crate::servers::ToolOutput;
-
-pub(super) enum Output {
-    Recorded(Vec<StoredEvent>),
-    /// Of a call that left the database, or only read it.
-    Unrecorded(ToolOutput),
-}
 
 /// Why a call has no result. The model is told, and the run continues.
 #[derive(Debug, thiserror::Error)]
