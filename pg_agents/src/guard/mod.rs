@@ -41,8 +41,12 @@ unsafe extern "C-unwind" {
 
 /// Guards this session if an agent logged in. Any other session gets no hooks at all.
 pub fn install() {
-    // SAFETY: the port is null in a background process. Otherwise it and its name last for the session.
-    let login = unsafe { pg_sys::libpq::be::MyProcPort.as_ref().map(|port| text(port.user_name)) };
+    // The name is not read from the port: pgrx lays that struct out wrongly for Postgres 17.
+    // SAFETY: the port is null in a background process. A client's backend has a user, and loads libraries in a transaction.
+    let login = unsafe {
+        (!pg_sys::libpq::be::MyProcPort.is_null())
+            .then(|| text(pg_sys::GetUserNameFromId(pg_sys::GetAuthenticatedUserId(), true)))
+    };
     if !login.is_some_and(|login| rules::is_agent_role(&login)) {
         return;
     }
